@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+project(tilewise VERSION 0.1.0 DESCRIPTION "Exact attention in linear memory" LANGUAGES C CXX)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(Options)
+include(Kernels)
+
+add_library(tilewise SHARED
+  src/core/kernel_table.cpp
+  src/runtime/api.cpp
+  src/runtime/dispatch.cpp
+  src/runtime/tensor.cpp
+  src/runtime/validate.cpp)
+add_library(tilewise::tilewise ALIAS tilewise)
+target_include_directories(tilewise PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_definitions(tilewise PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(tilewise PRIVATE tilewise_internal)
+target_link_options(tilewise PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--as-needed)
+set_target_properties(tilewise PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION 1
+  INSTALL_RPATH_USE_LINK_PATH ON
+  LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+# Each of these looks for its toolchain, and calls tilewise_add_backend if it is there.
+add_subdirectory(backends/cuda)
+add_subdirectory(backends/kokkos)
+
+get_property(TILEWISE_BACKENDS GLOBAL PROPERTY TILEWISE_BACKENDS)
+if(NOT TILEWISE_BACKENDS)
+  message(FATAL_ERROR "Tilewise needs Kokkos or a GPU toolkit, and found neither. "
+    "On Debian or Ubuntu: apt-get install --no-install-recommends libtrilinos-kokkos-dev")
+endif()
+message(STATUS "Tilewise backends: ${TILEWISE_BACKENDS}")
+
+include(Install)
+
+if(TILEWISE_BUILD_TESTS OR TILEWISE_BUILD_BENCHMARKS OR TILEWISE_BUILD_DEMO)
+  add_subdirectory(tests/support)
+endif()
+if(TILEWISE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(TILEWISE_BUILD_BENCHMARKS OR TILEWISE_BUILD_DEMO)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,43 @@
+if(NOT TILEWISE_CUDA)
+  return()
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  find_package(CUDAToolkit 12.5 QUIET)
+endif()
+tilewise_skip_unless(CUDA CUDAToolkit_FOUND)
+
+enable_language(CUDA)
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each backend names its own.
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learned these in 3.25.2.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+set(CMAKE_CUDA_STANDARD 20)
+if(TILEWISE_STRICT)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
+endif()
+
+# The runtime is linked statically and the driver found at run time, so the library loads anywhere.
+add_library(tilewise_cuda OBJECT common/platform.cpp)
+target_link_libraries(tilewise_cuda PRIVATE tilewise_internal CUDA::cudart_static)
+target_link_libraries(tilewise PRIVATE tilewise_cuda)
+target_compile_definitions(tilewise PRIVATE TILEWISE_HAS_CUDA)
+
+function(tilewise_add_cuda_backend name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;GENCODE")
+  list(TRANSFORM arg_GENCODE PREPEND -gencode=)
+  add_library(tilewise_${name} OBJECT ${arg_SOURCES})
+  tilewise_generate_kernels(${name} cuda/${name} cu)
+  target_compile_options(tilewise_${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:${arg_GENCODE};-Xfatbin=-compress-all>"
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TILEWISE_STRICT}>>:-Xptxas=-v;-Werror=all-warnings>")
+  target_link_libraries(tilewise_${name} PRIVATE CUDA::cudart_static)
+  tilewise_add_backend(${name})
+endfunction()
+
+tilewise_add_cuda_backend(sm90
+  SOURCES sm90/backend.cpp sm90/launch.cu
+  GENCODE arch=compute_90a,code=sm_90a)

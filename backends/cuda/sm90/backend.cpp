@@ -1,0 +1,53 @@
+// Planning for sm_90.
+
+#include "core/error.hpp"
+#include "cuda/common/platform.hpp"
+#include "cuda/sm90/launch.hpp"
+
+namespace tw {
+namespace sm90 {
+
+KernelTable kernels();
+
+namespace {
+
+constexpr int kArchitecture = 90;
+
+std::optional<Refusal> refuse_strides(const Problem& problem) {
+  constexpr std::int64_t kLongestStride = std::int64_t{1} << 39;  // TMA's 2^40 bytes.
+  for (const auto& [name, view] :
+       {std::pair{"q", &problem.q}, {"k", &problem.k}, {"v", &problem.v}, {"out", &problem.out}}) {
+    if (larger(larger(view->batch_stride, view->head_stride), view->row_stride) >= kLongestStride) {
+      return Refusal{text(name, " has a stride of 2^40 bytes or more")};
+    }
+  }
+  return std::nullopt;
+}
+
+Verdict plan(const Problem& problem, const Device& device) {
+  if (auto refusal = cuda::refuse_device(device, kArchitecture, kArchitecture)) return *refusal;
+  if (auto refusal = refuse_untuned(problem)) return *refusal;
+  if (auto refusal = refuse_strides(problem)) return *refusal;
+  Verdict verdict = choose_kernel(kernels(), problem, device);
+  if (Plan* plan = std::get_if<Plan>(&verdict);
+      plan != nullptr && plan->blocks > device.processors) {
+    plan->blocks = device.processors;
+    // Tiles of unequal length are claimed from a counter.
+    plan->workspace_bytes = problem.is_uniform() ? 0 : sizeof(unsigned);
+  }
+  return verdict;
+}
+
+void prepare(const Device& device, void* /*stream*/) {
+  if (cuda::refuse_device(device, kArchitecture, kArchitecture)) return;
+  const cuda::DeviceScope scope(device.index);
+  cuda::load_kernels(kernels(), device);
+  load_counter_kernel();
+}
+
+}  // namespace
+}  // namespace sm90
+
+extern const Backend kSm90Backend{"sm90", sm90::plan, cuda::launch_planned, sm90::prepare};
+
+}  // namespace tw

@@ -1,0 +1,81 @@
+// The sm_90 forward kernel: one persistent block on each multiprocessor.
+//
+//   warpgroup 0      claims query tiles, longest first; moves Q, K, V and O by TMA
+//   warpgroups 1...  64 rows each: S = Q K, softmax, O += P V, by wgmma
+//
+// They meet only at the rings in ForwardShared.
+#pragma once
+
+#include "cuda/common/platform.hpp"
+#include "cuda/sm90/forward_consumer.cuh"
+#include "cuda/sm90/forward_producer.cuh"
+#include "cuda/sm90/launch.hpp"
+
+namespace tw::sm90 {
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    forward_kernel(const __grid_constant__ ForwardArguments arguments) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = reinterpret_cast<ForwardShared<Config>&>(memory);
+
+  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
+  if (warp == 0 && ptx::elect_one()) shared.init_barriers();
+  if (warp == 1 && ptx::elect_one()) {
+    ptx::prefetch_tensor_map(arguments.q);
+    ptx::prefetch_tensor_map(arguments.k);
+    ptx::prefetch_tensor_map(arguments.v);
+  }
+  __syncthreads();  // The barriers exist.
+
+  if (warp < kGroupWarps) {
+    ptx::shrink_registers<Config::kProducerRegisters>();
+    Producer<Config>(arguments, shared).run(warp);
+  } else {
+    ptx::grow_registers<Config::kConsumerRegisters>();
+    Consumer<Config>(arguments, shared, warp / kGroupWarps - 1).run();
+  }
+}
+
+template <class Config>
+void launch_forward(const Problem& problem, const Plan& plan, const Launch& launch) {
+  const auto blocks = static_cast<int>(plan.blocks);
+  ForwardArguments arguments{
+      .q = query_map(problem, problem.q, problem.head_size, kGroupRows),
+      .k = key_map(problem, problem.k, problem.head_size, Config::kKeyTile),
+      .v = key_map(problem, problem.v, problem.value_size, Config::kKeyTile),
+      .out = Config::kStagesOutput && problem.out_type != DType::kFloat32
+                 ? query_map(problem, problem.out, problem.value_size, kGroupRows)
+                 : CUtensorMap{},
+      .problem = TypedProblem<float>(problem),
+      .schedule = {problem, Config::kQueryTile, blocks},
+      .claimed = plan.workspace_bytes == 0 ? nullptr : static_cast<unsigned*>(launch.workspace)};
+  launch_persistent(reinterpret_cast<const void*>(forward_kernel<Config>), &arguments, blocks,
+                    Config::kThreads, sizeof(ForwardShared<Config>), arguments.claimed,
+                    launch.stream);
+}
+
+template <class Element, const Tiles& kTiles>
+constexpr Kernel forward(const char* name) {
+  using Config = ForwardConfig<Element, kTiles>;
+  constexpr int kSharedBytes = sizeof(ForwardShared<Config>);
+  static_assert(kSharedBytes <= kSharedLimit);
+  return {.name = name,
+          .type = kDTypeOf<Element>,
+          .modified = Config::kModified,
+          .head_size = Config::kHeadSize,
+          .value_size = Config::kValueSize,
+          .query_tile = Config::kQueryTile,
+          .key_tile = Config::kKeyTile,
+          .shared_bytes = kSharedBytes,
+          .blocks_per_processor = 1,
+          .teraflops = Config::kTeraflops,
+          .load =
+              [] {
+                cuda::load_function(reinterpret_cast<const void*>(forward_kernel<Config>),
+                                    kSharedBytes);
+              },
+          .launch = launch_forward<Config>};
+}
+
+}  // namespace tw::sm90

@@ -1,0 +1,187 @@
+// The producer warpgroup. Each of its four warps moves one tensor and blocks only on that tensor's
+// buffers, so a wait for one never delays another. The K warp also decides what to do next.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/forward_state.cuh"
+
+namespace tw::sm90 {
+
+template <class Config>
+class Producer {
+ public:
+  TW_DEVICE Producer(const ForwardArguments& arguments, ForwardShared<Config>& shared)
+      : arguments_(arguments), shared_(shared) {}
+
+  TW_DEVICE void run(int warp) {
+    if (warp == 0) schedule_and_load_keys();
+    if (warp == 1) load_queries();
+    if (warp == 2) load_values();
+    if (warp == 3 && Config::kStagesOutput) store_outputs();
+  }
+
+ private:
+  // A block claims its next tile only when it has asked for the last keys of this one: late enough
+  // to balance the load, and a step or two before the consumers need it.
+  TW_DEVICE void schedule_and_load_keys() {
+    Cursor<kJobStages> job_slot;
+    Cursor<Config::kStages> slot;
+    for (unsigned index = blockIdx.x;; index = claim_after(index), job_slot.advance()) {
+      const Job job = index < arguments_.schedule.size() ? describe(index) : Job{};
+      ptx::MBarrier& posted = shared_.job_pipeline.acquire(job_slot);
+      if (ptx::elect_one()) {
+        shared_.jobs[job_slot.stage] = job;
+        posted.arrive();
+      }
+      if (job.key_tiles == 0) return;
+      for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
+        load(shared_.k[slot.stage], arguments_.k, key_corner(job, tile),
+             shared_.k_pipeline.acquire(slot), ptx::L2Policy::kNormal);
+      }
+    }
+  }
+
+  TW_DEVICE unsigned claim_after(unsigned index) const {
+    if (arguments_.claimed == nullptr) return index + gridDim.x;
+    ptx::wait_for_previous_grid();  // The one that zeroes the counter.
+    const unsigned claim = cuda::lane_index() == 0 ? atomicAdd(arguments_.claimed, 1) : 0;
+    return gridDim.x + cuda::uniform(static_cast<int>(claim));
+  }
+
+  TW_DEVICE Job describe(unsigned index) const {
+    const Problem& problem = arguments_.problem;
+    const auto [batch, head, first_row] = arguments_.schedule[index];
+    const Sequence sequence = Sequence::of(problem, batch);
+    const Interval keys = sequence.keys_seen_by_any({first_row, first_row + Config::kQueryTile});
+    const int tiles = ceil_div(keys.size(), Config::kKeyTile);
+    const int last = tiles == 0 ? problem.keys + 1 : keys.begin + (tiles - 1) * Config::kKeyTile;
+    return {larger(tiles, 1), last, batch, head, problem.kv_head_of(head), first_row, sequence};
+  }
+
+  TW_DEVICE void load_queries() {
+    Cursor<Config::kQueryStages> slot;
+    for_each_job([&](const Job& job) TW_LAMBDA {
+      if constexpr (Config::kQueryStages == 1) prefetch_queries(job);
+      for (int group = 0; group < Config::kConsumers; ++group) {
+        load(shared_.q[group][slot.stage], arguments_.q, query_corner(job, group),
+             shared_.q_pipeline[group].acquire(slot), ptx::L2Policy::kEvictFirst);
+      }
+      slot.advance();
+    });
+  }
+
+  // A single buffer is free only just before it is needed again, so L2 stands in for a second.
+  TW_DEVICE void prefetch_queries(const Job& job) const {
+    if (!ptx::elect_one()) return;
+    for (int group = 0; group < Config::kConsumers; ++group) {
+      for_each_panel<typename Config::QueryTile>(
+          query_corner(job, group),
+          [&](ptx::BoxCorner at, int) TW_LAMBDA { ptx::tma_prefetch(arguments_.q, at); });
+    }
+  }
+
+  // TMA stops at the end of the tensor, not of the sequence. Stray keys are harmless, as their
+  // scores are replaced; but a weight of 0 times a stray NaN in V is NaN. So those rows are zeroed
+  // here, before the consumers hear of the tile.
+  TW_DEVICE void load_values() {
+    Cursor<Config::kStages> slot;
+    std::uint32_t ragged_parity = 0;
+    for_each_job([&](const Job& job) TW_LAMBDA {
+      for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
+        const ptx::BoxCorner at = key_corner(job, tile);
+        const int rows = larger(job.sequence.keys.end - at.row, 0);
+        const bool ragged = rows < smaller(Config::kKeyTile, arguments_.problem.keys - at.row);
+        ptx::MBarrier& filled = shared_.v_pipeline.acquire(slot);
+        load(shared_.v[slot.stage], arguments_.v, at, ragged ? shared_.ragged_v_landed : filled,
+             ptx::L2Policy::kNormal);
+        if (ragged) {
+          shared_.ragged_v_landed.wait(ragged_parity);
+          ragged_parity ^= 1;
+          zero_rows_from(shared_.v[slot.stage], rows);
+          filled.warp_arrive();
+        }
+      }
+    });
+  }
+
+  template <class Tile>
+  TW_DEVICE static void zero_rows_from(Tile& tile, int first_row) {
+    for (int offset = first_row * cuda::kPanelRowBytes + cuda::lane_index() * cuda::kChunkBytes;
+         offset < Tile::kPanelBytes; offset += cuda::kWarpSize * cuda::kChunkBytes) {
+      TW_UNROLL
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        ptx::store_shared(ptx::shared_address(&tile) + panel * Tile::kPanelBytes + offset, {});
+      }
+    }
+    ptx::fence_async_proxy();
+    __syncwarp();
+  }
+
+  TW_DEVICE void store_outputs() {
+    using OutputTile = cuda::SharedTile<kGroupRows, Config::kValueSize>;
+    Cursor<Config::kQueryStages> slot;
+    for_each_job([&](const Job& job) TW_LAMBDA {
+      for (int group = 0; group < Config::kConsumers; ++group) {
+        shared_.output_staged[group][slot.stage].wait(slot.lap);
+        if (ptx::elect_one()) {
+          if (arguments_.problem.out_type != DType::kFloat32) {  // That goes out from registers.
+            const std::uint32_t tile = ptx::shared_address(&shared_.q[group][slot.stage]);
+            for_each_panel<OutputTile>(query_corner(job, group),
+                                       [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
+                                         ptx::tma_store(arguments_.out, at, tile + offset);
+                                       });
+            ptx::tma_drain_stores();
+          }
+          shared_.q_pipeline[group].drained[slot.stage].arrive();
+        }
+        __syncwarp();
+      }
+      slot.advance();
+    });
+  }
+
+  template <class Body>
+  TW_DEVICE void for_each_job(Body body) {
+    for (Cursor<kJobStages> slot;; slot.advance()) {
+      shared_.job_pipeline.wait(slot);
+      const Job job = shared_.jobs[slot.stage];
+      if (job.key_tiles == 0) return;
+      body(job);
+      __syncwarp();
+      shared_.job_pipeline.release(slot);
+    }
+  }
+
+  template <class Tile>
+  TW_DEVICE static void load(Tile& tile, const CUtensorMap& map, ptx::BoxCorner corner,
+                             ptx::MBarrier& landed, ptx::L2Policy policy) {
+    if (ptx::elect_one()) {
+      landed.arrive_expecting(Tile::kBytes);
+      for_each_panel<Tile>(corner, [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
+        ptx::tma_load(ptx::shared_address(&tile) + offset, map, at, landed, policy);
+      });
+    }
+    __syncwarp();
+  }
+
+  template <class Tile, class Move>
+  TW_DEVICE static void for_each_panel(ptx::BoxCorner at, Move move) {
+    TW_UNROLL
+    for (int panel = 0; panel < Tile::kPanels; ++panel, at.column += cuda::kPanelColumns) {
+      move(at, panel * Tile::kPanelBytes);
+    }
+  }
+
+  TW_DEVICE static ptx::BoxCorner query_corner(const Job& job, int group) {
+    return {0, job.first_row + group * kGroupRows, job.head, job.batch};
+  }
+
+  TW_DEVICE static ptx::BoxCorner key_corner(const Job& job, int tile) {
+    return {0, job.last_key_tile - tile * Config::kKeyTile, job.kv_head, job.batch};
+  }
+
+  const ForwardArguments& arguments_;
+  ForwardShared<Config>& shared_;
+};
+
+}  // namespace tw::sm90

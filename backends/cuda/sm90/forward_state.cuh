@@ -1,0 +1,94 @@
+// What the warps of the sm_90 forward kernel share: its configuration, arguments and memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/forward.hpp"
+#include "core/schedule.hpp"
+#include "cuda/common/accumulator.cuh"
+#include "cuda/common/swizzle.hpp"
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/tiles.hpp"
+
+namespace tw::sm90 {
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * cuda::kWarpSize;
+inline constexpr int kGroupRows = 64;
+inline constexpr int kSharedLimit = 227 * 1024;
+
+template <class ElementType, const Tiles& kTiles>
+struct ForwardConfig {
+  using Element = ElementType;
+  static constexpr bool kModified = kTiles.modified;
+  static constexpr int kHeadSize = kTiles.head_size;
+  static constexpr int kValueSize = kTiles.value_size;
+  static constexpr int kConsumers = kTiles.consumers;
+  static constexpr int kQueryTile = kConsumers * kGroupRows;
+  static constexpr int kKeyTile = kTiles.key_tile;
+  static constexpr int kStages = kTiles.stages;
+  static constexpr int kQueryStages = kTiles.query_stages;
+  static constexpr bool kQueryInRegisters = kTiles.query_in_registers;
+  static constexpr bool kStagesOutput = kQueryStages > 1;
+  static constexpr int kTeraflops = kTiles.teraflops;
+
+  static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+
+  using QueryTile = cuda::SharedTile<kGroupRows, kHeadSize>;
+  using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;
+  using ValueTile = cuda::SharedTile<kKeyTile, kValueSize>;
+  static_assert(kValueSize <= kHeadSize, "the output must fit its query's buffer");
+};
+
+struct ForwardArguments {
+  CUtensorMap q, k, v, out;
+  TypedProblem<float> problem;
+  Schedule<unsigned> schedule;
+  unsigned* claimed;  // How many tiles blocks have claimed. Null: they stride through the schedule.
+};
+
+// One query tile and the key tiles it visits, last to first. It always has at least one, so that
+// no warp needs a second path: a tile that sees nothing visits one past the end of K.
+struct Job {
+  int key_tiles;      // 0 says that there are no more jobs.
+  int last_key_tile;  // That tile's first key.
+  int batch;
+  int head;
+  int kv_head;
+  int first_row;
+  Sequence sequence;
+};
+
+inline constexpr int kJobStages = 4;
+
+template <class Config>
+struct ForwardShared {
+  typename Config::QueryTile q[Config::kConsumers][Config::kQueryStages];
+  typename Config::KeyTile k[Config::kStages];
+  typename Config::ValueTile v[Config::kStages];
+  Job jobs[kJobStages];
+
+  Pipeline<kJobStages> job_pipeline;
+  Pipeline<Config::kQueryStages> q_pipeline[Config::kConsumers];
+  Pipeline<Config::kStages> k_pipeline;
+  Pipeline<Config::kStages> v_pipeline;
+  ptx::MBarrier output_staged[Config::kConsumers][Config::kQueryStages];  // q now holds the output.
+  ptx::MBarrier ragged_v_landed;  // A V tile is in, but still has rows that must be zeroed.
+
+  TW_DEVICE void init_barriers() {
+    constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
+    job_pipeline.init(kConsumerWarps + (Config::kStagesOutput ? 3 : 2));
+    k_pipeline.init(kConsumerWarps);
+    v_pipeline.init(kConsumerWarps);
+    ragged_v_landed.init(1);
+    for (int group = 0; group < Config::kConsumers; ++group) {
+      q_pipeline[group].init(Config::kStagesOutput ? 1 : kGroupWarps);
+      for (ptx::MBarrier& staged : output_staged[group]) staged.init(kGroupWarps);
+    }
+    ptx::fence_async_proxy();
+  }
+};
+
+}  // namespace tw::sm90

@@ -1,0 +1,72 @@
+#include "cuda/sm90/launch.hpp"
+
+#include <array>
+
+#include "core/error.hpp"
+#include "cuda/common/platform.hpp"
+#include "cuda/common/swizzle.hpp"
+#include "cuda/ptx/barrier.cuh"
+
+namespace tw::sm90 {
+namespace {
+
+__global__ void zero_counter(unsigned* counter) {
+  ptx::start_next_grid();
+  *counter = 0;
+}
+
+CUtensorMap encode(const View& view, const std::array<int, 4>& extents, int box_rows) {
+  static const auto encode_tiled = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      cuda::driver_function("cuTensorMapEncodeTiled"));
+  constexpr int kElementBytes = 2;
+  const auto wide = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
+  const std::array shape{wide(extents[0]), wide(extents[1]), wide(extents[2]), wide(extents[3])};
+  const std::array stride_bytes{wide(view.row_stride * kElementBytes),
+                                wide(view.head_stride * kElementBytes),
+                                wide(view.batch_stride * kElementBytes)};
+  const std::array<cuuint32_t, 4> box{cuda::kPanelColumns, static_cast<cuuint32_t>(box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> element_steps{1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encode_tiled(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, view.data, shape.data(), stride_bytes.data(),
+      box.data(), element_steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw Fault(Failure::kDevice,
+                text("CUDA could not encode a tensor map: driver error ", int{status}));
+  }
+  return map;
+}
+
+}  // namespace
+
+CUtensorMap query_map(const Problem& problem, const View& view, int columns, int box_rows) {
+  return encode(view, {columns, problem.queries, problem.heads, problem.batch}, box_rows);
+}
+
+CUtensorMap key_map(const Problem& problem, const View& view, int columns, int box_rows) {
+  // A map cannot be empty. With no keys every box lies outside it, so any address will do.
+  if (problem.keys == 0) return encode({problem.q.data}, {columns, 1, 1, 1}, box_rows);
+  return encode(view, {columns, problem.keys, problem.kv_heads, problem.batch}, box_rows);
+}
+
+void launch_persistent(const void* kernel, void* arguments, int blocks, int threads,
+                       int shared_bytes, unsigned* counter, void* stream) {
+  cudaLaunchConfig_t config{
+      .gridDim = 1, .blockDim = 1, .stream = static_cast<cudaStream_t>(stream)};
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  if (counter != nullptr) {
+    cuda::check(cudaLaunchKernelEx(&config, zero_counter, counter), "launch a kernel");
+    config.attrs = &overlap;
+    config.numAttrs = 1;
+  }
+  config.gridDim = blocks;
+  config.blockDim = threads;
+  config.dynamicSmemBytes = shared_bytes;
+  cuda::check(cudaLaunchKernelExC(&config, kernel, &arguments), "launch a kernel");
+}
+
+void load_counter_kernel() { cuda::load_function(reinterpret_cast<const void*>(zero_counter), 0); }
+
+}  // namespace tw::sm90

@@ -1,0 +1,44 @@
+// Living with a Kokkos that may belong to the host program, and all that differs from 3.4 to 5.x.
+//
+// Kokkos starts once in a process and can never restart. We start it only if nobody has, and
+// finalise it only if we did.
+#pragma once
+
+#include <Kokkos_Core.hpp>
+#include <cstdlib>
+#include <mutex>
+#include <type_traits>
+
+namespace tw::kokkos {
+
+template <class Space>
+constexpr bool is_serial() {
+#ifdef KOKKOS_ENABLE_SERIAL
+  return std::is_same_v<Space, Kokkos::Serial>;
+#else
+  return false;
+#endif
+}
+
+inline bool is_running() { return Kokkos::is_initialized(); }
+
+inline bool ensure_running() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+#if KOKKOS_VERSION >= 30700
+    if (Kokkos::is_initialized() || Kokkos::is_finalized()) return;
+    Kokkos::initialize(Kokkos::InitializationSettings().set_disable_warnings(true));
+#else
+    if (Kokkos::is_initialized()) return;
+    Kokkos::InitArguments arguments;
+    arguments.disable_warnings = true;
+    Kokkos::initialize(arguments);
+#endif
+    static_cast<void>(std::atexit([] {
+      if (Kokkos::is_initialized()) Kokkos::finalize();
+    }));
+  });
+  return is_running();
+}
+
+}  // namespace tw::kokkos

@@ -1,0 +1,54 @@
+# Every GPU kernel that Tilewise can compile. A name is <backend>_<pass>_<type>_<tiles>, and
+# <tiles> is a policy in the backend's tiles.hpp. TILEWISE_KERNELS cuts the list down.
+
+set(tilewise_sm90_types f16 bf16)
+set(tilewise_sm90_forward_tiles
+  d64_plain d64_tall_plain d96_plain d128_plain d192_plain d256_plain
+  d64_modified d128_modified d256_modified)
+
+# Gives each kernel a translation unit of its own, and the backend a table of them: kernels().
+function(tilewise_generate_kernels backend folder extension)
+  set(element_f16 Half)
+  set(element_bf16 BFloat16)
+  set(generated ${PROJECT_BINARY_DIR}/kernels)
+  set(declarations "")
+  set(entries "")
+  set(count 0)
+  foreach(pass forward)
+    foreach(type IN LISTS tilewise_${backend}_types)
+      foreach(tiles IN LISTS tilewise_${backend}_${pass}_tiles)
+        set(name ${backend}_${pass}_${type}_${tiles})
+        if(NOT name MATCHES "${TILEWISE_KERNELS}")
+          continue()
+        endif()
+        set(element ${element_${type}})
+        file(CONFIGURE OUTPUT ${generated}/${name}.${extension} @ONLY CONTENT [[
+#include "@folder@/@pass@.cuh"
+
+namespace tw::@backend@ {
+extern const Kernel @name@ = @pass@<@element@, tiles::@tiles@>("@name@");
+}
+]])
+        target_sources(tilewise_${backend} PRIVATE ${generated}/${name}.${extension})
+        string(APPEND declarations "extern const Kernel ${name};\n")
+        string(APPEND entries "      &${name},\n")
+        math(EXPR count "${count} + 1")
+      endforeach()
+    endforeach()
+  endforeach()
+  file(CONFIGURE OUTPUT ${generated}/${backend}_table.cpp @ONLY CONTENT [[
+#include <array>
+
+#include "core/kernel_table.hpp"
+
+namespace tw::@backend@ {
+@declarations@
+KernelTable kernels() {
+  static constexpr std::array<const Kernel*, @count@> kTable{
+@entries@  };
+  return kTable;
+}
+}
+]])
+  target_sources(tilewise_${backend} PRIVATE ${generated}/${backend}_table.cpp)
+endfunction()

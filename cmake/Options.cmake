@@ -1,0 +1,61 @@
+# What a user can choose, and the settings that all of Tilewise's own targets share.
+
+include(GNUInstallDirs)
+
+foreach(toolchain CUDA KOKKOS)
+  set(TILEWISE_${toolchain} AUTO CACHE STRING "Build with ${toolchain}: ON, OFF, or AUTO if found")
+endforeach()
+set(TILEWISE_KERNELS "." CACHE STRING "Compile only the GPU kernels whose names match this regex")
+option(TILEWISE_BUILD_TESTS "Build the tests (needs Catch2)" OFF)
+option(TILEWISE_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
+option(TILEWISE_BUILD_DEMO "Build the program that ci/demo runs" OFF)
+option(TILEWISE_STRICT "Fail on warnings, on spills in plain kernels and on serialised wgmma" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_program(TILEWISE_CCACHE ccache)
+if(TILEWISE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # With paths relative to the sources, build folders at one depth share their objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${TILEWISE_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+add_library(tilewise_warnings INTERFACE)
+target_compile_options(tilewise_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+  "$<$<AND:$<BOOL:${TILEWISE_STRICT}>,$<COMPILE_LANGUAGE:C,CXX>>:-Werror>")
+
+add_library(tilewise_internal INTERFACE)
+target_include_directories(tilewise_internal INTERFACE
+  ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/backends)
+target_link_libraries(tilewise_internal INTERFACE tilewise_warnings)
+
+# Links the object library tilewise_<name> into the library, and tells dispatch.cpp.
+function(tilewise_add_backend name)
+  string(TOUPPER ${name} upper)
+  target_link_libraries(tilewise_${name} PRIVATE tilewise_internal)
+  target_link_libraries(tilewise PRIVATE tilewise_${name})
+  target_compile_definitions(tilewise PRIVATE TILEWISE_HAS_${upper})
+  set_property(GLOBAL APPEND PROPERTY TILEWISE_BACKENDS ${name})
+endfunction()
+
+# Leaves the calling directory when a toolchain is missing, unless the user insisted on it.
+macro(tilewise_skip_unless toolchain found)
+  if(NOT ${found})
+    if(NOT TILEWISE_${toolchain} STREQUAL "AUTO")
+      message(FATAL_ERROR "TILEWISE_${toolchain} is on, but no usable ${toolchain} was found")
+    endif()
+    return()
+  endif()
+endmacro()

@@ -1,0 +1,65 @@
+// What the runtime asks of a backend, and of the platform that it runs on.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "core/problem.hpp"
+
+namespace tw {
+
+// The values are those of tw_device_type.
+enum class DeviceType : std::uint8_t { kCpu, kCuda, kHip };
+
+// All that planning may know of a device, so that it can be tested with no device at all.
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int index = 0;
+  std::string name;
+  int architecture = 0;  // CUDA: 10 x the compute capability.
+  int processors = 0;    // Multiprocessors; on the CPU, the threads allowed, or 0 for all.
+  int shared_bytes = 0;  // The most that one thread block may use.
+};
+
+struct Platform {
+  int (*count)();
+  Device (*describe)(int index);
+  // Copies to the host once the stream's earlier work is done.
+  void (*read)(const Device& device, void* stream, const void* source, void* host,
+               std::size_t bytes);
+};
+
+struct Kernel;
+
+struct Plan {
+  const char* name = "";
+  const Kernel* kernel = nullptr;  // For backends that keep a table of them.
+  std::int64_t blocks = 0;
+  std::size_t workspace_bytes = 0;
+};
+
+struct Refusal {
+  std::string reason;
+};
+
+using Verdict = std::variant<Plan, Refusal>;
+
+struct Launch {
+  const Device& device;
+  void* stream;
+  void* workspace;
+};
+
+struct Backend {
+  const char* name;
+  // Pure host code.
+  Verdict (*plan)(const Problem& problem, const Device& device);
+  // On a GPU, only enqueues. Never called when the output is empty.
+  void (*launch)(const Problem& problem, const Plan& plan, const Launch& launch);
+  // Does ahead of time what a first launch would, if this is the backend made for the device.
+  void (*prepare)(const Device& device, void* stream);
+};
+
+}  // namespace tw

@@ -1,0 +1,80 @@
+// The mathematics of the forward pass between and after its two products. Every backend does
+// exactly this to its fragments; they differ only in how they multiply and move tiles.
+#pragma once
+
+#include "core/dropout.hpp"
+#include "core/scores.hpp"
+#include "core/softmax.hpp"
+
+namespace tw {
+
+// A Problem, with its scalars converted on the host to a kernel's arithmetic type.
+template <class Real>
+struct TypedProblem : Problem {
+  ScoreScales<Real> scales;
+  Real dropout_gain = 1;
+
+  TypedProblem() = default;
+  explicit TypedProblem(const Problem& problem)
+      : Problem(problem), scales(problem), dropout_gain(static_cast<Real>(problem.dropout.gain)) {}
+};
+
+// The rows of one fragment, across all their key tiles. Element is q's type. Without kModified
+// the problem must have plain scores.
+template <class Element, class Scores, bool kModified>
+class RowState {
+ public:
+  using Real = typename Scores::Real;
+  using Rows = PerRow<Scores>;
+
+  // Turns q.k into weights for the product with v. `tile` and `unmasked` are as in hide_unseen.
+  // If it returns true, the output so far must be multiplied by `rescale`.
+  template <bool kFirstTile = false>
+  TW_INLINE bool weigh(Scores& scores, const TypedProblem<Real>& problem, const Sequence& sequence,
+                       Interval tile, Interval unmasked, Corner at, Rows& rescale) {
+    if constexpr (kModified)
+      modify_scores<Element>(scores, problem, problem.scales, sequence.q_offset, at);
+    hide_unseen(scores, sequence, tile, unmasked, at);
+    const bool moved = softmax_.template absorb<kFirstTile>(scores, scale(problem), rescale);
+    if constexpr (kModified) drop_weights(scores, problem.dropout, at);
+    return moved;
+  }
+
+  // Gives the factors that turn the accumulated rows into the output; 0 for an empty row. Of the
+  // threads that share a row, one passes writes_lse.
+  TW_INLINE Rows finish(const TypedProblem<Real>& problem, const Sequence& sequence, Corner at,
+                        bool writes_lse) const {
+    const Real sink =
+        problem.sinks ? *problem.sinks.template at<const float>(0, at.head) : -kInfinity<Real>;
+    Rows factors;
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      const int row = at.row + Scores::row_offset(r);
+      const auto [factor, lse] = softmax_.finish(r, scale(problem), sink, row < sequence.queries);
+      factors[r] = kModified ? factor * problem.dropout_gain : factor;
+      if (problem.lse && writes_lse && row < problem.queries) {
+        *problem.lse.template at<Real>(at.batch, at.head, row) = lse;
+      }
+    });
+    return factors;
+  }
+
+ private:
+  TW_INLINE static Real scale(const TypedProblem<Real>& problem) {
+    return kModified ? 1 : problem.scales.inner;
+  }
+
+  OnlineSoftmax<Scores> softmax_;
+};
+
+// Applies RowState::finish's factors. An empty row becomes 0 even if it accumulated NaN.
+template <class Output, class Factors>
+TW_INLINE void normalise(Output& output, const Factors& factors) {
+  bool any_empty = false;
+  for_each_row<Output>([&](int r) TW_LAMBDA { any_empty |= factors[r] == 0; });
+  if (TW_RARELY(Output::any(any_empty))) {
+    for_each_element(output, [&](auto& x, int r, int) TW_LAMBDA { x = factors[r] == 0 ? 0 : x; });
+  }
+  scale_rows(output, factors);
+}
+
+}  // namespace tw

@@ -1,0 +1,36 @@
+// The hand-tuned backends each keep a table of the kernels in this build (cmake/Kernels.cmake
+// generates it), and choose from it by one rule.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "core/backend.hpp"
+
+namespace tw {
+
+struct Kernel {
+  const char* name;
+  DType type;
+  bool modified;  // Whether it takes more than plain scores.
+  int head_size;  // The largest it takes.
+  int value_size;
+  int query_tile;
+  int key_tile;
+  int shared_bytes;
+  int blocks_per_processor;
+  int teraflops;  // Its rate on long, whole tiles. Only ratios within one table matter.
+
+  void (*load)();  // On the current device.
+  void (*launch)(const Problem& problem, const Plan& plan, const Launch& launch);
+};
+
+using KernelTable = std::span<const Kernel* const>;
+
+// What no tuned kernel takes: wide types, odd head sizes and rows that are not 16-byte aligned.
+std::optional<Refusal> refuse_untuned(const Problem& problem);
+
+// Plans the kernel that should finish first, with one block for each query tile.
+Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device);
+
+}  // namespace tw

@@ -1,0 +1,93 @@
+// Element types. The 16-bit ones are storage only: arithmetic happens in float.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "core/portability.hpp"
+
+namespace tw {
+
+// The values are those of tw_dtype.
+enum class DType : std::int32_t {
+  kAbsent,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kFloat8E4M3,
+  kInt32,
+  kInt64,
+  kBool,
+};
+
+struct Half {
+  std::uint16_t bits;
+};
+
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat16
+                                  : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                                  : std::is_same_v<T, float>    ? DType::kFloat32
+                                                                : DType::kFloat64;
+
+template <class Real>
+inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+
+template <class Real>
+inline constexpr Real kLog2E = static_cast<Real>(1.44269504088896340736);
+
+// The lowest finite value, which in a bias hides a key.
+template <class T>
+inline constexpr auto kLowestOf = std::numeric_limits<T>::lowest();
+template <>
+inline constexpr auto kLowestOf<Half> = -65504.0F;
+template <>
+inline constexpr auto kLowestOf<BFloat16> = -0x1.FEp127F;
+
+// The conversions have no branches, so that loops over them vectorise.
+
+TW_INLINE float widen(float x) { return x; }
+TW_INLINE double widen(double x) { return x; }
+TW_INLINE float widen(BFloat16 x) { return bit_cast<float>(std::uint32_t{x.bits} << 16); }
+
+TW_INLINE float widen(Half x) {
+  const std::uint32_t sign = (x.bits & 0x8000U) << 16;
+  const std::uint32_t magnitude = x.bits & 0x7FFFU;
+  const std::uint32_t rebias = magnitude >= 0x7C00U ? 224U << 23 : 112U << 23;
+  const std::uint32_t normal = (magnitude << 13) + rebias;
+  const auto subnormal =
+      bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+  return bit_cast<float>(sign | (magnitude < 0x0400U ? subnormal : normal));
+}
+
+// Rounds to nearest, ties to even.
+template <class T, class Real>
+TW_INLINE T narrow(Real x) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return static_cast<T>(x);
+  } else {
+    const auto bits = bit_cast<std::uint32_t>(static_cast<float>(x));
+    const std::uint32_t sign = (bits >> 16) & 0x8000U;
+    const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
+    std::uint32_t rounded = 0;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      rounded = (magnitude + 0x7FFFU + ((magnitude >> 16) & 1U)) >> 16;
+    } else {
+      const std::uint32_t normal =
+          (magnitude - (112U << 23) + 0xFFFU + ((magnitude >> 13) & 1U)) >> 13;
+      // A float near 0.5 has the spacing of fp16's subnormals, so this addition does the rounding.
+      const std::uint32_t subnormal =
+          bit_cast<std::uint32_t>(bit_cast<float>(magnitude) + 0.5F) - (126U << 23);
+      rounded = magnitude < (113U << 23) ? subnormal : smaller(normal, 0x7C00U);
+    }
+    return T{static_cast<std::uint16_t>(sign | (magnitude > 0x7F800000U ? 0x7FFFU : rounded))};
+  }
+}
+
+}  // namespace tw

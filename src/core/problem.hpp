@@ -1,0 +1,85 @@
+// One validated attention call, as plain data that any kernel can take by value.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.hpp"
+
+namespace tw {
+
+// With lengths up to this, a row or key index plus any clamped window fits in an int.
+inline constexpr int kMaxLength = 1 << 29;
+
+// An open side of a window: wider than any length and offset together.
+inline constexpr std::int64_t kUnbounded = std::int64_t{1} << 40;
+
+// Any tensor, addressed by role. An axis that it lacks or broadcasts has stride 0.
+struct View {
+  void* data = nullptr;
+  std::int64_t batch_stride = 0;
+  std::int64_t head_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+
+  TW_INLINE explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  [[nodiscard]] TW_INLINE T* at(int batch, int head = 0, int row = 0) const {
+    return static_cast<T*>(data) + batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};
+
+struct Dropout {
+  std::uint32_t threshold = 0;  // A weight whose 32 random bits fall below this is dropped.
+  double gain = 1;              // 1 / (1 - rate)
+  std::uint64_t seed = 0;
+  const std::uint64_t* device_seed = nullptr;
+};
+
+struct Problem {
+  int batch = 0;
+  int heads = 0;
+  int kv_heads = 0;
+  int queries = 0;
+  int keys = 0;
+  int head_size = 0;
+  int value_size = 0;
+
+  DType type = DType::kAbsent;
+  DType out_type = DType::kAbsent;
+  DType bias_type = DType::kAbsent;
+
+  View q, k, v, out, lse;
+
+  // Which keys a row sees; core/sequence.hpp reads these.
+  std::int64_t window_left = kUnbounded;
+  std::int64_t window_right = kUnbounded;
+  bool has_q_offset = false;
+  int q_offset = 0;
+  View q_offsets, q_lengths, kv_starts, kv_lengths;
+
+  // What happens to a score; core/scores.hpp reads these.
+  double scale = 1;
+  double softcap = 0;
+  View alibi_slopes, bias, mask;
+  View sinks;
+  Dropout dropout;
+
+  bool batch_invariant = false;
+
+  [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / (heads / kv_heads); }
+
+  // Plain scores are q.k times a positive scale, which a kernel can fold into the exponential.
+  [[nodiscard]] TW_INLINE bool has_plain_scores() const {
+    return scale > 1e-30 && scale < 1e30 && softcap == 0 && !alibi_slopes && !bias && !mask &&
+           dropout.threshold == 0;
+  }
+
+  // Whether every query tile costs the same.
+  [[nodiscard]] TW_INLINE bool is_uniform() const {
+    return window_left == kUnbounded && window_right == kUnbounded && !q_lengths && !kv_starts &&
+           !kv_lengths;
+  }
+};
+
+}  // namespace tw

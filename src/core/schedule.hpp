@@ -1,0 +1,68 @@
+// The order in which query tiles are handed out.
+//
+// Two wishes conflict. Tiles of one head should run together, so that its keys stay in cache; and
+// the longest tiles should run first, so that all workers finish together. But only the end of the
+// order decides how evenly they finish. So heads go one at a time, apart from a closing group of a
+// few waves' worth, which is sorted by length across its heads.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.hpp"
+
+namespace tw {
+
+struct QueryTile {
+  int batch;
+  int head;
+  int first_row;
+};
+
+// Index is 32 bits on a GPU, where 64-bit division is a subroutine.
+template <class Index>
+class Schedule {
+ public:
+  Schedule() = default;
+
+  Schedule(const Problem& problem, int tile_rows, int workers)
+      : heads_(problem.heads),
+        tile_rows_(tile_rows),
+        tiles_per_head_(larger(ceil_div(problem.queries, tile_rows), 1)),
+        size_(static_cast<Index>(count(problem, tile_rows))) {
+    const Index all_heads = size_ / tiles_per_head_;
+    const Index wanted = ceil_div(static_cast<Index>(kClosingWaves * workers), tiles_per_head_);
+    closing_heads_ = problem.is_uniform() ? 0 : smaller(wanted, all_heads);
+    leading_heads_ = all_heads - closing_heads_;
+  }
+
+  static std::int64_t count(const Problem& problem, int tile_rows) {
+    return std::int64_t{problem.batch} * problem.heads * ceil_div(problem.queries, tile_rows);
+  }
+
+  [[nodiscard]] TW_INLINE Index size() const { return size_; }
+
+  TW_INLINE QueryTile operator[](Index index) const {
+    Index head = index / tiles_per_head_;
+    Index rank = index % tiles_per_head_;
+    if (head >= leading_heads_) {
+      const Index closing = index - leading_heads_ * tiles_per_head_;
+      head = leading_heads_ + closing % closing_heads_;
+      rank = closing / closing_heads_;
+    }
+    // Under a causal mask the last rows are the longest.
+    return {static_cast<int>(head / heads_), static_cast<int>(head % heads_),
+            static_cast<int>(tiles_per_head_ - 1 - rank) * tile_rows_};
+  }
+
+ private:
+  static constexpr int kClosingWaves = 4;
+
+  Index heads_ = 1;
+  int tile_rows_ = 1;
+  Index tiles_per_head_ = 1;
+  Index size_ = 0;
+  Index leading_heads_ = 0;
+  Index closing_heads_ = 0;
+};
+
+}  // namespace tw

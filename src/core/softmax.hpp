@@ -1,0 +1,118 @@
+// Online softmax over a stream of score fragments.
+//
+// A row keeps a reference score m and the sum of exp(scale * (s - m)). The textbook takes m to be
+// the running maximum, but any m gives the same quotient, so long as nothing overflows. With
+// kLazyRescale, m stays where it is until some score climbs 2^8 above it. The usual tile then
+// needs no exact maximum, no exchange between threads and no rescaling of the output.
+#pragma once
+
+#include "core/fragment.hpp"
+#include "core/numbers.hpp"
+
+namespace tw {
+
+template <class Scores>
+class OnlineSoftmax {
+ public:
+  using Real = typename Scores::Real;
+  using Math = typename Scores::Math;
+  using Rows = PerRow<Scores>;
+
+  struct Result {
+    Real factor;  // Turns the accumulated row into the output.
+    Real lse;
+  };
+
+  TW_INLINE OnlineSoftmax() {
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      reference_[r] = -kInfinity<Real>;
+      sum_[r] = 0;
+    });
+  }
+
+  // Replaces scores by weights; the logits are scale * score, with scale > 0. If it returns true,
+  // what was accumulated from earlier tiles must be multiplied by `rescale`.
+  template <bool kFirstTile = false>
+  TW_INLINE bool absorb(Scores& scores, Real scale, Rows& rescale) {
+    const Real to_log2 = scale * kLog2E<Real>;
+    Rows shift;
+    bool moves = true;
+    if constexpr (Scores::kLazyRescale && !kFirstTile) {
+      bool stays = true;
+      for_each_row<Scores>([&](int r) TW_LAMBDA {
+        shift[r] = -reference_[r] * to_log2;
+        stays &= reference_holds(r, scores.upper_bound(r), to_log2);
+      });
+      moves = TW_RARELY(Scores::any(!stays));
+    }
+    if (moves) move_references<kFirstTile>(scores, to_log2, shift, rescale);
+
+    Rows tile_sum{};
+    for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
+      score = Math::exp2(score * to_log2 + shift[r]);
+      tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
+    });
+    for_each_row<Scores>([&](int r) TW_LAMBDA { sum_[r] += tile_sum[r]; });
+    return moves;
+  }
+
+  // Closes row r. A row that is not `in_use` is empty, whatever it absorbed. No sink is -inf.
+  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sink, bool in_use) const {
+    const Real gathered = Scores::sum_across_row(sum_[r]);
+    const Real sum = in_use ? gathered : 0;
+    if (sum == 0) return {0, sink};
+    const Real top = Math::rounded_product(reference_[r], scale);
+    if (sink == -kInfinity<Real>) return {Math::reciprocal(sum), top + Math::log(sum)};
+    const Real peak = larger(top, sink);
+    const Real share = Math::exp2((top - peak) * kLog2E<Real>);
+    const Real total = sum * share + Math::exp2((sink - peak) * kLog2E<Real>);
+    return {share * Math::reciprocal(total), peak + Math::log(total)};
+  }
+
+ private:
+  // Weights reach at most 2^8, well inside fp16.
+  static constexpr Real kHeadroomLog2 = 8;
+
+  // In score * to_log2 + shift the product is exact but the shift is rounded. Up to this size the
+  // difference is below 2^-12; at 2^31 it would overflow the exponential.
+  static constexpr Real kLargestFusedShift = 4096;
+
+  // Whether row r's reference can serve a tile whose scores reach `top`.
+  [[nodiscard]] TW_INLINE bool reference_holds(int r, Real top, Real to_log2) const {
+    const Real shift = -reference_[r] * to_log2;
+    const bool has_headroom = top * to_log2 + shift <= kHeadroomLog2;
+    const bool can_fuse = Math::abs(shift) <= kLargestFusedShift;
+    return Scores::kLazyRescale & has_headroom & can_fuse;
+  }
+
+  // Raises to the true maximum the references that do not hold. The others stay, so that a row's
+  // bits never depend on the rows that it votes with.
+  template <bool kFirstTile>
+  TW_INLINE void move_references(Scores& scores, Real to_log2, Rows& shift, Rows& rescale) {
+    Rows top = reference_;
+    for_each_element(scores,
+                     [&](Real score, int r, int) TW_LAMBDA { top[r] = Math::max(top[r], score); });
+    bool any_unfused = !Scores::kLazyRescale;
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      const Real maximum = Scores::max_across_row(top[r]);
+      const Real moved =
+          !kFirstTile && reference_holds(r, maximum, to_log2) ? reference_[r] : maximum;
+      const Real base = moved == -kInfinity<Real> ? 0 : moved;  // Nothing seen: avoid inf - inf.
+      rescale[r] = kFirstTile ? 0 : Math::exp2((reference_[r] - base) * to_log2);
+      reference_[r] = moved;
+      sum_[r] *= rescale[r];
+      const bool fused = Scores::kLazyRescale && Math::abs(base * to_log2) <= kLargestFusedShift;
+      shift[r] = fused ? -base * to_log2 : 0;
+      top[r] = fused ? 0 : base;
+      if constexpr (Scores::kLazyRescale) any_unfused |= !fused;
+    });
+    if (TW_RARELY(Scores::any(any_unfused))) {
+      for_each_element(scores, [&](Real& score, int r, int) TW_LAMBDA { score -= top[r]; });
+    }
+  }
+
+  Rows reference_;
+  Rows sum_;  // This thread's columns only, until finish.
+};
+
+}  // namespace tw

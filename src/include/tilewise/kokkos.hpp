@@ -1,0 +1,122 @@
+// Tilewise on Kokkos Views, in any layout. Header-only.
+//
+//   tilewise::attention(space, q, k, v, out, options);
+//
+// Like a Kokkos kernel, the call is ordered on `space`.
+#ifndef TILEWISE_KOKKOS_HPP
+#define TILEWISE_KOKKOS_HPP
+
+#include <Kokkos_Core.hpp>
+#include <map>
+#include <mutex>
+#include <tilewise/tilewise.hpp>
+#include <type_traits>
+#include <utility>
+
+namespace tilewise {
+namespace detail {
+
+// GPU spaces are told apart by their members, so this header needs no vendor's macros or types.
+template <class Space, class = void>
+struct SpaceTraits {
+  static constexpr bool kIsHost = true;
+  static Device device(const Space& /*space*/) { return cpu(); }
+  static void* stream(const Space& /*space*/) { return nullptr; }
+};
+
+template <class Space>
+struct SpaceTraits<Space, std::void_t<decltype(std::declval<Space>().cuda_stream())>> {
+  static constexpr bool kIsHost = false;
+  static Device device(const Space& space) { return cuda(space.cuda_device()); }
+  static void* stream(const Space& space) { return space.cuda_stream(); }
+};
+
+template <class Space>
+struct SpaceTraits<Space, std::void_t<decltype(std::declval<Space>().hip_stream())>> {
+  static constexpr bool kIsHost = false;
+  static Device device(const Space& space) { return hip(space.hip_device()); }
+  static void* stream(const Space& space) { return space.hip_stream(); }
+};
+
+// Kokkos's half_t and bhalf_t are float where a build has no such type, and need no entry then.
+template <class T>
+constexpr tw_dtype element_dtype() {
+#if KOKKOS_VERSION >= 30700
+  if (sizeof(T) == 2 && std::is_same_v<T, Kokkos::Experimental::half_t>) return TW_FLOAT16;
+  if (sizeof(T) == 2 && std::is_same_v<T, Kokkos::Experimental::bhalf_t>) return TW_BFLOAT16;
+#endif
+  return dtype_of<T>;
+}
+
+template <class Space>
+Context context_of(const Space& space) {
+  // Where the only host space is Serial, that is no wish for one thread.
+  const bool every_core =
+      !SpaceTraits<Space>::kIsHost || Kokkos::DefaultHostExecutionSpace().concurrency() == 1;
+  const int threads = every_core ? 0 : space.concurrency();
+  const Device device = SpaceTraits<Space>::device(space);
+  static std::mutex mutex;
+  static std::map<std::pair<int, int>, Context> contexts;
+  const std::scoped_lock lock(mutex);
+  return contexts.try_emplace({device.index, threads}, device, threads).first->second;
+}
+
+}  // namespace detail
+
+// A View as a Tensor, for the members of Options.
+template <class Space, class View>
+Tensor tensor(const Space& space, const View& view) {
+  using Element = typename View::non_const_value_type;
+  constexpr int kRank = View::rank;
+  static_assert(Kokkos::SpaceAccessibility<Space, typename View::memory_space>::accessible,
+                "the execution space cannot reach this View");
+  static_assert(kRank <= TW_MAX_RANK, "a Tensor has at most four axes");
+  static_assert(detail::element_dtype<Element>() != TW_ABSENT,
+                "specialise tilewise::dtype_of for this type");
+  Tensor result;
+  result.data = const_cast<Element*>(view.data());
+  result.device = detail::SpaceTraits<Space>::device(space);
+  result.dtype = detail::element_dtype<Element>();
+  result.rank = kRank;
+  for (int axis = 0; axis < kRank; ++axis) {
+    result.shape[axis] = static_cast<std::int64_t>(view.extent(axis));
+    result.strides[axis] = static_cast<std::int64_t>(view.stride(axis));
+  }
+  return result;
+}
+
+// q (B, Sq, H, D), k (B, Sk, Hk, D), v (B, Sk, Hk, Dv) -> out (B, Sq, H, Dv).
+//
+// `workspace` is grown when the call needs more. Keep it between calls: freeing a View fences.
+template <class Space, class Q, class K, class V, class Out>
+void attention(const Space& space, const Q& q, const K& k, const V& v, const Out& out,
+               const Options& options,
+               Kokkos::View<char*, typename Space::memory_space>& workspace) {
+  static_assert(!std::is_const_v<typename Out::value_type>, "out must be writable");
+  using Traits = detail::SpaceTraits<Space>;
+  const Context context = detail::context_of(space);
+  const Tensor tq = tensor(space, q);
+  const Tensor tk = tensor(space, k);
+  const Tensor tv = tensor(space, v);
+  const Tensor tout = tensor(space, out);
+  const std::size_t needed = context.plan(tq, tk, tv, tout, options).workspace_bytes;
+  if (needed > workspace.size()) {
+    workspace = std::decay_t<decltype(workspace)>(
+        Kokkos::view_alloc(Kokkos::WithoutInitializing, "tilewise::workspace"), needed);
+  }
+  if (Traits::kIsHost) space.fence();
+  context.attention(tq, tk, tv, tout, options,
+                    {Traits::stream(space), workspace.data(), workspace.size()});
+}
+
+template <class Space, class Q, class K, class V, class Out>
+void attention(const Space& space, const Q& q, const K& k, const V& v, const Out& out,
+               const Options& options = {}) {
+  Kokkos::View<char*, typename Space::memory_space> workspace;
+  attention(space, q, k, v, out, options, workspace);
+  if (workspace.size() != 0) space.fence();
+}
+
+}  // namespace tilewise
+
+#endif  // TILEWISE_KOKKOS_HPP

@@ -1,0 +1,187 @@
+/* Tilewise: exact attention in linear memory. The C interface.
+ *
+ * Every struct that begins with `size` only ever grows at its end, and zero always means "as
+ * before". So: zero the struct, set `size` to its sizeof, and fill in what you need.
+ *
+ * All functions are thread-safe, leave the current device as it was, and never print or abort.
+ * After a failure the outputs are untouched and tw_last_error() names the cause.
+ * docs/semantics.md gives the mathematics.
+ */
+#ifndef TILEWISE_TILEWISE_H
+#define TILEWISE_TILEWISE_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C99. */
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define TW_API __attribute__((visibility("default")))
+#else
+#define TW_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum tw_status {
+  TW_OK = 0,
+  TW_INVALID_ARGUMENT = 1,    /* The call is malformed. */
+  TW_UNSUPPORTED = 2,         /* The call is valid, but no backend (or the named one) takes it. */
+  TW_WORKSPACE_TOO_SMALL = 3, /* Ask the plan function for the size. */
+  TW_DEVICE_ERROR = 4,        /* The device is missing, or its driver reported a failure. */
+  TW_OUT_OF_MEMORY = 5,
+  TW_INTERNAL_ERROR = 6
+} tw_status;
+
+/* The message of the calling thread's latest failure. It lasts until that thread's next one. */
+TW_API const char* tw_last_error(void);
+
+/* The library's version, as "major.minor.patch". */
+TW_API const char* tw_version(void);
+
+/* The backends in this build, fastest first. NULL past the last. */
+TW_API const char* tw_backend_name(int32_t index);
+
+/* ---- Devices and contexts ------------------------------------------------------------------- */
+
+typedef enum tw_device_type { TW_CPU = 0, TW_CUDA = 1, TW_HIP = 2 } tw_device_type;
+
+typedef struct tw_device {
+  int32_t type; /* A tw_device_type. */
+  int32_t index;
+} tw_device;
+
+/* How many devices of a tw_device_type this build can use here. 0 when there is no driver. */
+TW_API int32_t tw_device_count(int32_t type);
+
+/* What is set up once for one device. Threads may share a context. */
+typedef struct tw_context tw_context;
+
+typedef struct tw_context_options {
+  size_t size;
+  tw_device device;
+  int32_t threads;             /* The most CPU threads a call may use. 0: all of them. */
+  int32_t shared_memory_limit; /* The most bytes a GPU thread block may use. 0: the card's. */
+} tw_context_options;
+
+/* NULL options give the CPU. */
+TW_API tw_status tw_context_create(const tw_context_options* options, tw_context** context);
+TW_API void tw_context_destroy(tw_context* context);
+
+/* Does now what the first calls on `stream` would otherwise do, such as loading the device's
+ * kernels. From then on a GPU call only enqueues work: it neither allocates nor synchronises. */
+TW_API tw_status tw_context_prepare(tw_context* context, void* stream);
+
+/* For example "NVIDIA H100 80GB HBM3". It lasts as long as the context. */
+TW_API const char* tw_context_device_name(const tw_context* context);
+
+/* ---- Tensors -------------------------------------------------------------------------------- */
+
+typedef enum tw_dtype {
+  TW_ABSENT = 0, /* Marks an optional tensor as not given. */
+  TW_FLOAT16 = 1,
+  TW_BFLOAT16 = 2,
+  TW_FLOAT32 = 3,
+  TW_FLOAT64 = 4,
+  TW_FLOAT8_E4M3 = 5,
+  TW_INT32 = 6,
+  TW_INT64 = 7,
+  TW_BOOL = 8 /* One byte. */
+} tw_dtype;
+
+#define TW_MAX_RANK 4
+
+/* A borrowed view. Strides count elements, and may be zero or negative. */
+typedef struct tw_tensor {
+  void* data;
+  tw_device device;
+  int32_t dtype; /* A tw_dtype. */
+  int32_t rank;
+  int64_t shape[TW_MAX_RANK];
+  int64_t strides[TW_MAX_RANK];
+} tw_tensor;
+
+/* ---- Attention ------------------------------------------------------------------------------ */
+
+typedef enum tw_flag {
+  TW_CAUSAL = 1 << 0,
+  TW_HAS_SCALE = 1 << 1,
+  TW_HAS_WINDOW_LEFT = 1 << 2,
+  TW_HAS_WINDOW_RIGHT = 1 << 3,
+  TW_HAS_Q_OFFSET = 1 << 4,
+  TW_DETERMINISTIC = 1 << 5,   /* Bitwise repeatable gradients. The forward pass always is. */
+  TW_BATCH_INVARIANT = 1 << 6, /* A sequence's bits depend on no other sequence, nor on capacity. */
+  TW_CHECK_LENGTHS = 1 << 7    /* Report bad lengths on a GPU, not clamp them. Synchronises. */
+} tw_flag;
+
+/* B sequences, H query heads, Hk key/value heads, Sq queries, Sk keys, head sizes D and Dv.
+ * Only q, k, v and out are required. Every element of out and lse is written. */
+typedef struct tw_attention_args {
+  size_t size;
+
+  tw_tensor q;   /* (B, Sq, H, D) */
+  tw_tensor k;   /* (B, Sk, Hk, D) */
+  tw_tensor v;   /* (B, Sk, Hk, Dv) */
+  tw_tensor out; /* (B, Sq, H, Dv), of q's type or float32 */
+  tw_tensor lse; /* (B, H, Sq), float32; float64 when q is */
+
+  const char* backend; /* NULL or "auto": the fastest that accepts. A named one never falls back. */
+  uint64_t flags;      /* tw_flag bits. */
+
+  double scale;         /* With TW_HAS_SCALE. Otherwise 1/sqrt(D). */
+  int64_t window_left;  /* With TW_HAS_WINDOW_LEFT: keys seen before the query's position. */
+  int64_t window_right; /* With TW_HAS_WINDOW_RIGHT: keys seen after it. */
+  int64_t q_offset;     /* With TW_HAS_Q_OFFSET: row 0's position. Else kv_length - q_length. */
+
+  tw_tensor q_offsets;  /* int32 (B): one q_offset for each sequence. */
+  tw_tensor q_lengths;  /* int32 (B): rows from here on are empty. */
+  tw_tensor kv_starts;  /* int32 (B): the first key in use. */
+  tw_tensor kv_lengths; /* int32 (B): one past the last key in use. */
+
+  double softcap;         /* 0: none. */
+  tw_tensor alibi_slopes; /* float32 (H) or (B, H) */
+  tw_tensor sinks;        /* float32 (H) */
+  tw_tensor bias;         /* q's type or float32; broadcasts to (B, H, Sq, Sk). */
+  tw_tensor mask;         /* bool; broadcasts likewise. True keeps the key. */
+
+  double dropout; /* The probability of dropping a weight, in [0, 1). */
+  uint64_t seed;
+  tw_tensor device_seed; /* One int64, added to `seed` when the kernel runs. */
+
+  /* Packed batches, paged caches and fp8 scales. No backend takes these yet; each is refused. */
+  tw_tensor cu_seqlens_q;
+  tw_tensor cu_seqlens_k;
+  int64_t max_seqlen_q;
+  int64_t max_seqlen_k;
+  tw_tensor page_table;
+  tw_tensor q_scale;
+  tw_tensor k_scale;
+  tw_tensor v_scale;
+} tw_attention_args;
+
+/* What a call would do. Set `size`; the library fills in the rest. The strings are static. */
+typedef struct tw_plan {
+  size_t size;
+  size_t workspace_bytes;
+  const char* backend;
+  const char* kernel;
+} tw_plan;
+
+/* Validates `args` and chooses a kernel, touching no tensor. A NULL data pointer stands for
+ * memory that is not allocated yet, and will be aligned to 16 bytes. */
+TW_API tw_status tw_attention_forward_plan(const tw_context* context, const tw_attention_args* args,
+                                           tw_plan* plan);
+
+/* Computes out and lse. On a GPU the work is enqueued on `stream`, a cudaStream_t or hipStream_t;
+ * on the CPU it is finished on return. `workspace` is memory on the context's device, aligned to
+ * 16 bytes, whose contents do not matter. Calls that may run at once need one each. */
+TW_API tw_status tw_attention_forward(tw_context* context, const tw_attention_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif /* TILEWISE_TILEWISE_H */

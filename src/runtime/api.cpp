@@ -1,0 +1,183 @@
+// The C entry points: validate once, plan, launch. No exception leaves this file.
+
+#include <tilewise/tilewise.h>
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdio>
+#include <cstring>
+#include <new>
+#include <span>
+#include <utility>
+
+#include "core/error.hpp"
+#include "runtime/dispatch.hpp"
+#include "runtime/tensor.hpp"
+#include "runtime/validate.hpp"
+
+struct tw_context {
+  tw::Device device;
+};
+
+namespace tw {
+namespace {
+
+static_assert(static_cast<int>(DType::kBool) == TW_BOOL);
+static_assert(static_cast<int>(DeviceType::kHip) == TW_HIP);
+static_assert(static_cast<int>(Failure::kDevice) == TW_DEVICE_ERROR);
+
+// Of fixed size, so that reporting a failure cannot fail.
+thread_local std::array<char, 2048> last_error{};
+
+template <class Body>
+tw_status guarded(Body body) noexcept {
+  const auto report = [](tw_status status, const char* message) {
+    static_cast<void>(std::snprintf(last_error.data(), last_error.size(), "%s", message));
+    return status;
+  };
+  try {
+    body();
+    return TW_OK;
+  } catch (const Fault& fault) {
+    return report(static_cast<tw_status>(fault.failure()), fault.what());
+  } catch (const std::bad_alloc&) {
+    return report(TW_OUT_OF_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return report(TW_INTERNAL_ERROR, error.what());
+  }
+}
+
+template <class T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) reject(name, " is NULL; expected a pointer");
+  return *pointer;
+}
+
+// The size that a caller's struct declares. It may be less than ours, so only bytes are touched.
+std::size_t declared_size(const void* object, const char* name, std::size_t least) {
+  std::size_t size = 0;
+  std::memcpy(&size, &required(static_cast<const std::byte*>(object), name), sizeof size);
+  if (size < least || size > 65536 || size % alignof(std::size_t) != 0) {
+    reject(name, ".size is ", size, "; expected the struct's sizeof");
+  }
+  return size;
+}
+
+// A shorter, older struct is padded with zeros. A longer, newer one must ask for nothing new.
+template <class Struct>
+Struct read_sized(const Struct* given, const char* name, std::size_t least) {
+  const std::size_t size = declared_size(given, name, least);
+  const std::span bytes{reinterpret_cast<const std::byte*>(given), size};
+  const std::size_t known = std::min(size, sizeof(Struct));
+  if (std::ranges::any_of(bytes.subspan(known), [](std::byte b) { return b != std::byte{}; })) {
+    throw Fault(Failure::kUnsupported, text(name, " sets a field past byte ", known,
+                                            ", which Tilewise ", tw_version(), " does not know"));
+  }
+  Struct result{};
+  std::memcpy(&result, bytes.data(), known);
+  return result;
+}
+
+tw_attention_args read_args(const tw_attention_args* args) {
+  return read_sized(args, "args", offsetof(tw_attention_args, lse));
+}
+
+const Platform* find_platform(std::int32_t type) {
+  return type < TW_CPU || type > TW_HIP ? nullptr : platform_of(static_cast<DeviceType>(type));
+}
+
+Device describe(const tw_context_options& options) {
+  const tw_device wanted = options.device;
+  if (wanted.type < TW_CPU || wanted.type > TW_HIP) {
+    reject("device.type is ", wanted.type, "; expected a tw_device_type");
+  }
+  if (wanted.index < 0) reject("device.index is ", wanted.index, "; expected 0 or more");
+  if (options.threads < 0) reject("threads is ", options.threads, "; expected 0 or more");
+  if (options.shared_memory_limit < 0) {
+    reject("shared_memory_limit is ", options.shared_memory_limit, "; expected 0 or more");
+  }
+  const Platform* platform = find_platform(wanted.type);
+  if (platform == nullptr) {
+    throw Fault(Failure::kUnsupported,
+                text("device is ", name_of(wanted), ", but this build has no backend for it"));
+  }
+  if (const int count = platform->count(); wanted.index >= count) {
+    throw Fault(Failure::kDevice, text("device is ", name_of(wanted), ", but this machine has ",
+                                       count, " of that type"));
+  }
+  Device device = platform->describe(wanted.index);
+  if (device.type == DeviceType::kCpu) device.processors = options.threads;
+  if (options.shared_memory_limit != 0) {
+    device.shared_bytes = std::min(device.shared_bytes, options.shared_memory_limit);
+  }
+  return device;
+}
+
+}  // namespace
+}  // namespace tw
+
+using namespace tw;
+
+const char* tw_last_error() { return last_error.data(); }
+
+const char* tw_version() { return TILEWISE_VERSION; }
+
+const char* tw_backend_name(std::int32_t index) {
+  return index >= 0 && std::cmp_less(index, backends().size()) ? backends()[index]->name : nullptr;
+}
+
+std::int32_t tw_device_count(std::int32_t type) {
+  const Platform* platform = find_platform(type);
+  return platform == nullptr ? 0 : platform->count();
+}
+
+tw_status tw_context_create(const tw_context_options* options, tw_context** context) {
+  return guarded([&] {
+    tw_context*& result = required(context, "context");
+    result = new tw_context{describe(options == nullptr
+                                         ? tw_context_options{}
+                                         : read_sized(options, "options", sizeof(size_t)))};
+  });
+}
+
+void tw_context_destroy(tw_context* context) { delete context; }
+
+tw_status tw_context_prepare(tw_context* context, void* stream) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    for (const Backend* backend : backends()) backend->prepare(device, stream);
+  });
+}
+
+const char* tw_context_device_name(const tw_context* context) {
+  return context == nullptr ? "" : context->device.name.c_str();
+}
+
+tw_status tw_attention_forward_plan(const tw_context* context, const tw_attention_args* args,
+                                    tw_plan* plan) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    const std::size_t size = declared_size(plan, "plan", offsetof(tw_plan, backend));
+    const tw_attention_args all = read_args(args);
+    const Choice choice = choose_backend(all.backend, validate(all, device, false), device);
+    const tw_plan result{size, choice.plan.workspace_bytes, choice.backend->name, choice.plan.name};
+    std::memcpy(plan, &result, std::min(size, sizeof result));
+  });
+}
+
+tw_status tw_attention_forward(tw_context* context, const tw_attention_args* args, void* workspace,
+                               size_t workspace_bytes, void* stream) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    const tw_attention_args all = read_args(args);
+    const Problem problem = validate(all, device, true);
+    const auto [backend, plan] = choose_backend(all.backend, problem, device);
+    check_workspace(all, plan, workspace, workspace_bytes);
+    const Launch launch{device, stream, workspace};
+    if (device.type == DeviceType::kCpu || (all.flags & TW_CHECK_LENGTHS) != 0) {
+      check_lengths(problem, *platform_of(device.type), launch);
+    }
+    if (problem.batch != 0 && problem.queries != 0) backend->launch(problem, plan, launch);
+  });
+}

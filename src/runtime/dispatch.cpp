@@ -1,0 +1,79 @@
+#include "runtime/dispatch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <string_view>
+
+#include "core/error.hpp"
+
+namespace tw {
+
+extern const Backend kSm90Backend;
+extern const Backend kSm80Backend;
+extern const Backend kSm75Backend;
+extern const Backend kKokkosBackend;
+extern const Platform kCudaPlatform;
+
+namespace {
+
+constexpr std::array<std::string_view, 5> kKnownBackends{"sm90", "sm80", "sm75", "hip", "kokkos"};
+
+constexpr std::array kBackends{
+#ifdef TILEWISE_HAS_SM90
+    &kSm90Backend,
+#endif
+#ifdef TILEWISE_HAS_SM80
+    &kSm80Backend,
+#endif
+#ifdef TILEWISE_HAS_SM75
+    &kSm75Backend,
+#endif
+#ifdef TILEWISE_HAS_KOKKOS
+    &kKokkosBackend,
+#endif
+};
+
+constexpr Platform kHostPlatform{
+    .count = [] { return 1; },
+    .describe = [](int) { return Device{.name = "CPU"}; },
+    .read = [](const Device&, void*, const void* source, void* host,
+               std::size_t bytes) { std::memcpy(host, source, bytes); },
+};
+
+}  // namespace
+
+std::span<const Backend* const> backends() { return kBackends; }
+
+const Platform* platform_of(DeviceType type) {
+#ifdef TILEWISE_HAS_CUDA
+  if (type == DeviceType::kCuda) return &kCudaPlatform;
+#endif
+  return type == DeviceType::kCpu ? &kHostPlatform : nullptr;
+}
+
+Choice choose_backend(const char* name, const Problem& problem, const Device& device) {
+  const std::string_view wanted = name == nullptr ? "auto" : name;
+  const bool any = wanted == "auto";
+  std::string reasons;
+  for (const Backend* backend : kBackends) {
+    if (!any && wanted != backend->name) continue;
+    const Verdict verdict = backend->plan(problem, device);
+    if (const Plan* plan = std::get_if<Plan>(&verdict)) return {backend, *plan};
+    reasons.append(any ? "\n  " : "").append(backend->name).append(": ");
+    reasons.append(std::get<Refusal>(verdict).reason);
+  }
+  if (any) {
+#ifndef TILEWISE_HAS_KOKKOS
+    reasons += "\n  kokkos: not in this build; the CPU, and fp32 or fp64 on a GPU, need Kokkos";
+#endif
+    throw Fault(Failure::kUnsupported, "no backend takes this problem:" + reasons);
+  }
+  if (!reasons.empty()) throw Fault(Failure::kUnsupported, reasons);
+  if (std::ranges::count(kKnownBackends, wanted) == 0) {
+    reject("backend is \"", wanted, "\"; expected auto, sm90, sm80, sm75, hip or kokkos");
+  }
+  throw Fault(Failure::kUnsupported, text(wanted, ": not in this build"));
+}
+
+}  // namespace tw
