@@ -1,0 +1,18 @@
+find_package(Catch2 REQUIRED)
+
+add_library(tilewise_test_main OBJECT main.cpp)
+target_include_directories(tilewise_test_main PUBLIC .)
+target_link_libraries(tilewise_test_main PUBLIC Catch2::Catch2 tilewise_support)
+if(Catch2_VERSION VERSION_LESS 3)
+  target_compile_definitions(tilewise_test_main PUBLIC TILEWISE_CATCH2_V2)
+endif()
+
+function(tilewise_test_program name)
+  add_executable(test_${name} ${ARGN})
+  target_link_libraries(test_${name} PRIVATE tilewise_test_main)
+  set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+endfunction()
+
+add_subdirectory(api)
+add_subdirectory(conformance)
+add_subdirectory(unit)

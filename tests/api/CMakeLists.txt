@@ -1,0 +1,15 @@
+add_test(NAME exports COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check-exports $<TARGET_FILE:tilewise>)
+
+if(NOT kokkos IN_LIST TILEWISE_BACKENDS)
+  return()
+endif()
+
+tilewise_test_program(api abi.cpp errors.cpp threads.cpp)
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
+target_include_directories(test_api SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+add_test(NAME api COMMAND test_api)
+
+find_package(UsableKokkos REQUIRED)
+tilewise_test_program(views views.cpp)
+target_link_libraries(test_views PRIVATE Kokkos::kokkos)
+add_test(NAME views COMMAND test_views)

@@ -1,0 +1,15 @@
+# One suite, run once for each target in target.cpp. One that cannot run here exits with 77.
+tilewise_test_program(conformance edges.cpp options.cpp promises.cpp random.cpp target.cpp)
+
+foreach(target sm90 sm80 sm80.99k sm75 kokkos.cuda)
+  add_test(NAME conformance.${target} COMMAND test_conformance ${target})
+  set_tests_properties(conformance.${target} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu TIMEOUT 900)
+endforeach()
+
+if(kokkos IN_LIST TILEWISE_BACKENDS)
+  foreach(isa avx512 avx2 portable)
+    add_test(NAME conformance.kokkos.${isa} COMMAND test_conformance kokkos)
+    set_tests_properties(conformance.kokkos.${isa} PROPERTIES
+      ENVIRONMENT TILEWISE_CPU_ISA=${isa} SKIP_RETURN_CODE 77)
+  endforeach()
+endif()

@@ -1,0 +1,176 @@
+// Each part of the contract by itself, at sizes that cross tile boundaries.
+
+#include "catch.hpp"
+#include "conformance/target.hpp"
+
+namespace conformance {
+
+using support::Case;
+using support::Layout;
+using support::Shape;
+
+TEST_CASE("The support table holds: types") {
+  for (const tw_dtype type : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64}) {
+    conform({.type = type, .batch = 2, .queries = 70, .heads = 2});
+  }
+}
+
+TEST_CASE("The support table holds: head sizes") {
+  for (int size = 8; size <= 264; size += 8) {
+    const tw_dtype type = target().types[size / 8 % target().types.size()];
+    conform({.type = type, .queries = 70, .keys = 200, .head_size = size});
+    conform({.type = type, .queries = 70, .keys = 200, .head_size = size, .softcap = 5});
+  }
+  for (const int size : {576, 577})
+    conform_in_each_type({.queries = 9, .keys = 100, .head_size = size});
+}
+
+TEST_CASE("Every kernel takes ragged tails", "[sample]") {
+  for (const auto& [head_size, value_size] :
+       {std::pair{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
+    Case spec{.batch = 2,
+              .queries = 203,
+              .keys = 333,
+              .heads = 2,
+              .kv_heads = 1,
+              .head_size = head_size,
+              .value_size = value_size};
+    conform_in_each_type(spec);
+    spec.causal = true;
+    spec.q_lengths = {203, 130};
+    spec.kv_starts = {5, 0};
+    spec.kv_lengths = {333, 141};
+    conform_in_each_type(spec);
+    spec.bias = {2, 203, 333};
+    spec.mask = {2, 1, 1, 333};
+    spec.dropout = 0.25;
+    conform_in_each_type(spec);
+  }
+}
+
+TEST_CASE("Lengths on and beside tile boundaries") {
+  const bool causal = GENERATE(false, true);
+  const int head_size = GENERATE(64, 128, 256);
+  for (const int length : {1, 15, 16, 17, 63, 64, 65, 80, 96, 127, 128, 129, 191, 192, 193, 257}) {
+    conform({.queries = length, .head_size = head_size, .causal = causal});
+  }
+}
+
+TEST_CASE("Grouped and multi-query heads") {
+  const int kv_heads = GENERATE(1, 2, 3, 6);
+  conform_in_each_type(
+      {.batch = 2, .queries = 40, .keys = 150, .heads = 6, .kv_heads = kv_heads, .causal = true});
+}
+
+TEST_CASE("Windows") {
+  using Side = std::optional<std::int64_t>;
+  for (const Side left : {Side{}, Side{0}, Side{37}, Side{200}, Side{INT64_MAX}}) {
+    for (const Side right : {Side{}, Side{0}, Side{150}, Side{INT64_MAX}}) {
+      conform({.queries = 300, .keys = 450, .head_size = 32, .left = left, .right = right});
+    }
+  }
+  conform_in_each_type({.queries = 450, .keys = 300, .causal = true, .left = 100, .right = 50});
+}
+
+TEST_CASE("Offsets") {
+  for (const std::int64_t offset : {0, 77, -150, 1000, -1000, INT32_MAX, INT32_MIN}) {
+    conform({.queries = 200, .keys = 260, .causal = true, .q_offset = offset});
+    conform({.queries = 200, .keys = 260, .left = 90, .q_offset = offset});
+  }
+  conform_in_each_type(
+      {.batch = 3, .queries = 140, .causal = true, .q_offsets = {0, -70, 31}, .alibi = {1}});
+}
+
+TEST_CASE("Lengths and starts") {
+  const bool causal = GENERATE(false, true);
+  conform_in_each_type({.batch = 5,
+                        .queries = 150,
+                        .keys = 300,
+                        .causal = causal,
+                        .q_lengths = {150, 0, 1, 129, 64},
+                        .kv_starts = {0, 0, 299, 131, 40},
+                        .kv_lengths = {300, 17, 300, 260, 40},
+                        .sinks = causal});
+}
+
+TEST_CASE("Scale and softcap") {
+  for (const double scale : {1.0, 0.01, -0.3, 0.0, 1e-42})
+    conform_in_each_type({.queries = 140, .scale = scale});
+  for (const double softcap : {0.5, 50.0})
+    conform_in_each_type({.queries = 140, .scale = 0.5, .softcap = softcap});
+}
+
+TEST_CASE("ALiBi and sinks") {
+  const bool causal = GENERATE(false, true);
+  for (const Shape& slopes : {Shape{3}, Shape{2, 3}}) {
+    conform_in_each_type(
+        {.batch = 2, .queries = 70, .keys = 270, .heads = 3, .causal = causal, .alibi = slopes});
+  }
+  conform_in_each_type(
+      {.queries = 200, .keys = 140, .heads = 4, .kv_heads = 2, .causal = causal, .sinks = true});
+}
+
+TEST_CASE("Bias and mask broadcast along any axes") {
+  const Case base{.batch = 2, .queries = 70, .keys = 270, .heads = 2, .head_size = 32};
+  for (int axes = 0; axes < 16; ++axes) {
+    Shape shape{base.batch, base.heads, base.queries, base.keys};
+    for (int axis = 0; axis < 4; ++axis) shape[axis] = (axes >> axis & 1) != 0 ? shape[axis] : 1;
+    while (shape.size() > 1 && shape.front() == 1) shape.erase(shape.begin());
+    Case spec = base;
+    spec.type = target().types[axes % target().types.size()];
+    spec.mask = shape;
+    conform(spec);
+    std::swap(spec.mask, spec.bias);
+    spec.float_bias = axes % 3 == 0;
+    conform(spec);
+  }
+}
+
+TEST_CASE("Dropout") {
+  const double rate = GENERATE(0.1, 0.9);
+  conform_in_each_type({.batch = 2,
+                        .queries = 140,
+                        .keys = 200,
+                        .heads = 2,
+                        .kv_heads = 1,
+                        .left = 99,
+                        .dropout = rate,
+                        .seed = 0xFEDCBA9876543210});
+}
+
+TEST_CASE("A float32 output") {
+  const int head_size = GENERATE(40, 128, 256);
+  conform_in_each_type(
+      {.queries = 150, .heads = 2, .head_size = head_size, .causal = true, .float_out = true});
+}
+
+TEST_CASE("Many tiles for each multiprocessor, of equal and of unequal length") {
+  const int head_size = GENERATE(64, 96, 128, 192, 256);
+  const int scale = target().on_gpu() ? 6 : 1;
+  Case spec{.type = target().types.back(),
+            .batch = 3,
+            .queries = 100 * scale + 1,
+            .heads = 6 * scale,
+            .kv_heads = 3,
+            .head_size = head_size,
+            .value_size = head_size == 192 ? 128 : head_size};
+  conform(spec);
+  spec.causal = true;
+  conform(spec);
+  spec.kv_lengths = {spec.keys - 3, 0, 70};
+  spec.softcap = head_size % 64 == 0 ? 20 : 0;
+  conform(spec);
+}
+
+TEST_CASE("Long sequences") {
+  const int length = target().on_gpu() ? 16384 : 1500;
+  const bool causal = GENERATE(false, true);
+  for (const int head_size : {64, 128, 256}) {
+    conform({.type = target().types.back(),
+             .queries = length,
+             .head_size = head_size,
+             .causal = causal});
+  }
+}
+
+}  // namespace conformance

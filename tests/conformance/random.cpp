@@ -1,0 +1,91 @@
+// Seeded random problems, with the options mixed at will.
+
+#include <random>
+
+#include "catch.hpp"
+#include "conformance/target.hpp"
+
+namespace conformance {
+namespace {
+
+using support::Case;
+using support::Layout;
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : engine_(seed) {}
+  int between(int lowest, int highest) {
+    return lowest + static_cast<int>(engine_() % (highest - lowest + 1));
+  }
+  bool one_in(int count) { return between(1, count) == 1; }
+
+  std::vector<int> maybe_list(int size, int lowest, int highest) {
+    std::vector<int> values(one_in(4) ? size : 0);
+    for (int& value : values) value = between(lowest, highest);
+    return values;
+  }
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+void draw_shape(Dice& dice, Case& spec) {
+  const int step = target().tuned ? 8 : 1;
+  spec.type = target().types[dice.between(0, static_cast<int>(target().types.size()) - 1)];
+  spec.batch = dice.between(1, 3);
+  spec.queries = dice.between(1, dice.one_in(3) ? 20 : 300);
+  spec.keys = dice.between(1, dice.one_in(4) ? 20 : 500);
+  spec.kv_heads = dice.between(1, 2);
+  spec.heads = spec.kv_heads * dice.between(1, 3);
+  spec.head_size = step * dice.between(1, (dice.one_in(2) ? 96 : 256) / step);
+  spec.value_size = dice.one_in(4) ? step * dice.between(1, 256 / step) : spec.head_size;
+  spec.float_out = dice.one_in(6);
+  const auto last = static_cast<int>(target().tuned ? Layout::kShared : Layout::kReversed);
+  for (Layout& layout : spec.layouts)
+    layout = static_cast<Layout>(dice.one_in(2) ? 0 : dice.between(0, last));
+  if (spec.layouts[3] == Layout::kShared) spec.layouts[3] = Layout::kDense;
+}
+
+void draw_visibility(Dice& dice, Case& spec) {
+  spec.causal = dice.one_in(2);
+  if (dice.one_in(3)) spec.left = dice.between(0, 300);
+  if (dice.one_in(4)) spec.right = dice.between(0, 200);
+  spec.q_offsets = dice.maybe_list(spec.batch, -100, spec.keys);
+  if (spec.q_offsets.empty() && dice.one_in(4)) spec.q_offset = dice.between(-100, spec.keys);
+  spec.q_lengths = dice.maybe_list(spec.batch, 0, spec.queries);
+  const int middle = dice.between(0, spec.keys);
+  spec.kv_starts = dice.maybe_list(spec.batch, 0, middle);
+  spec.kv_lengths = dice.maybe_list(spec.batch, middle, spec.keys);
+}
+
+void draw_modifiers(Dice& dice, Case& spec) {
+  const auto broadcast_shape = [&] {
+    support::Shape shape{spec.batch, spec.heads, spec.queries, spec.keys};
+    for (std::int64_t& extent : shape) extent = dice.one_in(3) ? 1 : extent;
+    return shape;
+  };
+  if (dice.one_in(3)) spec.softcap = dice.between(1, 50);
+  if (dice.one_in(3)) spec.alibi = {spec.batch, spec.heads};
+  if (dice.one_in(3)) spec.bias = broadcast_shape();
+  if (dice.one_in(3)) spec.mask = broadcast_shape();
+  if (dice.one_in(3)) spec.dropout = dice.between(1, 8) / 10.0;
+  spec.float_bias = dice.one_in(2);
+  spec.score_layout = static_cast<Layout>(dice.between(0, static_cast<int>(Layout::kReversed)));
+}
+
+}  // namespace
+
+TEST_CASE("Random problems") {
+  for (std::uint64_t seed = 2; seed < (target().on_gpu() ? 250 : 100); ++seed) {
+    Dice dice(seed);
+    Case spec{.seed = seed};
+    draw_shape(dice, spec);
+    draw_visibility(dice, spec);
+    spec.sinks = dice.one_in(4);
+    if (dice.one_in(3)) spec.scale = dice.between(-2, 12) / 10.0;
+    if (dice.one_in(2)) draw_modifiers(dice, spec);
+    conform(spec);
+  }
+}
+
+}  // namespace conformance

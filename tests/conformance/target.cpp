@@ -1,0 +1,136 @@
+#include "conformance/target.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+#include <string_view>
+
+#include "catch.hpp"
+#include "support/oracle.hpp"
+
+namespace conformance {
+namespace {
+
+using support::Layout;
+
+constexpr int kSkipped = 77;
+
+// The support table of docs/backends.md.
+const std::vector<Target>& targets() {
+  static const std::vector<Target> all{
+      {"kokkos",
+       "kokkos",
+       tilewise::cpu(),
+       0,
+       {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64},
+       false},
+      {"sm90", "sm90", tilewise::cuda(), 0, {TW_FLOAT16, TW_BFLOAT16}, true},
+      {"sm80", "sm80", tilewise::cuda(), 163 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true},
+      {"sm80.99k", "sm80", tilewise::cuda(), 99 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true},
+      {"sm75", "sm75", tilewise::cuda(), 64 * 1024, {TW_FLOAT16}, true},
+      {"kokkos.cuda",
+       "kokkos",
+       tilewise::cuda(),
+       0,
+       {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64},
+       false},
+  };
+  return all;
+}
+
+const Target* chosen = nullptr;
+
+std::string_view environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : value;
+}
+
+// Empty if the target can run here.
+std::string obstacle() {
+  try {
+    support::Attention probe({.type = target().types.back(), .head_size = 128});
+    probe.upload(context(), target().device, target().backend);
+    const std::string_view isa = environment("TILEWISE_CPU_ISA");
+    if (!target().on_gpu() && !probe.plan().kernel.ends_with(isa))
+      return "this processor lacks " + std::string(isa);
+    return {};
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+bool Target::covers(const support::Case& spec) const {
+  const int largest = std::max(spec.head_size, spec.value_size);
+  if (std::ranges::count(types, spec.type) == 0) return false;
+  if (!tuned) return largest <= 576;
+  return largest <= 256 && spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
+         std::ranges::max(spec.layouts) < Layout::kMisaligned;
+}
+
+const Target& target() { return *chosen; }
+
+const tilewise::Context& context() {
+  static const tilewise::Context instance(
+      {sizeof(tw_context_options), target().device, 0, target().shared_memory_limit});
+  return instance;
+}
+
+void run(support::Attention& attention) {
+  INFO(attention.spec.describe());
+  attention.upload(context(), target().device, target().backend);
+  attention.enqueue();
+  attention.download();
+  CHECK(attention.plan().backend == target().backend);
+  CHECK(attention.guards_intact());
+}
+
+void verify(support::Attention& attention) {
+  run(attention);
+  INFO(attention.spec.describe() << " by " << attention.plan().kernel);
+  const std::string violation = support::check_accuracy(attention).violation;
+  CHECK(violation == "");  // NOLINT(readability-container-size-empty): this form prints it.
+}
+
+void conform(const support::Case& spec) {
+  support::Attention attention(spec);
+  if (target().covers(spec)) return verify(attention);
+  INFO(spec.describe());
+  try {
+    attention.upload(context(), target().device, target().backend);
+    FAIL_CHECK("accepted a problem outside the support table");
+  } catch (const tilewise::Error& error) {
+    CHECK(error.status() == TW_UNSUPPORTED);
+  }
+}
+
+void conform_in_each_type(support::Case spec) {
+  for (const tw_dtype type : target().types) {
+    spec.type = type;
+    conform(spec);
+  }
+}
+
+}  // namespace conformance
+
+// test_conformance <target> [Catch2's arguments]
+int before_tests(int& argc, char**& argv) {
+  using namespace conformance;
+  for (const Target& candidate : targets()) {
+    if (argc > 1 && candidate.name == std::string_view(argv[1])) chosen = &candidate;
+  }
+  if (chosen == nullptr) {
+    std::cerr << "The first argument must be one of:";
+    for (const Target& candidate : targets()) std::cerr << ' ' << candidate.name;
+    std::cerr << '\n';
+    return 2;
+  }
+  --argc;
+  ++argv;
+  const std::string reason = obstacle();
+  if (reason.empty()) return 0;
+  const bool required = target().on_gpu() && environment("TILEWISE_REQUIRE_GPU") == "1";
+  std::cout << (required ? "FAILED: " : "SKIPPED: ") << reason << '\n';
+  return required ? 1 : kSkipped;
+}
