@@ -1,0 +1,145 @@
+// The cases of suites.csv under Google Benchmark, on each backend that can run them here.
+//
+//   tilewise_bench --benchmark_filter='^forward/.*/sm90'
+//
+// A repetition follows docs/performance.md: a rest, then a burst of five timed calls. Each case is
+// checked against fp64 first; a wrong result is an error, and makes the exit status 1.
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <sstream>
+#include <thread>
+
+#include "support/oracle.hpp"
+
+namespace {
+
+constexpr int kBurst = 5;
+constexpr std::chrono::milliseconds kRest{100};
+constexpr int kWindowKeys = 1024;
+
+struct Entry {
+  std::string name;
+  support::Case spec;
+  tilewise::Device device;
+  double flops;
+};
+
+Entry parse(std::string line) {
+  std::ranges::replace(line, ',', ' ');
+  std::istringstream fields(line);
+  std::string suite;
+  std::string type;
+  std::string option;
+  support::Case spec;
+  fields >> suite >> type >> spec.batch >> spec.queries >> spec.keys >> spec.heads >>
+      spec.kv_heads >> spec.head_size >> spec.value_size >> spec.causal >> option;
+  for (const tw_dtype known : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32}) {
+    if (type == support::name_of(known)) spec.type = known;
+  }
+  double flops = spec.flops();
+  if (option == "window") {
+    spec.left = kWindowKeys - 1;
+    flops *= 2.0 * kWindowKeys / spec.keys * (1 - 0.5 * kWindowKeys / spec.keys);
+  }
+  if (option == "softcap") spec.softcap = 30;
+  if (option == "alibi") spec.alibi = {spec.heads};
+  if (option == "padding") spec.mask = {spec.batch, 1, 1, spec.keys};
+  if (option == "bias") spec.bias = {spec.batch, spec.heads, spec.queries, spec.keys};
+  if (option == "dropout") spec.dropout = 0.1;
+
+  std::ostringstream name;
+  name << suite << '/' << type << "/b" << spec.batch << "_s" << spec.queries << "_h" << spec.heads
+       << "_d" << spec.head_size << (spec.causal ? "/causal" : "/full")
+       << (option.empty() ? "" : "/") << option;
+  return {name.str(), spec, suite == "cpu" ? tilewise::cpu() : support::best_device(), flops};
+}
+
+bool accepts(const Entry& entry, const tilewise::Context& context, const std::string& backend) {
+  support::Attention probe({.type = entry.spec.type,
+                            .head_size = entry.spec.head_size,
+                            .value_size = entry.spec.value_size});
+  try {
+    probe.upload(context, entry.device, backend);
+    return true;
+  } catch (const tilewise::Error&) {
+    return false;
+  }
+}
+
+// The case being measured. Its repetitions share it, and the next case frees it.
+struct Subject {
+  std::string name;
+  support::Attention attention;
+  support::Accuracy accuracy;
+  std::optional<support::Stopwatch> stopwatch;
+};
+
+std::optional<Subject> subject;
+bool any_wrong = false;
+
+void measure(benchmark::State& state, const Entry& entry, const tilewise::Context& context,
+             const std::string& backend) {
+  if (!subject || subject->name != entry.name + backend) {
+    subject.reset();
+    support::Attention& attention =
+        subject.emplace(Subject{entry.name + backend, support::Attention(entry.spec)}).attention;
+    attention.upload(context, entry.device, backend);
+    attention.enqueue();
+    attention.download();
+    subject->accuracy = support::check_accuracy(attention);
+    subject->stopwatch.emplace(entry.device,
+                               [&attention](void* stream) { attention.enqueue(stream); });
+  }
+  if (!subject->accuracy.violation.empty()) {
+    any_wrong = true;
+    state.SkipWithError(subject->accuracy.violation.c_str());
+    return;
+  }
+  std::this_thread::sleep_for(kRest);
+  while (state.KeepRunning()) state.SetIterationTime(subject->stopwatch.value().seconds());
+  state.SetLabel(subject->attention.plan().kernel);
+  state.counters["tw_flops"] = {entry.flops, benchmark::Counter::kIsIterationInvariantRate};
+  state.counters["tw_error"] = subject->accuracy.error;
+}
+
+void register_suites() {
+  std::istringstream lines(
+#include "suites.inc"
+  );
+  const tilewise::Context cpu;
+  const tilewise::Context best(support::best_device());
+  benchmark::AddCustomContext("tw_device", best.device_name());
+  benchmark::AddCustomContext("tw_version", tw_version());
+
+  std::string line;
+  std::getline(lines, line);  // The header.
+  while (std::getline(lines, line)) {
+    const Entry entry = parse(line);
+    const bool on_cpu = entry.device.type == TW_CPU;
+    if (on_cpu && !entry.name.starts_with("cpu/")) continue;
+    const tilewise::Context& context = on_cpu ? cpu : best;
+    for (const std::string& backend : tilewise::backends()) {
+      if (!accepts(entry, context, backend)) continue;
+      // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it.
+      benchmark::RegisterBenchmark((entry.name + "/" + backend).c_str(), measure, entry, context,
+                                   backend)
+          ->UseManualTime()
+          ->Iterations(kBurst)
+          ->Unit(benchmark::kMicrosecond);
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  register_suites();
+  const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
+  subject.reset();
+  return matched == 0 || any_wrong ? 1 : 0;
+}
