@@ -15,14 +15,16 @@ from pathlib import Path
 import suites
 import torch
 from contenders import DTYPES, PEERS, Problem
-from timing import Timer
+from timing import METHOD, Timer
+
+import tilewise
 
 USUAL_CONTENDERS = {
     "forward": ("tilewise", "cudnn", "flash"),
     "models": ("tilewise", "cudnn", "flash"),
     "options": ("tilewise", "cudnn", "flash", "efficient"),
     "short": ("tilewise", *PEERS),
-    "older": ("sm80", "sm75", "flash", "efficient"),
+    "older": ("tilewise", "sm80", "sm75", "cudnn", "flash", "efficient"),
     "fp32": ("tilewise", "efficient", "unfused"),
     "cpu": ("tilewise", "flash", "unfused"),
 }
@@ -34,35 +36,75 @@ MOST_ERROR_IN_EPSILONS = 32
 @dataclasses.dataclass
 class Result:
     case: suites.Case
-    seconds: dict[str, list[float]]
+    seconds: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """Every repetition, for each contender that took the case."""
-    errors: dict[str, float]
-    refusals: dict[str, str]
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    kernels: dict[str, tuple[str | None, str | None]] = dataclasses.field(default_factory=dict)
+    """The backend and the kernel behind each of our contenders."""
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)
+    failures: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
+
+
+def check(problem: Problem, name: str, result: Result) -> bool:
+    """Whether a contender takes the case and gets it right. `result` keeps what was learnt."""
+    if name not in PEERS:
+        backend = "auto" if name == "tilewise" else name
+        plan = tilewise.explain(problem.q, problem.k, problem.v, backend=backend, **problem.options)
+        if plan.backend is None:
+            result.refusals[name] = plan.reasons.get(name, "no backend takes it")
+            return False
+        if (plan.backend, plan.kernel) in result.kernels.values():
+            return False  # "tilewise" has already stood for this backend.
+        result.kernels[name] = (plan.backend, plan.kernel)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyTorch explains each refusal at length.
+            error = problem.error(name)
+            problem.contender(name)()
+    except RuntimeError as cause:
+        (result.refusals if name in PEERS else result.failures)[name] = str(cause)
+        return False
+    if not error <= MOST_ERROR_IN_EPSILONS * torch.finfo(DTYPES[problem.case.type]).eps:
+        result.failures[name] = f"its result is wrong: the error is {error:.3g}"
+        return False
+    result.errors[name] = error
+    return True
 
 
 def measure(case: suites.Case, names: tuple[str, ...]) -> Result:
     device = torch.device("cpu" if case.suite == "cpu" else "cuda")
     problem = Problem(case, device)
     timer = Timer(device)
-    bursts, errors, refusals = {}, {}, {}
-    for name in names:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # PyTorch explains each refusal at length.
-                errors[name] = problem.error(name)
-                call = problem.contender(name)
-                call()
-        except RuntimeError as refusal:
-            errors.pop(name, None)
-            refusals[name] = str(refusal)
-            continue
-        if not errors[name] <= MOST_ERROR_IN_EPSILONS * torch.finfo(DTYPES[case.type]).eps:
-            raise SystemExit(f"{name} is wrong on {case.name}: its error is {errors[name]:.3g}")
-        bursts[name] = timer.prepare(call)
-    return Result(case, timer.compare(bursts), errors, refusals)
+    result = Result(case)
+    bursts = {
+        name: timer.prepare(problem.contender(name))
+        for name in names
+        if check(problem, name, result)
+    }
+    if device.type != "cpu":
+        torch.cuda.synchronize()  # A fault that broke the context belongs to this case.
+    result.seconds = timer.compare(bursts)
+    return result
+
+
+def contenders_for(case: suites.Case, backend: str | None) -> tuple[str, ...]:
+    usual = USUAL_CONTENDERS.get(case.suite, ("tilewise", *PEERS))
+    return (backend, *(name for name in usual if name in PEERS)) if backend else usual
+
+
+def save(results: list[Result], path: Path, *, on_gpu: bool) -> None:
+    """Replaces the file in one step, so that a crash leaves every finished case in it."""
+    software = {"PyTorch": str(torch.__version__)}
+    if on_gpu:
+        software["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+    measured = [{"name": result.case.name, **dataclasses.asdict(result)} for result in results]
+    report = {"software": software, "method": METHOD, "peers": PEERS, "results": measured}
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps(report))
+    partial.replace(path)
 
 
 def row(result: Result, names: tuple[str, ...]) -> str:
@@ -100,9 +142,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("patterns", nargs="+", help="suites, or regular expressions for case names")
-    parser.add_argument(
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
         "--contenders", nargs="+", help=f"tilewise, its backends, {', '.join(PEERS)}"
     )
+    choice.add_argument("--backend", help="time this backend beside the usual peers")
     parser.add_argument("--json", type=Path, help="also write every repetition to this file")
     arguments = parser.parse_args()
 
@@ -119,16 +163,25 @@ def main() -> None:
         torch.cuda.get_device_name() if on_gpu else "the CPU",
     )
 
-    results = []
-    for case in cases:
-        names = tuple(arguments.contenders or USUAL_CONTENDERS[case.suite])
+    results: list[Result] = []
+    if arguments.json:
+        save(results, arguments.json, on_gpu=on_gpu)
+    for index, case in enumerate(cases, 1):
+        names = tuple(arguments.contenders or contenders_for(case, arguments.backend))
         results.append(measure(case, names))
-        print(row(results[-1], names), flush=True)
+        print(f"{index:>3}/{len(cases)} {row(results[-1], names)}", flush=True)
+        if arguments.json:
+            save(results, arguments.json, on_gpu=on_gpu)
     for suite in dict.fromkeys(case.suite for case in cases):
         for line in summary([result for result in results if result.case.suite == suite]):
             print(f"{suite}: {line}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps([dataclasses.asdict(result) for result in results]))
+    failures = [
+        f"{name} failed on {result.case.name}: {cause}"
+        for result in results
+        for name, cause in result.failures.items()
+    ]
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

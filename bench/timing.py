@@ -8,6 +8,10 @@ import torch
 ROUNDS = 4
 BURST = 5
 REST_SECONDS = 0.1
+METHOD = (
+    f"One process. {ROUNDS} rounds in alternating order, each a rest of {REST_SECONDS} s and then "
+    f"{BURST} timed calls. On a GPU a call is a graph replay between events, after evicting L2."
+)
 
 Measure = Callable[[], list[float]]
 

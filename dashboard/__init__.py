@@ -1,0 +1,1 @@
+"""Records benchmark runs, compares them, and turns them into a static site."""

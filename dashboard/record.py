@@ -1,0 +1,127 @@
+"""Benchmarks a finished build on this machine's best device, and writes one run file.
+
+It needs only the standard library, and PyTorch for the peers. The exit status is 1 if a
+measurement failed; the file is written all the same, with the cause.
+"""
+
+import argparse
+import datetime
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import files
+from .files import BadInput
+from .recorder import build, cases, device, harnesses
+
+# Beside the peers, a GPU's time is not spent twice: Google Benchmark only cross-checks these.
+CROSS_CHECKED = {"suite": "forward", "queries": 4096}
+
+
+def parser() -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = result.add_argument
+    add("--build", type=Path, required=True, help="a build folder, or one from dashboard.pack")
+    add("--output", type=Path, default=files.RESULTS, help="a folder, or a new .json file")
+    add("--suites", nargs="*", help="suites or case names (default: all that suit the device)")
+    add("--quick", action="store_true", help="only the shortest length of each suite")
+    add("--backend", help="time this backend in place of the usual ones")
+    add("--harness", choices=("peers", "native"), help="only bench/peers.py or Google Benchmark")
+    add("--ladder", type=Path, help="include this output of bench/ladder/profile.py")
+    return result
+
+
+def new_run(folder: Path, device_facts: dict[str, str]) -> dict[str, Any]:
+    return {
+        "schema_version": files.SCHEMA_VERSION,
+        "recorded": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        **build.describe(folder),
+        "device": device_facts,
+        "software": {},
+        "method": {},
+        "cases": [],
+        "failures": [],
+    }
+
+
+def read_ladder(path: Path) -> Any:
+    """The ladder, with null for each counter that the profiler gave as NaN."""
+    try:
+        ladder = files.parse(files.read_text(path))
+        if not isinstance(ladder, dict) or not isinstance(ladder.get("rungs"), list):
+            raise BadInput('it has no list of "rungs"')
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    return json.loads(json.dumps(ladder), parse_constant=lambda _: None)
+
+
+def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A run with its cases still to be measured. All that can be refused is refused here."""
+    output = arguments.output
+    if output.is_file():
+        raise BadInput(f"{output} exists, and a run file is never overwritten")
+    (output.parent if output.suffix == ".json" else output).mkdir(parents=True, exist_ok=True)
+    if arguments.suites == [] and not arguments.ladder:
+        raise BadInput("--suites names nothing, and there is no --ladder to record")
+    only_cpu = bool(arguments.suites) and all(s.split("/")[0] == "cpu" for s in arguments.suites)
+    run = new_run(arguments.build, {})
+    run["device"] = device.find(arguments.build, cpu=only_cpu)
+    if arguments.suites != []:
+        on_gpu = run["device"]["kind"] != "cpu"
+        run["cases"] = cases.choose(arguments.suites, on_gpu=on_gpu, quick=arguments.quick)
+    if arguments.ladder:
+        run["ladder"] = read_ladder(arguments.ladder)
+    return run
+
+
+def measure(run: dict[str, Any], arguments: argparse.Namespace) -> None:
+    if arguments.harness != "native":
+        harnesses.run_peers(run, run["cases"], arguments.build, arguments.backend)
+    remaining = [
+        case
+        for case in run["cases"]
+        if run["device"]["kind"] == "cpu"
+        or not case["results"]
+        or CROSS_CHECKED.items() <= case.items()
+    ]
+    if arguments.harness != "peers" and remaining:
+        print("TFLOP/s under Google Benchmark", flush=True)
+        harnesses.run_native(run, remaining, arguments.build, arguments.backend)
+
+
+def main() -> int:
+    arguments = parser().parse_args()
+    try:
+        run = prepare(arguments)
+    except (BadInput, OSError) as error:
+        parser().error(str(error))
+    name, sha = run["device"]["name"], run["commit"]["sha"][:7]
+    print(f"Recording {len(run['cases'])} cases of commit {sha} on {name}", flush=True)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        measure(run, arguments)
+    except KeyboardInterrupt:
+        run["failures"].append("the run was interrupted")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    run["cases"] = [case for case in run["cases"] if case["results"]]
+    results = [(case["name"], result) for case in run["cases"] for result in case["results"]]
+    failures = run["failures"] + [
+        f"{name}, {result['contender']}: {result['failure']}"
+        for name, result in results
+        if "failure" in result
+    ]
+    for failure in failures:
+        print(f"Failed: {failure}", file=sys.stderr)
+    if "ladder" not in run and not any("nanoseconds" in r and "peer" not in r for _, r in results):
+        print("No Tilewise backend was timed, so no run file is written", file=sys.stderr)
+        return 1
+    print(f"Wrote {files.write_run(run, arguments.output)}")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

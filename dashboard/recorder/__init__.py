@@ -1,0 +1,1 @@
+"""The parts of `dashboard.record`. They need only the standard library."""

@@ -1,0 +1,57 @@
+"""Chooses cases from bench/suites.csv, and gives them the form that they have in a run file."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+from typing import Any
+
+from ..files import BadInput
+
+BENCH = Path(__file__).resolve().parents[2] / "bench"
+ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
+
+Case = dict[str, Any]
+
+
+def load() -> list[Case]:
+    return [_entry(case) for case in runpy.run_path(str(BENCH / "suites.py"))["load"]()]
+
+
+def choose(names: list[str] | None, *, on_gpu: bool, quick: bool) -> list[Case]:
+    """The cases of the named suites, or with those names. By default, all for this device."""
+    cases = load()
+    suites = dict.fromkeys(case["suite"] for case in cases)
+    for name in names or ():
+        if name not in suites and all(name != case["name"] for case in cases):
+            raise BadInput(f"there is no suite or case {name}; the suites are {', '.join(suites)}")
+    if names:
+        cases = [case for case in cases if case["suite"] in names or case["name"] in names]
+    else:
+        cases = [case for case in cases if (case["suite"] != "cpu") == on_gpu]
+    for case in cases:
+        if case["suite"] == "cpu" and on_gpu:
+            raise BadInput("a run has one device, so record the cpu suite by itself")
+        if case["suite"] != "cpu" and not on_gpu:
+            raise BadInput(f"the {case['suite']} suite needs a GPU, and this build finds none")
+    if not quick:
+        return cases
+    return [
+        case
+        for case in cases
+        if case["keys"] == min(other["keys"] for other in cases if other["suite"] == case["suite"])
+    ]
+
+
+def _entry(case: Any) -> Case:
+    rows = case.batch * (case.queries * case.heads + case.keys * case.kv_heads)
+    elements = rows * (case.head_size + case.value_size)
+    if case.option == "bias":
+        elements += case.batch * case.heads * case.queries * case.keys
+    return {
+        "name": case.name,
+        "pass": case.suite if case.suite in ("backward", "decode") else "forward",
+        **dataclasses.asdict(case),
+        "flops": round(case.flops),
+        "bytes": elements * ELEMENT_BYTES[case.type],
+        "results": [],
+    }
