@@ -1,6 +1,16 @@
 # Every GPU kernel that Tilewise can compile. A name is <backend>_<pass>_<type>_<tiles>, and
 # <tiles> is a policy in the backend's tiles.hpp. TILEWISE_KERNELS cuts the list down.
 
+set(tilewise_sm75_types f16)
+set(tilewise_sm75_forward_tiles
+  d64_plain d128_plain d256_plain
+  d64_modified d128_modified d256_modified)
+
+set(tilewise_sm80_types f16 bf16)
+set(tilewise_sm80_forward_tiles
+  d64_plain d128_plain d128_99k_plain d256_plain d256_99k_plain
+  d64_modified d128_modified d256_modified)
+
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles
   d64_plain d64_tall_plain d96_plain d128_plain d192_plain d256_plain

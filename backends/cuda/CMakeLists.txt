@@ -41,3 +41,16 @@ endfunction()
 tilewise_add_cuda_backend(sm90
   SOURCES sm90/backend.cpp sm90/launch.cu
   GENCODE arch=compute_90a,code=sm_90a)
+
+# The older backends ship machine code for their own cards, and PTX that the driver compiles for
+# any newer one on first use.
+set(TILEWISE_CUDA_PRECOMPILE "" CACHE STRING
+  "Newer architectures, such as 90;120, for which to compile sm75 and sm80 ahead of time")
+foreach(architecture 80 75)
+  set(codes compute_${architecture} sm_${architecture})
+  foreach(newer IN LISTS TILEWISE_CUDA_PRECOMPILE)
+    list(APPEND codes sm_${newer})
+  endforeach()
+  list(TRANSFORM codes PREPEND arch=compute_${architecture},code=)
+  tilewise_add_cuda_backend(sm${architecture} SOURCES sm${architecture}/backend.cpp GENCODE ${codes})
+endforeach()

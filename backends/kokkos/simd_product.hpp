@@ -9,7 +9,9 @@
 // products are one routine; and softmax has no reduction across lanes.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "core/portability.hpp"
 
@@ -47,10 +49,22 @@ class SimdProduct {
   // lines. With `keep`, also a line, result[i] * keep is added.
   TW_INLINE static void multiply(Real* result, int lines, Broadcast a, const Real* b, int depth,
                                  const Real* keep) {
-    strips<Shape::kLines>(result, lines, a, b, depth, keep);
+    if constexpr (std::is_same_v<Real, double>) {
+      // A long chain of additions loses digits, and here no wider type hides that.
+      Real all[kRows];
+      std::fill_n(all, kRows, 1);
+      for (int k = 0; k < depth; k += kShortChain, a.data += kShortChain * a.sum_stride) {
+        strips<Shape::kLines>(result, lines, a, b + k * kRows, smaller(kShortChain, depth - k),
+                              k == 0 ? keep : all);
+      }
+    } else {
+      strips<Shape::kLines>(result, lines, a, b, depth, keep);
+    }
   }
 
  private:
+  static constexpr int kShortChain = 16;
+
   using Vector [[gnu::vector_size(Shape::kVectorBytes), gnu::may_alias]] = Real;
 
   // As many strips of kLines as fit, then shorter ones for the rest.

@@ -33,13 +33,17 @@ std::optional<Refusal> refuse_rows(const char* name, const View& view, int eleme
 
 // In arbitrary units. Tiles are paid for whole, so short and ragged lengths favour small ones.
 double estimate_time(const Kernel& kernel, const Problem& problem, const Device& device) {
-  const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops;
+  // A kernel's rate assumes that its blocks all fit one multiprocessor's shared memory.
+  const int resident =
+      smaller(kernel.blocks_per_processor, device.shared_bytes / kernel.shared_bytes);
+  const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops *
+                                kernel.blocks_per_processor / resident;
   // Another tile size would round differently, so this promise rules out looking at the shape.
   if (problem.batch_invariant) return time_per_score;
 
-  const std::int64_t slots = std::int64_t{device.processors} * kernel.blocks_per_processor;
+  const std::int64_t slots = std::int64_t{device.processors} * resident;
   const std::int64_t tiles = Schedule<int>::count(problem, kernel.query_tile);
-  const double tile_time = time_per_score * kernel.query_tile * kernel.blocks_per_processor;
+  const double tile_time = time_per_score * kernel.query_tile * resident;
   if (problem.is_uniform()) {
     return tile_time * static_cast<double>(ceil_div(tiles, slots)) *
            ceil_div(problem.keys, kernel.key_tile) * kernel.key_tile;

@@ -99,7 +99,7 @@ TW_INLINE void hide_unseen(Scores& scores, const Sequence& sequence, Interval ti
   PerRow<Scores, int> edge;
   if (TW_RARELY(tile.end > unmasked.end)) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
-      edge[r] = sequence.keys_seen_by(at.row + Scores::row_offset(r)).end - at.key;
+      edge[r] = sequence.from(at.row, at.key).keys_seen_by(Scores::row_offset(r)).end;
     });
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
       score = Scores::column_offset(c) < edge[r] ? score : -kInfinity<Real>;
@@ -107,7 +107,7 @@ TW_INLINE void hide_unseen(Scores& scores, const Sequence& sequence, Interval ti
   }
   if (TW_RARELY(tile.begin < unmasked.begin)) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
-      edge[r] = sequence.keys_seen_by(at.row + Scores::row_offset(r)).begin - at.key;
+      edge[r] = sequence.from(at.row, at.key).keys_seen_by(Scores::row_offset(r)).begin;
     });
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
       score = Scores::column_offset(c) >= edge[r] ? score : -kInfinity<Real>;

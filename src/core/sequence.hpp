@@ -52,6 +52,13 @@ struct Sequence {
     return keys.within({window.begin + row, window.end + row});
   }
 
+  // Who sees what, counted from another row and key.
+  [[nodiscard]] TW_INLINE Sequence from(int row, int key) const {
+    return {queries - row,
+            {keys.begin - key, keys.end - key},
+            {window.begin + (row - key), window.end + (row - key)}};
+  }
+
   // The keys that a block of rows must visit.
   [[nodiscard]] TW_INLINE Interval keys_seen_by_any(Interval rows) const {
     rows.end = smaller(rows.end, queries);

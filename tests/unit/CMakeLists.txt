@@ -1,12 +1,22 @@
-tilewise_test_program(unit dropout.cpp numbers.cpp oracle.cpp ranges.cpp)
+tilewise_test_program(unit banks.cpp dropout.cpp numbers.cpp oracle.cpp ranges.cpp)
 target_link_libraries(test_unit PRIVATE tilewise_internal)
+foreach(backend 75 80)
+  list(JOIN tilewise_sm${backend}_forward_tiles , policies)
+  target_compile_definitions(test_unit PRIVATE TILEWISE_SM${backend}_POLICIES=${policies})
+endforeach()
 add_test(NAME unit COMMAND test_unit)
 
-# Planning needs the whole table of kernels, though no GPU.
+# These need the whole table of kernels, though no GPU.
 if(sm90 IN_LIST TILEWISE_BACKENDS AND TILEWISE_KERNELS STREQUAL ".")
-  # The library hides its internals, so this links what the library links.
-  get_target_property(parts tilewise LINK_LIBRARIES)
-  tilewise_test_program(planning planning.cpp $<TARGET_OBJECTS:tilewise>)
-  target_link_libraries(test_planning PRIVATE ${parts})
+  tilewise_test_program(planning planning.cpp)
   add_test(NAME planning COMMAND test_planning)
+  add_executable(kernel_table kernel_table.cpp)
+  set_target_properties(kernel_table PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+  # The library hides its internals, so they link what it links.
+  get_target_property(parts tilewise LINK_LIBRARIES)
+  foreach(program test_planning kernel_table)
+    target_link_libraries(${program} PRIVATE $<TARGET_OBJECTS:tilewise> ${parts})
+    add_dependencies(${program} tilewise)
+  endforeach()
 endif()

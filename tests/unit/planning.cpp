@@ -1,0 +1,120 @@
+// What each card would run, with no card.
+
+#include <string>
+
+#include "catch.hpp"
+#include "core/error.hpp"
+#include "core/kernel_table.hpp"
+#include "runtime/dispatch.hpp"
+
+namespace {
+
+using tw::DType;
+
+struct Card {
+  tw::Device device;
+  std::string backend;
+  bool has_99k;
+};
+
+Card card(const char* name, int architecture, int processors, int kilobytes, const char* backend) {
+  return {{tw::DeviceType::kCuda, 0, name, architecture, processors, kilobytes * 1024},
+          backend,
+          kilobytes == 99};
+}
+
+const Card kT4 = card("T4", 75, 40, 64, "sm75");
+const Card kA100 = card("A100", 80, 108, 163, "sm80");
+const Card kH100 = card("H100", 90, 132, 227, "sm90");
+const std::vector<Card> kCards{kT4,   card("RTX 2070", 75, 36, 64, "sm75"),
+                               kA100, card("RTX 4090", 89, 128, 99, "sm80"),
+                               kH100, card("RTX 5090", 120, 170, 99, "sm80")};
+
+tw::Problem problem_of(DType type, int head_size, int length = 8192) {
+  tw::Problem problem{.batch = 4,
+                      .heads = 16,
+                      .kv_heads = 16,
+                      .queries = length,
+                      .keys = length,
+                      .head_size = head_size,
+                      .value_size = head_size,
+                      .type = type,
+                      .out_type = type};
+  problem.q = problem.k = problem.v = problem.out = {.row_stride = head_size, .column_stride = 1};
+  return problem;
+}
+
+std::string refusal_of(const char* backend, const tw::Problem& problem, const tw::Device& device) {
+  try {
+    return tw::text("accepted by ", tw::choose_backend(backend, problem, device).plan.name);
+  } catch (const tw::Fault& fault) {
+    CHECK(fault.failure() == tw::Failure::kUnsupported);
+    return fault.what();
+  }
+}
+
+}  // namespace
+
+TEST_CASE("Each card gets its own backend, and a kernel that fits it, at every head size") {
+  const Card each = GENERATE(from_range(kCards));
+  const double softcap = GENERATE(0, 30);
+  for (int head_size = 8; head_size <= 256; head_size += 8) {
+    tw::Problem problem = problem_of(DType::kFloat16, head_size);
+    problem.softcap = softcap;
+    const auto [backend, plan] = tw::choose_backend("auto", problem, each.device);
+    CAPTURE(each.device.name, head_size, plan.name);
+    CHECK(backend->name == each.backend);
+    CHECK(plan.kernel->shared_bytes * plan.kernel->blocks_per_processor <=
+          each.device.shared_bytes);
+    CHECK(plan.kernel->modified == (softcap != 0));
+    CHECK(plan.kernel->head_size >= head_size);
+    CHECK(plan.kernel->head_size < 2 * std::max(head_size, 64));
+    if (softcap == 0 && head_size > 64)
+      CHECK((std::string(plan.name).find("99k") != std::string::npos) == each.has_99k);
+  }
+}
+
+TEST_CASE("A named backend runs on newer cards, and refuses older ones") {
+  const tw::Problem problem = problem_of(DType::kFloat16, 128);
+  CHECK(refusal_of("sm75", problem, kH100.device) == "accepted by sm75_forward_f16_d128_plain");
+  CHECK(refusal_of("sm80", problem, kH100.device) == "accepted by sm80_forward_f16_d128_plain");
+  CHECK(refusal_of("sm80", problem, kT4.device) ==
+        "sm80: needs compute capability 8.0 or later; T4 has 7.5");
+  CHECK(refusal_of("sm90", problem, kA100.device) ==
+        "sm90: needs compute capability 9.0; A100 has 8.0");
+  CHECK(refusal_of("sm90", problem, kCards.back().device) ==
+        "sm90: needs compute capability 9.0; RTX 5090 has 12.0");
+}
+
+TEST_CASE("A refusal gives its cause") {
+  const auto mentions = [](const std::string& message, const char* part) {
+    return message.find(part) != std::string::npos;
+  };
+  CHECK(mentions(refusal_of("auto", problem_of(DType::kBFloat16, 64), kT4.device),
+                 "sm75: q is bfloat16"));
+  CHECK(mentions(refusal_of("auto", problem_of(DType::kFloat32, 64), kH100.device),
+                 "GPU-enabled Kokkos"));
+  CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 100), kH100.device),
+                 "q has head size 100"));
+  tw::Device small = kH100.device;
+  small.shared_bytes = 48 * 1024;
+  CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 64), small),
+                 "the device allows 49152"));
+}
+
+TEST_CASE("Extra memory does not grow with length") {
+  tw::Problem problem = problem_of(DType::kBFloat16, 128, 1 << 20);
+  problem.window_right = 0;
+  for (const Card& each : {kA100, kH100})
+    CHECK(tw::choose_backend("auto", problem, each.device).plan.workspace_bytes <= 16);
+}
+
+TEST_CASE("Under batch_invariant the kernel does not depend on the shape") {
+  const auto kernel_for = [](int length, bool invariant) {
+    tw::Problem problem = problem_of(DType::kFloat16, 64, length);
+    problem.batch_invariant = invariant;
+    return tw::choose_backend("auto", problem, kH100.device).plan.kernel;
+  };
+  CHECK(kernel_for(128, false) != kernel_for(16384, false));
+  CHECK(kernel_for(128, true) == kernel_for(16384, true));
+}

@@ -1,0 +1,114 @@
+// Intervals and schedules against brute force.
+
+#include <numeric>
+#include <set>
+#include <tuple>
+
+#include "catch.hpp"
+#include "core/schedule.hpp"
+#include "core/sequence.hpp"
+#include "support/attention.hpp"
+
+namespace {
+
+constexpr int kRows = 5;
+constexpr int kKeys = 6;
+
+bool contains(tw::Interval interval, int key) {
+  return interval.begin <= key && key < interval.end;
+}
+
+int count_disagreements(support::Case spec) {
+  tw::Problem problem{.batch = 1, .queries = kRows, .keys = kKeys};
+  problem.window_left = spec.left.value_or(tw::kUnbounded);
+  problem.window_right = spec.right.value_or(tw::kUnbounded);
+  problem.has_q_offset = spec.q_offset.has_value();
+  problem.q_offset = static_cast<int>(spec.q_offset.value_or(0));
+  problem.q_lengths = {spec.q_lengths.data()};
+  problem.kv_starts = {spec.kv_starts.data()};
+  problem.kv_lengths = {spec.kv_lengths.data()};
+  const auto sequence = tw::Sequence::of(problem, 0);
+
+  int wrong = 0;
+  for (int key = -1; key <= kKeys; ++key) {
+    for (int first = 0; first < kRows; ++first) {
+      bool any = false;
+      bool all = true;
+      for (int row = first; row < kRows + 2; ++row) {
+        if (row < spec.q_length(0)) {
+          const bool seen = key >= 0 && spec.in_reach(0, row, key);
+          wrong += contains(sequence.keys_seen_by(row), key) != seen;
+          any = any || seen;
+          all = all && seen;
+        }
+        wrong += contains(sequence.keys_seen_by_any({first, row + 1}), key) != any;
+        if (first < spec.q_length(0))
+          wrong += contains(sequence.keys_seen_by_all({first, row + 1}), key) != all;
+      }
+      if (first == 0) wrong += contains(sequence.keys, key) != any;
+    }
+  }
+  return wrong;
+}
+
+}  // namespace
+
+TEST_CASE("Key intervals equal the visibility rule, for every small problem") {
+  using Value = std::optional<std::int64_t>;
+  const std::vector<Value> sides{{}, 0, 1, 2, 4, 7, INT32_MAX};
+  const std::vector<Value> offsets{{}, INT32_MIN, -7, -4, -1, 0, 1, 3, 6, 9, INT32_MAX};
+  for (const Value left : sides) {
+    for (const Value right : sides) {
+      int wrong = 0;
+      for (const Value offset : offsets) {
+        for (int rows = -1; rows <= kRows + 1; ++rows) {
+          for (int start = -1; start <= kKeys + 1; ++start) {
+            for (int end = -1; end <= kKeys + 1; ++end) {
+              wrong += count_disagreements({.queries = kRows,
+                                            .keys = kKeys,
+                                            .left = left,
+                                            .right = right,
+                                            .q_offset = offset,
+                                            .q_lengths = {rows},
+                                            .kv_starts = {start},
+                                            .kv_lengths = {end}});
+            }
+          }
+        }
+      }
+      CAPTURE(left.value_or(-1), right.value_or(-1));
+      CHECK(wrong == 0);
+    }
+  }
+}
+
+TEST_CASE("A schedule holds every tile once") {
+  const bool causal = GENERATE(false, true);
+  const int workers = GENERATE(1, 3, 132);
+  const int queries = GENERATE(1, 128, 129, 5000);
+  const tw::Problem problem{
+      .batch = 3, .heads = 7, .queries = queries, .window_right = causal ? 0 : tw::kUnbounded};
+  const tw::Schedule<unsigned> schedule(problem, 128, workers);
+  std::set<std::tuple<int, int, int>> found;
+  std::set<std::tuple<int, int, int>> expected;
+  for (unsigned i = 0; i < schedule.size(); ++i)
+    found.emplace(schedule[i].batch, schedule[i].head, schedule[i].first_row);
+  for (int head = 0; head < 21; ++head) {
+    for (int row = 0; row < queries; row += 128) expected.emplace(head / 7, head % 7, row);
+  }
+  CHECK(schedule.size() == expected.size());
+  CHECK(found == expected);
+}
+
+TEST_CASE("Workers that take causal tiles in order finish together") {
+  constexpr int kWorkers = 132;
+  const int queries = GENERATE(1024, 3000, 16384);
+  const tw::Problem problem{
+      .batch = 16384 / queries, .heads = 16, .queries = queries, .window_right = 0};
+  const tw::Schedule<unsigned> schedule(problem, 128, kWorkers);
+  std::vector<int> steps(kWorkers);
+  for (unsigned i = 0; i < schedule.size(); ++i)
+    *std::ranges::min_element(steps) += schedule[i].first_row / 128 + 1;
+  const double even_share = std::reduce(steps.begin(), steps.end(), 0.0) / kWorkers;
+  CHECK(std::ranges::max(steps) < 1.02 * even_share);
+}

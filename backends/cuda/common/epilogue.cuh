@@ -22,12 +22,18 @@ TW_DEVICE uint4 gather_chunk(std::uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// How many of a row's columns exist.
+TW_DEVICE int row_width(const Problem& problem, int row) {
+  return row < problem.queries ? problem.value_size : 0;
+}
+
 template <class Element, class Output>
 TW_DEVICE void store_narrow_rows(Output& output, const Problem& problem, Corner at) {
   for_each_row<Output>([&](int r) TW_LAMBDA {
     const int row = at.row + Output::row_offset(r);
     const int first_column = 4 * lane_column();
     Element* destination = problem.out.at<Element>(at.batch, at.head, row) + first_column;
+    const int width = row_width(problem, row) - first_column;
     TW_UNROLL
     for (int c = 0; c < Output::columns(); c += 8) {
       std::uint32_t words[4] = {};
@@ -37,9 +43,7 @@ TW_DEVICE void store_narrow_rows(Output& output, const Problem& problem, Corner 
       }
       const uint4 chunk = gather_chunk(words);
       const int column = Output::column_offset(c);
-      if (row < problem.queries && first_column + column < problem.value_size) {
-        *reinterpret_cast<uint4*>(destination + column) = chunk;
-      }
+      if (column < width) *reinterpret_cast<uint4*>(destination + column) = chunk;
     }
   });
 }
@@ -49,10 +53,11 @@ TW_DEVICE void store_float_rows(Output& output, const Problem& problem, Corner a
   for_each_row<Output>([&](int r) TW_LAMBDA {
     const int row = at.row + Output::row_offset(r);
     float* destination = problem.out.at<float>(at.batch, at.head, row) + lane_column();
+    const int width = row_width(problem, row) - lane_column();
     TW_UNROLL
     for (int c = 0; c < Output::columns(); c += 2) {
       const int column = Output::column_offset(c);
-      if (row < problem.queries && column < problem.value_size) {
+      if (column < width) {
         *reinterpret_cast<float2*>(destination + column) = {output(r, c), output(r, c + 1)};
       }
     }

@@ -37,6 +37,8 @@ void load_kernels(KernelTable kernels, const Device& device);
 // Backend::launch for any backend that plans from a KernelTable.
 void launch_planned(const Problem& problem, const Plan& plan, const Launch& launch);
 
+inline constexpr int kAnyNewer = 9999;
+
 // Unless the device is a CUDA one with an architecture from `oldest` to `newest`.
 std::optional<Refusal> refuse_device(const Device& device, int oldest, int newest);
 

@@ -17,7 +17,8 @@ inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
 
-template <int kRowCount, int kColumns>
+// Only tests and the optimisation ladder turn the swizzle off.
+template <int kRowCount, int kColumns, bool kSwizzled = true>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
@@ -27,7 +28,7 @@ struct alignas(1024) SharedTile {
 
   TW_INLINE static constexpr std::uint32_t offset(int row, int chunk) {
     return chunk / kPanelChunks * kPanelBytes + row * kPanelRowBytes +
-           ((chunk ^ row) % kPanelChunks) * kChunkBytes;
+           ((kSwizzled ? chunk ^ row : chunk) % kPanelChunks) * kChunkBytes;
   }
 
   // offset(row + rows, chunk + chunks) from offset(row, chunk), so that a thread keeps one address
@@ -43,7 +44,34 @@ struct alignas(1024) SharedTile {
     return offset(row + lane % 16, lane / 16);
   }
 
+  // The same in row-major order: that of a B operand whose rows run along the axis of the sum.
+  TW_INLINE static constexpr std::uint32_t row_major_block(int row, int lane) {
+    return offset(row + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  }
+
   unsigned char bytes[kBytes];
+};
+
+// How a block's threads share the filling of a tile, 16 bytes at a time. Eight threads take one
+// row of a panel, which is one line of global memory and one pass over the banks.
+template <class Tile, int kThreads>
+struct CopyPattern {
+  static constexpr int kRowsPerPass = kThreads / kPanelChunks;
+  static constexpr int kPasses = Tile::kRows / kRowsPerPass;
+  static constexpr int kMoves = kPasses * Tile::kPanels;  // For each thread.
+  static_assert(Tile::kRows % kRowsPerPass == 0);
+
+  TW_INLINE static constexpr int first_row(int thread) { return thread / kPanelChunks; }
+  TW_INLINE static constexpr int first_chunk(int thread) { return thread % kPanelChunks; }
+
+  // How far a move lies from the thread's first.
+  TW_INLINE static constexpr int rows(int move) { return move / Tile::kPanels * kRowsPerPass; }
+  TW_INLINE static constexpr int chunks(int move) { return move % Tile::kPanels * kPanelChunks; }
+
+  TW_INLINE static constexpr std::uint32_t offset(int thread, int move) {
+    return Tile::step(Tile::offset(first_row(thread), first_chunk(thread)), rows(move),
+                      chunks(move));
+  }
 };
 
 }  // namespace tw::cuda

@@ -67,7 +67,10 @@ def _real(name: str, value: Any) -> float:
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} is {value!r}; expected a number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} is too large for a float") from error
 
 
 def _flag(name: str, value: Any, bit: int) -> int:
@@ -106,6 +109,7 @@ class Call:
             | _flag("deterministic", options.deterministic, _abi.DETERMINISTIC)
             | _flag("batch_invariant", options.batch_invariant, _abi.BATCH_INVARIANT)
         )
+        _flag("return_lse", options.return_lse, 0)
         self._set_visibility(options)
         self._set_scores(options)
 

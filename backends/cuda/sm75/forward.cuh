@@ -1,0 +1,83 @@
+// The sm_75 forward kernel. Turing cannot copy to shared memory in the background, and has only
+// 64 KB of it. So registers are the second buffer: a tile is requested before one product, and
+// stored after it.
+//
+//   registers   V(j)       | K(j-1)
+//   products    S = Q K(j) | softmax, O += P V(j)
+//
+// K and V take turns in the same registers. Each request stands before a barrier, because ptxas
+// would otherwise save registers by sinking the loads to their stores.
+#pragma once
+
+#include "cuda/common/mma_forward.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/sm75/tiles.hpp"
+
+namespace tw::sm75 {
+
+// A thread's share of a tile on its way to shared memory.
+template <class Source>
+class InFlight {
+ public:
+  TW_DEVICE void request(Source& source) {
+    source.take([&](int move, const void* chunk, bool exists)
+                    TW_LAMBDA { chunks_[move] = ptx::load_global(chunk, exists); });
+  }
+
+  template <class Tile>
+  TW_DEVICE void store(Tile& tile) const {
+    TW_UNROLL
+    for (int move = 0; move < kMoves; ++move)
+      ptx::store_shared(Source::destination(tile, move), chunks_[move]);
+  }
+
+ private:
+  static constexpr int kMoves = Source::Pattern::kMoves;
+  uint4 chunks_[kMoves];
+};
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
+    forward_kernel(const __grid_constant__ cuda::MmaArguments arguments) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = reinterpret_cast<typename Config::Shared&>(memory);
+  cuda::MmaForward<Config> block(arguments, shared);
+
+  if (int tiles = block.key_tiles(); tiles > 0) {
+    auto queries = block.queries();
+    auto keys = block.keys();
+    auto values = block.values();
+    InFlight<decltype(queries)> first;
+    InFlight<decltype(keys)> next;
+    first.request(queries);
+    next.request(keys);
+    first.store(shared.q);
+    next.store(shared.k);
+    next.request(values);
+    __syncthreads();  // Q and K are whole.
+    block.take_queries();
+    for (;;) {
+      block.multiply_keys();
+      next.store(shared.v);
+      if (--tiles > 0) next.request(keys);
+      __syncthreads();  // V is whole, and no warp still reads K.
+
+      block.weigh();
+      block.accumulate_values();
+      if (tiles == 0) break;
+      next.store(shared.k);
+      next.request(values);
+      __syncthreads();  // K is whole, and no warp still reads V.
+    }
+  }
+  block.write_output();
+}
+
+template <class Element, const Tiles& kTiles>
+constexpr Kernel forward(const char* name) {
+  using Config = cuda::MmaConfig<Element, ptx::MmaK8, kTiles>;
+  static_assert(sizeof(typename Config::Shared) <= kSharedLimit);
+  return cuda::mma_kernel<Config, forward_kernel<Config>>(name);
+}
+
+}  // namespace tw::sm75

@@ -1,0 +1,25 @@
+// Tile policies of the sm_75 forward kernel. cmake/Kernels.cmake lists which are compiled.
+#pragma once
+
+#include "cuda/common/mma_tiles.hpp"
+
+namespace tw::sm75 {
+
+using Tiles = cuda::MmaTiles;
+
+inline constexpr int kSharedLimit = 64 * 1024;
+
+namespace tiles {
+
+// clang-format off
+//                                    modified head warps rows keys  Q in registers  blocks
+inline constexpr Tiles d64_plain     {false,   64,   4,   32,  64,   true,   2,   270};
+inline constexpr Tiles d128_plain    {false,  128,   8,   16,  64,   true,   1,   260};
+inline constexpr Tiles d256_plain    {false,  256,   4,   16,  16,   false,  1,   200};
+inline constexpr Tiles d64_modified  {true,    64,   4,   32,  64,   false,  2,   200};
+inline constexpr Tiles d128_modified {true,   128,   8,   16,  64,   true,   1,   200};
+inline constexpr Tiles d256_modified {true,   256,   4,   16,  16,   false,  1,   170};
+// clang-format on
+
+}  // namespace tiles
+}  // namespace tw::sm75

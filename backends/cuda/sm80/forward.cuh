@@ -1,0 +1,67 @@
+// The sm_80 forward kernel. cp.async fills each buffer while the tensor cores read the other:
+//
+//   copies     V(j)      | K(j-1)
+//   products   S = Q K(j) | softmax, O += P V(j)
+//
+// One buffer of each is enough for that, which leaves room for a second block on the
+// multiprocessor; its products then run during this one's softmax.
+#pragma once
+
+#include "cuda/common/mma_forward.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/sm80/tiles.hpp"
+
+namespace tw::sm80 {
+
+template <class Tile, class Source>
+TW_DEVICE void start_copy(Tile& tile, Source& source) {
+  source.take([&](int move, const void* chunk, bool exists)
+                  TW_LAMBDA { ptx::copy_async(Source::destination(tile, move), chunk, exists); });
+  ptx::commit_copies();
+}
+
+template <int kStillInFlight>
+TW_DEVICE void finish_copies() {
+  ptx::wait_for_copies<kStillInFlight>();
+  __syncthreads();
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
+    forward_kernel(const __grid_constant__ cuda::MmaArguments arguments) {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  auto& shared = reinterpret_cast<typename Config::Shared&>(memory);
+  cuda::MmaForward<Config> block(arguments, shared);
+
+  if (int tiles = block.key_tiles(); tiles > 0) {
+    auto queries = block.queries();
+    auto keys = block.keys();
+    auto values = block.values();
+    start_copy(shared.q, queries);
+    start_copy(shared.k, keys);
+    start_copy(shared.v, values);
+    finish_copies<1>();  // Q and K are whole.
+    block.take_queries();
+    for (;;) {
+      block.multiply_keys();
+      finish_copies<0>();  // V is whole, and no warp still reads K.
+      if (--tiles > 0) start_copy(shared.k, keys);
+
+      block.weigh();
+      block.accumulate_values();
+      if (tiles == 0) break;
+      finish_copies<0>();  // K is whole, and no warp still reads V.
+      start_copy(shared.v, values);
+    }
+  }
+  block.write_output();
+}
+
+template <class Element, const Tiles& kTiles>
+constexpr Kernel forward(const char* name) {
+  using Config = cuda::MmaConfig<Element, ptx::MmaK16, kTiles>;
+  static_assert(sizeof(typename Config::Shared) <= kSharedLimit);
+  return cuda::mma_kernel<Config, forward_kernel<Config>>(name);
+}
+
+}  // namespace tw::sm80

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+
+import tilewise
+
+USABLE = [
+    (b.name, device)
+    for b in tilewise.backends()
+    for device in b.devices
+    if device in ("cpu", "cuda:0", "hip:0")
+]
+GPU_BACKENDS = [name for name, device in USABLE if device != "cpu" and torch.cuda.is_available()]
+
+
+def without_gpu():
+    if os.environ.get("TILEWISE_REQUIRE_GPU") == "1":
+        pytest.fail("TILEWISE_REQUIRE_GPU is set, but Tilewise and PyTorch share no GPU")
+    pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=GPU_BACKENDS or [None])
+def gpu_backend(request):
+    """Each backend that can use the first GPU."""
+    return request.param or without_gpu()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not GPU_BACKENDS:
+        without_gpu()
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
