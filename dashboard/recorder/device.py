@@ -37,10 +37,10 @@ def find(build: Path, *, cpu: bool) -> dict[str, str]:
 
 def _cpu(name: str) -> dict[str, str]:
     model = re.search(r"^model name\s*: (.*)$", _read("/proc/cpuinfo"), re.MULTILINE)
-    threads = os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
     return {
         "kind": "cpu",
-        "name": f"{model[1].strip() if model else name}, {threads} threads",
+        "name": f"{model[1].strip() if model else name}, {threads} thread{'s' * (threads != '1')}",
         "architecture": platform.machine(),
     }
 

@@ -1,0 +1,231 @@
+"""The site in headless Chromium. Every test also fails on a console error or a network request."""
+
+import csv
+import json
+
+import msgspec
+import pytest
+
+from dashboard import files, load, synthetic
+from dashboard.browser import chromium, wait_until_drawn
+from dashboard.build import write_site
+from dashboard.comparison import compare
+from dashboard.schema import Run
+
+VIEWS = ("overview", "history", "compare", "roofline", "accuracy", "memory", "ladder", "build")
+VIEWS += ("coverage", "runs")
+AWKWARD = '=sum<b>"a",b</b></script><img src=x onerror=alert(1)>'
+
+
+def mixed_run():
+    """The last commit, with a row of every verdict."""
+    run = synthetic.run(12, slowdown=1.05, noise=0.01)
+    results = [case["results"] for case in run["cases"]]
+    for changed, factor in ((results[0][:1], 0.5), (results[1][:1], 2), (results[2], 2)):
+        for result in changed:
+            result["nanoseconds"] = [time * factor for time in result["nanoseconds"]]
+    results[3][0] |= {"nanoseconds": [], "failure": "its result is wrong"}
+    results[4][0]["nanoseconds"] = [1e9]
+    return run
+
+
+def build_figures(number, registers):
+    kernel = {"backend": "sm90", "kernel": "sm90_forward_bf16_d128_plain", "architecture": "sm_90a"}
+    kernels = [kernel | {"registers": registers, "spill_bytes": 0}]
+    return synthetic.run(number, suites=[]) | {"figures": {"library_bytes": 1, "kernels": kernels}}
+
+
+HISTORY = [synthetic.run(n, slowdown=1.05 if n >= 6 else 1, noise=0.01) for n in range(12)]
+
+
+def identity(run):
+    return load.identity(msgspec.convert(run, Run))
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, version_1, command):
+    folder = tmp_path_factory.mktemp("site")
+    awkward = synthetic.run(-1, suites=["short"])
+    awkward["device"] |= {"kind": "hip", "name": AWKWARD}
+    awkward["commit"]["subject"] = AWKWARD
+    for number, case in enumerate(awkward["cases"]):
+        case |= {"name": f"{AWKWARD}{number}", "option": f"<b>{number}</b>"}
+    steady = synthetic.run(-2)
+    steady["device"]["name"] = "Steady GPU"
+    figures = [build_figures(5, 160), build_figures(6, 168)]
+    for run in (*HISTORY, mixed_run(), awkward, steady, *figures):
+        files.write_run(run, folder / "runs")
+    (folder / "runs/cut.json").write_text('{"benchmarks": [')
+    row = {"name": "sort<int>/8", "real_time": 3, "time_unit": "ms", "nan": float("nan")}
+    report = {"context": {"date": "2019-01-01T00:00:00Z", "host_name": "box"}, "benchmarks": [row]}
+    (folder / "runs/imported.json").write_text(json.dumps(report))
+
+    done = command("build", folder / "runs", version_1, "--output", folder)
+    assert (done.returncode, "cut.json: it is cut off" in done.stderr) == (1, True), done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page()
+    page.set_default_timeout(60_000)
+    faults = []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda m: m.type in ("error", "warning") and faults.append(m.text))
+    local = ("file:", "data:", "blob:")
+    page.on("request", lambda r: r.url.startswith(local) or faults.append(r.url))
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def visit(page, site):
+    def visit(fragment, folder=site):
+        page.goto("about:blank")
+        page.goto(f"{(folder / 'index.html').as_uri()}#{fragment}")
+        wait_until_drawn(page)
+
+    return visit
+
+
+def choose(page, **values):
+    for name, value in values.items():
+        page.select_option(f"select[name={name}]", value)
+        wait_until_drawn(page)
+
+
+def follow(page, link):
+    """Clicks a link, and waits for the drawing that replaces this one."""
+    old = page.query_selector("main > div")
+    link.click()
+    page.wait_for_function("old => !old.isConnected", arg=old)
+    wait_until_drawn(page)
+
+
+def cells(page, title):
+    rows = page.locator(f"section[aria-label^='{title}'] tbody tr")
+    return rows.evaluate_all("rows => rows.map(row => [...row.cells].map(c => c.textContent))")
+
+
+def export(page, title):
+    with page.expect_download() as download:
+        page.click(f"section[aria-label^='{title}'] button")
+    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("source", ["invented", "committed", "empty"])
+def test_every_view_draws_and_fits_a_dark_phone(page, visit, site, tmp_path, source):
+    if source != "invented":
+        write_site(load.collect([files.RESULTS] if source == "committed" else []), tmp_path)
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.emulate_media(color_scheme="dark")
+    visit("view=runs", site if source == "invented" else tmp_path)
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(17, 21, 28)"
+    for view in VIEWS:
+        follow(page, page.locator("nav").get_by_text(view))
+        assert f"view={view}" in page.url
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, view
+        assert not {"NaN", "undefined", "null", "Infinity"} & set(page.inner_text("main").split())
+        if source == "invented":
+            assert page.locator("tbody tr").count() > 0, view
+
+
+def test_the_headline_is_the_ratio_to_each_peer(page, visit):
+    visit("device=Steady+GPU")
+    assert page.locator(".card strong").all_inner_texts() == ["1.20×", "2.00×", "600"]  # noqa: RUF001
+    assert page.locator(".plot .point").count() == 30 * 3
+
+
+def test_filters_narrow_the_view_and_a_permalink_restores_it(page, visit):
+    visit("")
+    choose(page, device="Steady GPU", head="128", mask="causal")
+    shown = cells(page, "Cases")
+    assert len(shown) == 5
+    assert all(row[0].endswith("_d128/causal") for row in shown)
+    permalink = page.url.partition("#")[2]
+
+    choose(page, type="fp16")
+    assert {row[0].split("/")[0] for row in cells(page, "Cases")} == {"short"}
+    page.go_back()
+    page.wait_for_selector("select[name=suite] option[value=forward]", state="attached")
+    assert cells(page, "Cases") == shown
+    visit(permalink)
+    assert cells(page, "Cases") == shown
+
+
+def test_a_link_to_something_absent_says_so(page, visit):
+    visit("device=Absent")
+    assert "This link asks for device Absent" in page.inner_text("main")
+
+
+def test_a_point_gives_its_command(page, visit):
+    visit("device=Steady+GPU&head=64&mask=full")
+    page.locator(".plot .trace").last.locator(".point").first.click(force=True)
+    assert page.inner_text("#reproduce code") == (
+        f"git checkout {synthetic.run(-2)['commit']['sha'][:12]} && ci/bench --suites "
+        "forward/bf16/b16_s1024_h32_d64/full --backend sm90 --harness peers"
+    )
+
+
+def test_a_step_leads_to_its_commit_and_to_the_cause(page, visit):
+    visit("view=history&device=Invented+GPU&suite=short")
+    commit, change, *_ = cells(page, "Steps")[0]
+    assert commit == HISTORY[6]["commit"]["sha"][:7]
+    assert float(change.rstrip("%")) == pytest.approx(5, abs=0.5)
+    follow(page, page.locator("section[aria-label=Steps] a").first)
+    rows = cells(page, commit)
+    assert {(row[0], row[-1]) for row in rows} == {("slower", "registers 160 → 168 on sm_90a")}
+
+
+def test_compare_agrees_with_the_command(page, visit):
+    before, after = HISTORY[11], mixed_run()
+    visit("view=compare")
+    choose(page, after=identity(after), before=identity(before))
+    expected = compare(msgspec.convert(before, Run), msgspec.convert(after, Run))
+    assert {row.verdict for row in expected} == {"faster", "slower", "inconclusive", "failed"}
+    shown = {row["Case"]: row for row in export(page, after["commit"]["sha"][:7])}
+    assert len(shown) == len(expected)
+    for row in expected:
+        assert (shown[row.case]["Verdict"], shown[row.case]["Why"]) == (row.verdict, row.note)
+        if row.noise:
+            assert float(shown[row.case]["Noise (%)"]) == pytest.approx(100 * (row.noise - 1))
+
+
+def test_names_stay_text_on_the_page_and_in_csv(page, visit):
+    visit("")
+    choose(page, device=AWKWARD)
+    assert cells(page, "Cases")[0][0] == f"{AWKWARD}0"
+    assert "<b>0</b>" in page.text_content(".plot")
+    page.click("section[aria-label=Cases] tbody tr")
+    assert f"--suites '{AWKWARD}0'" in page.text_content("#reproduce code")
+    assert page.locator("main b, img").count() == 0
+    row = export(page, "Cases")[0]
+    assert (row["Case"], row["Time (ns)"]) == (f"'{AWKWARD}0", "224")
+
+
+def test_imported_and_refused_files_are_shown(page, visit):
+    visit("view=history&device=box&case=sort<int>/8")
+    assert cells(page, "Runs")[0][1] == "3 ms"
+    follow(page, page.get_by_text("See why"))
+    assert cells(page, "Files") == [
+        ["cut.json", "it is cut off at line 1: its writer stopped early"]
+    ]
+
+
+def test_the_ladder_feeds_memory_and_the_roofline(page, visit):
+    visit("view=ladder")
+    assert [float(row["Speed against unfused"]) for row in export(page, "Rungs")] == [1, 4]
+    visit("view=memory")
+    assert cells(page, "Lengths")[1][:3] == ["64k", "1 GiB", "out of memory"]
+    visit("view=roofline&device=Frozen+GPU")
+    assert cells(page, "Cases")[0][1:] == ["2048", "275", "55.0%"]
+    follow(page, page.locator("nav").get_by_text("Overview"))
+    assert float(export(page, "The price")[0]["Tuned is faster by"]) == 20

@@ -1,0 +1,31 @@
+// The data that digest.py wrote: the index, and parts that load when they are first asked for.
+
+import { element } from "dom.js";
+import { preferring, unique } from "lists.js";
+
+export const index = JSON.parse(document.getElementById("index").textContent);
+export const runById = new Map(index.runs.map((run) => [run.id, run]));
+
+const kindOf = new Map(index.runs.map((run) => [run.device, run.kind]));
+
+/** The devices of some rows, GPUs first. */
+export const devicesOf = (rows) =>
+  preferring(["cuda", "hip", "cpu"], unique(rows.map((row) => row.device)), (d) => kindOf.get(d));
+
+const parts = new Map();
+const waiting = new Map();
+window.receivePart = (name, content) => waiting.get(name)(content);
+
+export function loadPart(name) {
+  const request = (resolve, reject) => {
+    const src = `data/${name}.part.js`;
+    const error = () => {
+      parts.delete(name);
+      reject(new Error(`${src} is missing. The site may have been rebuilt: reload the page.`));
+    };
+    waiting.set(name, resolve);
+    document.head.append(element("script", { src, error }));
+  };
+  if (!parts.has(name)) parts.set(name, new Promise(request));
+  return parts.get(name);
+}

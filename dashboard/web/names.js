@@ -1,0 +1,39 @@
+// What things are called on the page, their order and their colours.
+
+export const BACKENDS = ["sm90", "sm80", "sm75", "hip", "kokkos"];
+export const PEERS = ["cudnn", "flash", "efficient", "unfused"];
+export const SUITES = ["forward", "backward", "decode", "models", "options", "short", "older"];
+
+const SUITE_TITLES = new Map([
+  ["forward", "lengths 1k to 16k"],
+  ["models", "shapes from real models"],
+  ["options", "windows, biases, dropout"],
+  ["short", "lengths 32 to 512"],
+  ["older", "shapes for older cards"],
+  ["fp32", "single precision"],
+]);
+
+const PEER_TITLES = new Map([
+  ["cudnn", "cuDNN"],
+  ["flash", "FlashAttention-2"],
+  ["efficient", "Memory-efficient"],
+  ["unfused", "Unfused"],
+]);
+
+// Each of these can be told from the others, and from both backgrounds.
+export const PALETTE = ["#2b7bf0", "#e08a00", "#1fa187", "#b45fd1", "#e0565b", "#8b93a1"];
+const PEER_COLOURS = new Map(PEERS.map((peer, i) => [peer, PALETTE[[1, 2, 3, 5][i]]]));
+
+export const suiteTitle = (suite) => [suite, SUITE_TITLES.get(suite)].filter(Boolean).join(": ");
+export const harnessTitle = (harness) => (harness === "native" ? "Google Benchmark" : harness);
+export const colourOf = ({ peer, contender }) =>
+  peer ? (PEER_COLOURS.get(contender) ?? PALETTE[4]) : PALETTE[0];
+
+export function contenderTitle({ peer, contender }, run) {
+  if (!peer) return `Tilewise ${contender}`;
+  if (contender === "flash" && run.kind === "cpu") return "PyTorch's fused kernel";
+  return PEER_TITLES.get(contender) ?? contender;
+}
+
+export const commitTitle = (run) =>
+  run.sha ? `${run.sha.slice(0, 7)}${run.modified ? " (modified)" : ""}` : run.recorded;

@@ -1,0 +1,65 @@
+// The view's state lives in the URL's fragment, which works from a file and on any server.
+
+import { element, notice } from "dom.js";
+
+export const ALL = "all";
+export const link = (values) => `#${new URLSearchParams(values)}`;
+
+/** One drawing's choices, and the menus that change them. */
+export class State {
+  #asked = new URLSearchParams(location.hash.slice(1));
+  #menus = [];
+  #missing = [];
+  #chosen = {};
+
+  view(names) {
+    const asked = this.#asked.get("view");
+    this.#chosen.view = names.includes(asked) ? asked : names[0];
+    return this.#chosen.view;
+  }
+
+  /** Adds a menu, and returns its value: the URL's if it is on offer, or else the default. */
+  choose(name, label, values, { title = String, initial = values[0] } = {}) {
+    const asked = this.#asked.get(name);
+    const found = values.find((value) => String(value) === asked);
+    const chosen = found ?? initial;
+    if (asked !== null && found === undefined)
+      this.#missing.push(`${label.toLowerCase()} ${asked}`);
+    if (chosen === undefined) return undefined;
+    this.#chosen[name] = chosen;
+
+    const options = values.map((value) =>
+      element("option", { value, selected: value === chosen ? "" : null }, title(value)),
+    );
+    const change = (event) => {
+      // Later menus may lose their values through this choice, which needs no notice.
+      history.pushState({ followed: true }, "", this.with({ [name]: event.target.value }));
+      dispatchEvent(new HashChangeEvent("hashchange"));
+    };
+    const menu = element("select", { name, change }, options);
+    this.#menus.push(element("label", {}, element("span", {}, label), menu));
+    return chosen;
+  }
+
+  /** Adds a menu of the values that `rows` have under `name`, and returns the rows that match. */
+  filter(rows, name, label, values, options) {
+    const chosen = this.choose(name, label, values, options);
+    return rows.filter((row) => chosen === ALL || row[name] === chosen);
+  }
+
+  get chosen() {
+    return this.#chosen;
+  }
+
+  with(changes) {
+    return link({ ...this.#chosen, ...changes });
+  }
+
+  controls() {
+    const stale = this.#missing.length > 0 && !history.state?.followed;
+    return [
+      element("div", { class: "filters" }, this.#menus),
+      stale && notice(`This link asks for ${this.#missing.join(", ")}, which is not here.`),
+    ];
+  }
+}

@@ -1,0 +1,207 @@
+// How fast Tilewise is on one device, against the alternatives.
+
+import { barAxis, bars, categories, chart, grid, legend, line, ticks } from "charts.js";
+import { cards, heading, paragraph } from "dom.js";
+import * as format from "format.js";
+import {
+  chooseRows,
+  contendersIn,
+  latest,
+  NO_RUNS,
+  pointsOf,
+  rateFor,
+  shapeTitle,
+  sourceOf,
+} from "latest.js";
+import { geometricMean, groupBy, preferring, unique } from "lists.js";
+import { BACKENDS, commitTitle, SUITES, suiteTitle } from "names.js";
+import { link } from "state.js";
+import { table } from "table.js";
+
+const toneOf = (ratio) => (ratio >= 1.03 ? "good" : ratio <= 1 / 1.03 ? "bad" : undefined);
+
+/** Tilewise's speed as a multiple of a peer's, over the rows that the peer took. */
+function against(rows, peer) {
+  const ratios = rows
+    .filter(peer.in)
+    .map((row) => ({ row, ratio: peer.in(row).median / row.ours.median }))
+    .sort((a, b) => a.ratio - b.ratio);
+  if (ratios.length === 0) return null;
+  return {
+    mean: geometricMean(ratios.map((r) => r.ratio)),
+    worst: ratios[0],
+    count: ratios.length,
+  };
+}
+
+function headline(rows, peers, rate) {
+  const speeds = rows.map((row) => rate.of(row, row.ours));
+  const ratioCard = (peer) => {
+    const { mean, worst, count } = against(rows, peer);
+    const scope =
+      count < rows.length ? `On the ${format.plural(count, "case")} that it takes. ` : "";
+    return {
+      value: format.times(mean),
+      tone: toneOf(mean),
+      label: `the speed of ${peer.title}`,
+      detail: `${scope}Worst: ${format.times(worst.ratio)} at ${shapeTitle(worst.row)}`,
+    };
+  };
+  const speedCard = {
+    value: format.digits(geometricMean(speeds)),
+    label: rate.unit,
+    detail: `From ${format.digits(Math.min(...speeds))} to ${format.digits(Math.max(...speeds))}`,
+  };
+  return cards([...peers.map(ratioCard), speedCard]);
+}
+
+function againstLength(title, rows, contenders, rate, most) {
+  const sorted = [...rows].sort((a, b) => a.keys - b.keys);
+  const place = (row, result) => ({ x: row.keys, y: rate.of(row, result) });
+  const traces = contenders.map((c) =>
+    line(pointsOf(sorted, c, place), c.colour, { width: c.peer ? 1.5 : 3 }),
+  );
+  return chart(title, traces.reverse(), {
+    x: {
+      title: "Sequence length",
+      type: "log",
+      ...ticks(
+        sorted.map((row) => row.keys),
+        format.length,
+      ),
+    },
+    y: { title: rate.unit, range: [0, 1.08 * most] },
+    height: 215,
+  });
+}
+
+function byCase(rows, contenders, rate, most) {
+  const place = (row, result, i) => {
+    const speed = rate.of(row, result);
+    return { x: speed, y: i, label: format.digits(speed) };
+  };
+  const mixed = unique(rows.map((row) => row.type)).length > 1;
+  const titles = rows.map((row) => `${mixed ? `${row.type}, ` : ""}${shapeTitle(row)}`);
+  const traces = contenders.map((c) => bars(pointsOf(rows, c, place), c.colour));
+  return chart("Speed in each case", traces, {
+    x: { title: rate.unit, ...barAxis([most]) },
+    y: categories(titles.map((title) => title.replace("length ", ""))),
+    height: 60 + rows.length * (12 + 15 * contenders.length),
+  });
+}
+
+function speedCharts(rows, contenders, rate) {
+  const most = Math.max(
+    ...rows.flatMap((row) => [row.ours, ...row.peers].map((r) => rate.of(row, r))),
+  );
+  const ordered = [...rows].sort((a, b) => a.causal - b.causal);
+  const panels = [
+    ...groupBy(ordered, (row) =>
+      [row.type, `head size ${row.head}`, row.causal ? "causal" : "no mask", row.option]
+        .filter(Boolean)
+        .join(", "),
+    ),
+  ];
+  const isCurve = ([, group]) =>
+    group.length > 1 && unique(group.map((r) => r.keys)).length === group.length;
+  if (!panels.every(isCurve)) return byCase(rows, contenders, rate, most);
+  return panels.map(([title, group]) => againstLength(title, group, contenders, rate, most));
+}
+
+function everySuite(onDevice) {
+  const ordered = preferring(
+    BACKENDS,
+    preferring(SUITES, onDevice, (r) => r.suite),
+    (r) => r.backend,
+  );
+  const groups = [...groupBy(ordered, (row) => `${row.backend}/${row.suite}`).values()];
+  const rate = rateFor(onDevice, { flops: true });
+  const columns = [
+    { title: "Backend", value: ([row]) => row.backend },
+    {
+      title: "Suite",
+      value: ([row]) => suiteTitle(row.suite),
+      link: ([{ device, backend, pass, suite }]) =>
+        link({ view: "overview", device, backend, pass, suite }),
+    },
+    { title: "Type", value: (rows) => unique(rows.map((row) => row.type)).join(", ") },
+    {
+      title: rate.unit,
+      value: (rows) => geometricMean(rows.map((row) => rate.of(row, row.ours))),
+      format: format.digits,
+    },
+    ...contendersIn(onDevice)
+      .slice(1)
+      .map((peer) => ({
+        title: `Against ${peer.title}`,
+        value: (rows) => against(rows, peer)?.mean,
+        format: format.times,
+        tone: (rows) => toneOf(against(rows, peer)?.mean),
+      })),
+  ];
+  return table("Every suite on this device", columns, groups);
+}
+
+function portability(onDevice) {
+  const pairs = onDevice.flatMap((portable) =>
+    preferring(BACKENDS, onDevice, (row) => row.backend)
+      .filter(
+        (row) => portable.backend === "kokkos" && row !== portable && row.name === portable.name,
+      )
+      .map((tuned) => ({ portable, tuned })),
+  );
+  if (pairs.length === 0) return null;
+  const rate = rateFor(onDevice);
+  const speed = (row) => rate.of(row, row.ours);
+  const groups = [...groupBy(pairs, ({ tuned }) => tuned.backend).values()];
+  const mean = (side) => (group) => geometricMean(group.map((pair) => speed(pair[side])));
+  const columns = [
+    { title: "Tuned backend", value: ([{ tuned }]) => tuned.backend },
+    { title: "Cases in common", value: (group) => group.length, format: String },
+    { title: `Tuned ${rate.unit}`, value: mean("tuned"), format: format.digits },
+    { title: `kokkos ${rate.unit}`, value: mean("portable"), format: format.digits },
+    {
+      title: "Tuned is faster by",
+      value: (g) => mean("tuned")(g) / mean("portable")(g),
+      format: format.times,
+    },
+  ];
+  const note = "kokkos is one source for every device. These times may come from separate runs.";
+  return table("The price of portability", columns, groups, { note });
+}
+
+function everyCase(rows, contenders, rate) {
+  const columns = [
+    { title: "Case", value: (row) => row.name },
+    { title: "Time", unit: "ns", value: (row) => row.ours.median, format: format.duration },
+    ...contenders.map((contender) => ({
+      title: `${contender.title}, ${rate.unit}`,
+      value: (row) => contender.in(row) && rate.of(row, contender.in(row)),
+      format: format.digits,
+    })),
+    { title: "Commit", value: (row) => commitTitle(row.run) },
+  ];
+  return table("Cases", columns, rows, { source: sourceOf });
+}
+
+export default function overview(state) {
+  if (latest.length === 0) return paragraph(NO_RUNS);
+  const rows = chooseRows(state);
+  const contenders = contendersIn(rows);
+  const rate = rateFor(rows);
+  const onDevice = latest.filter((row) => row.device === state.chosen.device);
+  const commits = unique(rows.map((row) => commitTitle(row.run))).join(", ");
+  return [
+    heading(`${contenders[0].title} on ${state.chosen.device}`),
+    paragraph(
+      `Geometric means over ${format.plural(rows.length, "case")}, at commit ${commits}. ` +
+        "Higher is faster. Click a point or a row for the command that reproduces it.",
+    ),
+    headline(rows, contenders.slice(1), rate),
+    legend(contenders.map(({ title, colour }) => [title, colour])),
+    grid(speedCharts(rows, contenders, rate)),
+    everySuite(onDevice),
+    portability(onDevice),
+    everyCase(rows, contenders, rate),
+  ];
+}

@@ -1,0 +1,76 @@
+// Speed against arithmetic intensity, under the device's measured ceilings.
+
+import { chart, grid, guide, legend, line } from "charts.js";
+import { index, loadPart } from "data.js";
+import { heading, paragraph } from "dom.js";
+import * as format from "format.js";
+import { chooseRows, contendersIn, latest, NO_RUNS, pointsOf, rateFor, sourceOf } from "latest.js";
+import { table } from "table.js";
+
+const intensity = (row) => row.flops / row.bytes;
+
+async function ceilingsOf(device) {
+  const run = index.runs.findLast((other) => other.ladder && other.device === device);
+  const ceilings = run && (await loadPart(run.id)).ladder.ceilings;
+  if (!ceilings?.flops_per_second || !ceilings.bytes_per_second) return null;
+  return {
+    teraflops: ceilings.flops_per_second / 1e12,
+    terabytes: ceilings.bytes_per_second / 1e12,
+  };
+}
+
+export default async function roofline(state) {
+  if (latest.length === 0) return paragraph(NO_RUNS);
+  const rows = chooseRows(state, { everySuite: true }).filter((row) => row.bytes > 0);
+  if (rows.length === 0) return paragraph("These cases do not say how many bytes they move.");
+  const ceilings = rows[0].run.kind === "cpu" ? null : await ceilingsOf(state.chosen.device);
+  const contenders = contendersIn(rows);
+  const rate = rateFor(rows, { flops: true });
+  const roof = (x) => Math.min(ceilings.teraflops, x * ceilings.terabytes);
+
+  const place = (row, result) => ({ x: intensity(row), y: rate.of(row, result) });
+  const traces = contenders
+    .map((c) => line(pointsOf(rows, c, place), c.colour, { joined: false, size: c.peer ? 6 : 9 }))
+    .reverse();
+  let about = "No ceilings have been measured on this device; the ladder's profile records them.";
+  if (ceilings) {
+    const ridge = ceilings.teraflops / ceilings.terabytes;
+    const all = [ridge, ...rows.map(intensity)];
+    const corners = [Math.min(...all) / 1.5, ridge, Math.max(...all) * 1.5];
+    traces.unshift(guide(corners, corners.map(roof)));
+    about =
+      `The dashed roof is this card's measured ${format.digits(1e3 * ceilings.terabytes)} GB/s ` +
+      `and ${format.digits(ceilings.teraflops)} TFLOP/s in a 16-bit matrix product.`;
+  }
+  const columns = [
+    { title: "Case", value: (row) => row.name },
+    { title: "FLOP per byte", value: intensity, format: format.digits },
+    { title: rate.unit, value: (row) => rate.of(row, row.ours), format: format.digits },
+    {
+      title: "Share of the roof",
+      unit: "%",
+      value: (row) =>
+        ceilings && row.type !== "fp32"
+          ? (100 * rate.of(row, row.ours)) / roof(intensity(row))
+          : null,
+      format: format.percent,
+    },
+  ];
+  const axes = {
+    x: {
+      title: "FLOP per byte of input and output",
+      type: "log",
+      dtick: "D2",
+      minorloglabels: "complete",
+    },
+    y: { title: rate.unit, type: "log", dtick: "D2", minorloglabels: "complete" },
+    height: 420,
+  };
+  return [
+    heading("Roofline"),
+    paragraph(about),
+    legend(contenders.map(({ title, colour }) => [title, colour])),
+    grid(chart("Speed against arithmetic intensity", traces, axes)),
+    table("Cases", columns, rows, { source: sourceOf }),
+  ];
+}
