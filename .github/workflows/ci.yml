@@ -1,0 +1,90 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  checks:
+    strategy:
+      fail-fast: false
+      matrix:
+        stage: [lint, sanitize, kokkos5, package]
+    uses: ./.github/workflows/hosted.yml
+    with:
+      name: ${{ matrix.stage }}
+      run: ci/${{ matrix.stage }}
+
+  cpu:
+    uses: ./.github/workflows/hosted.yml
+    with:
+      name: cpu
+      run: ci/test && ci/dashboard test bench site
+
+  hip:
+    uses: ./.github/workflows/hosted.yml
+    with:
+      name: hip
+      run: ci/hip
+
+  # Compiles every NVIDIA kernel. It follows hip, to record one set of build figures for both.
+  cuda:
+    needs: hip
+    if: ${{ !cancelled() }}
+    uses: ./.github/workflows/hosted.yml
+    with:
+      name: cuda
+      image: nvidia/cuda:13.0.1-devel-ubuntu24.04
+      run: ci/test && ci/dashboard figures
+
+  # The repository variable GPU_RUNNERS turns these on, with ["nvidia"] or ["nvidia", "amd"].
+  # A fork's pull request never reaches them.
+  gpu:
+    if: >-
+      vars.GPU_RUNNERS != '' &&
+      (github.event_name != 'pull_request' ||
+      github.event.pull_request.head.repo.full_name == github.repository)
+    strategy:
+      fail-fast: false
+      matrix:
+        vendor: ${{ fromJSON(vars.GPU_RUNNERS || '["nvidia"]') }}
+    runs-on: [self-hosted, "${{ matrix.vendor }}"]
+    timeout-minutes: 90
+    env:
+      TILEWISE_REQUIRE_GPU: "1"
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # The comparison reads the runs on gh-pages.
+          persist-credentials: false
+      - run: ci/test
+      - run: ci/bench --output build/runs
+      - run: ci/dashboard compare
+      - if: ${{ !cancelled() }} # A regression is published too.
+        uses: actions/upload-artifact@v4
+        with:
+          name: runs-${{ matrix.vendor }}
+          path: build/runs
+          if-no-files-found: ignore
+
+  # It has no concurrency group, which would cancel waiting jobs and lose their runs.
+  publish:
+    needs: [cpu, cuda, gpu]
+    if: ${{ !cancelled() && github.ref == 'refs/heads/main' && needs.cpu.result == 'success' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: runs-*
+          path: build/runs
+          merge-multiple: true
+      - run: ci/publish dashboard/results build/runs
