@@ -27,6 +27,7 @@ set_target_properties(tilewise PROPERTIES
 
 # Each of these looks for its toolchain, and calls tilewise_add_backend if it is there.
 add_subdirectory(backends/cuda)
+add_subdirectory(backends/hip)
 add_subdirectory(backends/kokkos)
 
 get_property(TILEWISE_BACKENDS GLOBAL PROPERTY TILEWISE_BACKENDS)

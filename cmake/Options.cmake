@@ -2,11 +2,12 @@
 
 include(GNUInstallDirs)
 
-foreach(toolchain CUDA KOKKOS)
+foreach(toolchain CUDA HIP KOKKOS)
   set(TILEWISE_${toolchain} AUTO CACHE STRING "Build with ${toolchain}: ON, OFF, or AUTO if found")
 endforeach()
 set(TILEWISE_KERNELS "." CACHE STRING "Compile only the GPU kernels whose names match this regex")
 option(TILEWISE_BUILD_TESTS "Build the tests (needs Catch2)" OFF)
+option(TILEWISE_BUILD_WAVEFRONT_MODEL "With the tests, run the HIP kernels on the CPU" OFF)
 option(TILEWISE_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
 option(TILEWISE_BUILD_DEMO "Build the program that ci/demo runs" OFF)
 option(TILEWISE_STRICT "Fail on warnings, on spills in plain kernels and on serialised wgmma" OFF)

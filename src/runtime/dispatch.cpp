@@ -12,8 +12,10 @@ namespace tw {
 extern const Backend kSm90Backend;
 extern const Backend kSm80Backend;
 extern const Backend kSm75Backend;
+extern const Backend kHipBackend;
 extern const Backend kKokkosBackend;
 extern const Platform kCudaPlatform;
+extern const Platform kHipPlatform;
 
 namespace {
 
@@ -28,6 +30,9 @@ constexpr std::array kBackends{
 #endif
 #ifdef TILEWISE_HAS_SM75
     &kSm75Backend,
+#endif
+#ifdef TILEWISE_HAS_HIP
+    &kHipBackend,
 #endif
 #ifdef TILEWISE_HAS_KOKKOS
     &kKokkosBackend,
@@ -48,6 +53,9 @@ std::span<const Backend* const> backends() { return kBackends; }
 const Platform* platform_of(DeviceType type) {
 #ifdef TILEWISE_HAS_CUDA
   if (type == DeviceType::kCuda) return &kCudaPlatform;
+#endif
+#ifdef TILEWISE_HAS_HIP
+  if (type == DeviceType::kHip) return &kHipPlatform;
 #endif
   return type == DeviceType::kCpu ? &kHostPlatform : nullptr;
 }

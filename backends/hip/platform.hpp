@@ -1,0 +1,30 @@
+// The host's side of HIP: the current device, and loading and launching kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel_table.hpp"
+
+namespace tw::hip {
+
+// Makes a device current, then puts back the one that the thread had.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = 0;
+};
+
+// Loads a kernel's code on the current device, which its first launch would otherwise do.
+void load_function(const void* function);
+
+// A grid holds fewer than 2^32 threads, so a longer one goes in slices. `first_workgroup` lies
+// within `arguments`, and tells each slice where it starts.
+void launch_in_slices(const void* function, void* arguments, unsigned& first_workgroup,
+                      std::int64_t workgroups, int threads, const Launch& launch);
+
+}  // namespace tw::hip

@@ -1,0 +1,68 @@
+// The rows that a wave owns, one to a lane: straight from global memory into operands, and from an
+// accumulator straight back.
+#pragma once
+
+#include "core/problem.hpp"
+#include "hip/accumulator.cuh"
+
+namespace tw::hip {
+
+// A lane's row as the B operands of a product. Unless kResident, there is no room for it in
+// registers and each use reads it again, from cache.
+template <class Element, int kColumns, bool kResident>
+class RowOperands {
+ public:
+  // Only the first `columns` elements are read; the rest are 0.
+  TW_DEVICE RowOperands(const Element* row, int columns)
+      : first_(row + Matrix::first_chunk() * kChunkColumns),
+        columns_(columns - Matrix::first_chunk() * kChunkColumns) {
+    if constexpr (kResident) {
+      TW_UNROLL
+      for (int step = 0; step < kSteps; ++step) operands_[step] = load(step);
+    }
+  }
+
+  TW_DEVICE Matrix::Operand operator[](int step) const {
+    return kResident ? operands_[step] : load(step);
+  }
+
+ private:
+  static constexpr int kSteps = kColumns / kStepDepth;
+
+  [[nodiscard]] TW_DEVICE Matrix::Operand load(int step) const {
+    // Hoisted out of a loop, the addresses would fill the registers that the operands could not.
+    const int columns = kResident ? columns_ : isa::opaque(columns_);
+    return Matrix::load_operand([&](int c) TW_LAMBDA {
+      const int column = step * kStepDepth + c * kChunkColumns;
+      const Element* row = column < columns ? first_ : isa::zero_row<Element>();
+      return *reinterpret_cast<const Chunk*>(row + column);
+    });
+  }
+
+  const Element* first_;
+  int columns_;
+  Matrix::Operand operands_[kResident ? kSteps : 1]{};
+};
+
+// Writes the lane's half of a row of `columns` elements, which are Element or float.
+template <class Element, class Sums>
+TW_DEVICE void store_row(Sums& sums, Element* row, int columns) {
+  TW_UNROLL
+  for (int step = 0; step < Sums::kSteps; ++step) {
+    const int column = step * kStepDepth + Sums::first_column();
+    if (column >= columns) continue;
+    if constexpr (std::is_same_v<Element, float>) {
+      TW_UNROLL
+      for (int part = 0; part < kChunkColumns; part += 4) {
+        const int c = step * kChunkColumns + part;
+        *reinterpret_cast<Vector<float, 4>*>(row + column + part) =
+            Vector<float, 4>{sums(0, c), sums(0, c + 1), sums(0, c + 2), sums(0, c + 3)};
+      }
+    } else {
+      *reinterpret_cast<Chunk*>(row + column) =
+          sums.template rounded<Element, Rounding::kNearestEven>(step);
+    }
+  }
+}
+
+}  // namespace tw::hip
