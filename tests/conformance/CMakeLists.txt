@@ -1,7 +1,9 @@
 # One suite, run once for each target in target.cpp. One that cannot run here exits with 77.
-tilewise_test_program(conformance edges.cpp options.cpp promises.cpp random.cpp target.cpp)
+add_library(tilewise_conformance OBJECT edges.cpp options.cpp promises.cpp random.cpp target.cpp)
+target_link_libraries(tilewise_conformance PRIVATE tilewise_test_main)
+tilewise_test_program(conformance $<TARGET_OBJECTS:tilewise_conformance>)
 
-foreach(target sm90 sm80 sm80.99k sm75 kokkos.cuda)
+foreach(target sm90 sm80 sm80.99k sm75 hip kokkos.cuda kokkos.hip)
   add_test(NAME conformance.${target} COMMAND test_conformance ${target})
   set_tests_properties(conformance.${target} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu TIMEOUT 900)
 endforeach()

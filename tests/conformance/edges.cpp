@@ -212,8 +212,9 @@ TEST_CASE("Offsets beyond 32 bits") {
 }
 
 TEST_CASE("More than 65,535 sequences or heads") {
-  const auto [batch, heads] =
-      GENERATE(std::pair{65536, 1}, std::pair{1, 65536}, std::pair{257, 256});
+  const int side = target().size(256, 256, 16);  // The model's grids are short to match.
+  const auto [batch, heads] = GENERATE_COPY(std::pair{side * side, 1}, std::pair{1, side * side},
+                                            std::pair{side + 1, side});
   Attention attention({.batch = batch, .heads = heads, .head_size = 8, .causal = heads == 1});
   run(attention);
   CHECK(attention.out.same_bytes(attention.v));

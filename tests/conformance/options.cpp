@@ -146,7 +146,7 @@ TEST_CASE("A float32 output") {
 
 TEST_CASE("Many tiles for each multiprocessor, of equal and of unequal length") {
   const int head_size = GENERATE(64, 96, 128, 192, 256);
-  const int scale = target().on_gpu() ? 6 : 1;
+  const int scale = target().size(6, 1, 1);
   Case spec{.type = target().types.back(),
             .batch = 3,
             .queries = 100 * scale + 1,
@@ -163,7 +163,7 @@ TEST_CASE("Many tiles for each multiprocessor, of equal and of unequal length") 
 }
 
 TEST_CASE("Long sequences") {
-  const int length = target().on_gpu() ? 16384 : 1500;
+  const int length = target().size(16384, 1500, 700);
   const bool causal = GENERATE(false, true);
   for (const int head_size : {64, 128, 256}) {
     conform({.type = target().types.back(),

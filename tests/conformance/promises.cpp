@@ -52,14 +52,14 @@ TEST_CASE("Unused rows never affect a result") {
 TEST_CASE("The forward pass is bitwise repeatable") {
   const int head_size = GENERATE(64, 128, 256);
   Attention attention({.batch = 2,
-                       .queries = target().on_gpu() ? 2048 : 200,
+                       .queries = target().size(2048, 200, 140),
                        .heads = 8,
                        .kv_heads = 2,
                        .head_size = head_size,
                        .causal = head_size != 128});
   verify(attention);
   const support::Array first = attention.out;
-  for (int repeat = 0; repeat < 20; ++repeat) {
+  for (int repeat = 0; repeat < target().size(20, 20, 1); ++repeat) {
     attention.enqueue();
     attention.download();
     CHECK(attention.out.same_bytes(first));

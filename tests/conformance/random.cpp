@@ -1,6 +1,7 @@
 // Seeded random problems, with the options mixed at will.
 
 #include <random>
+#include <utility>
 
 #include "catch.hpp"
 #include "conformance/target.hpp"
@@ -76,7 +77,7 @@ void draw_modifiers(Dice& dice, Case& spec) {
 }  // namespace
 
 TEST_CASE("Random problems") {
-  for (std::uint64_t seed = 2; seed < (target().on_gpu() ? 250 : 100); ++seed) {
+  for (std::uint64_t seed = 2; std::cmp_less(seed, target().size(250, 100, 100)); ++seed) {
     Dice dice(seed);
     Case spec{.seed = seed};
     draw_shape(dice, spec);

@@ -28,6 +28,14 @@ const std::vector<Target>& targets() {
       {"sm80", "sm80", tilewise::cuda(), 163 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true},
       {"sm80.99k", "sm80", tilewise::cuda(), 99 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true},
       {"sm75", "sm75", tilewise::cuda(), 64 * 1024, {TW_FLOAT16}, true},
+      {"hip", "hip", tilewise::hip(), 0, {TW_FLOAT16, TW_BFLOAT16}, true},
+      {"hip.model", "hip", tilewise::hip(), 0, {TW_FLOAT16, TW_BFLOAT16}, true, true},
+      {"kokkos.hip",
+       "kokkos",
+       tilewise::hip(),
+       0,
+       {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64},
+       false},
       {"kokkos.cuda",
        "kokkos",
        tilewise::cuda(),
@@ -57,6 +65,19 @@ std::string obstacle() {
   } catch (const std::exception& error) {
     return error.what();
   }
+}
+
+// Under TILEWISE_REQUIRE_GPU=1 there must be a GPU, and a target is excused only if it is for
+// another kind of card or was left out of the build.
+bool is_required(std::string_view obstacle) {
+  if (!target().on_gpu() || environment("TILEWISE_REQUIRE_GPU") != "1") return false;
+  if (support::best_device().type == TW_CPU) return true;
+  if (tw_device_count(target().device.type) == 0) return false;
+  constexpr std::array kExcuses{"needs compute capability", "not in this build",
+                                "left this build without", "GPU-enabled Kokkos"};
+  return std::ranges::none_of(kExcuses, [&](const char* excuse) {
+    return obstacle.find(excuse) != std::string_view::npos;
+  });
 }
 
 }  // namespace
@@ -130,7 +151,7 @@ int before_tests(int& argc, char**& argv) {
   ++argv;
   const std::string reason = obstacle();
   if (reason.empty()) return 0;
-  const bool required = target().on_gpu() && environment("TILEWISE_REQUIRE_GPU") == "1";
+  const bool required = is_required(reason);
   std::cout << (required ? "FAILED: " : "SKIPPED: ") << reason << '\n';
   return required ? 1 : kSkipped;
 }

@@ -14,8 +14,14 @@ struct Target {
   int shared_memory_limit;
   std::vector<tw_dtype> types;
   bool tuned;  // Takes only aligned rows, and head sizes that are multiples of 8 up to 256.
+  bool modelled = false;  // A GPU that the CPU plays lane by lane.
 
   [[nodiscard]] bool on_gpu() const { return device.type != TW_CPU; }
+  // How large a test can afford to be here.
+  [[nodiscard]] int size(int gpu, int cpu, int model) const {
+    if (modelled) return model;
+    return on_gpu() ? gpu : cpu;
+  }
   [[nodiscard]] bool covers(const support::Case& spec) const;
 };
 

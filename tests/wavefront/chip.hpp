@@ -1,0 +1,35 @@
+// The chip that the model plays, and the ways in which it can be told to go wrong.
+#pragma once
+
+#include <stdexcept>
+
+#include "hip/registers.hpp"
+
+namespace wavefront {
+
+using tw::hip::Family;
+
+struct Chip {
+  const char* name;
+  Family family;
+  int lanes;
+  bool flushes_subnormals;  // In the operands of matrix instructions.
+};
+
+// From TILEWISE_MODEL_CHIP.
+const Chip& chip();
+
+// Faults that the tests must notice, from TILEWISE_MODEL_FAULT.
+struct Sabotage {
+  bool layout = false;  // "layout": two registers of the accumulator trade rows.
+  int barrier = 0;  // "barrier1", "barrier2": that barrier of the source, as first met, is gone.
+};
+
+const Sabotage& sabotage();
+
+// A kernel did something whose outcome on a card is undefined.
+struct Violation : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+}  // namespace wavefront

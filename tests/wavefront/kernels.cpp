@@ -1,0 +1,21 @@
+// The backend's table, with every kernel of cmake/Kernels.cmake compiled for the model.
+
+#include <array>
+
+#include "hip/forward.cuh"
+
+namespace tw::hip {
+
+KernelTable kernels() {
+  static const std::array kKernels{
+#include "kernels.inc"
+  };
+  static const auto kTable = [] {
+    std::array<const Kernel*, kKernels.size()> table{};
+    for (std::size_t i = 0; i < table.size(); ++i) table.at(i) = &kKernels.at(i);
+    return table;
+  }();
+  return kTable;
+}
+
+}  // namespace tw::hip
