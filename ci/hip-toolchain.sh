@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# Assembles a HIP toolchain that can compile and link on a machine without ROCm: Debian's clang,
+# conda-forge's runtime and device libraries, and Debian unstable's headers. The parts differ in
+# version, so it is for checking a build, not for shipping one. Source it after setup.sh.
+
+# shellcheck disable=SC2154
+rocm=$cache/rocm
+
+# What tells CMake to use it.
+# shellcheck disable=SC2034
+hip_toolchain=(-DCMAKE_HIP_COMPILER=/usr/bin/clang++-19 "-DCMAKE_HIP_FLAGS=--config=$rocm/hip.cfg"
+  "-DCMAKE_HIP_COMPILER_ROCM_ROOT=$rocm" "-DCMAKE_EXE_LINKER_FLAGS=-L$rocm/lib -Wl,-rpath,$rocm/lib")
+
+need_hip_toolchain() {
+  need_packages clang-19 lld-19 clang-tools-19 llvm-19 libclang-rt-19-dev
+  [[ -e $rocm/hip.cfg ]] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "The HIP runtime comes from conda-forge, which needs micromamba on PATH." >&2
+    return 1
+  fi
+  step "Installing the HIP runtime from conda-forge into $rocm"
+  rm -rf "$rocm"
+  micromamba create --quiet --yes --prefix "$rocm" --override-channels --channel conda-forge \
+    hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
+  unpack_debian unstable "$rocm/debian" libamdhip64-dev
+  mkdir -p "$rocm/include" "$rocm/share"
+  cp -r "$rocm/debian/usr/include/hip" "$rocm/include"
+  cp -r "$rocm/debian/usr/share/hip" "$rocm/share"
+  # Clang expands <CFGDIR>. The runtime needs the newer libstdc++ that lies beside it.
+  printf '%s\n' '--rocm-path=<CFGDIR>' '--rocm-device-lib-path=<CFGDIR>/lib/amdgcn/bitcode' \
+    '-L<CFGDIR>/lib' '-Wl,-rpath,<CFGDIR>/lib' >"$rocm/hip.cfg"
+}

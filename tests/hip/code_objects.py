@@ -1,0 +1,73 @@
+"""Reads the AMD kernels out of a shared library, with LLVM's tools."""
+
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+
+
+@dataclass(frozen=True)
+class Instruction:
+    opcode: str
+    successors: tuple[int, ...]  # Indices of the instructions that may follow.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    architecture: str
+    metadata: dict[str, int]
+    code: list[Instruction]
+
+
+def kernels_in(library: Path) -> Iterator[Kernel]:
+    for architecture, image in code_objects(library.read_bytes()):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(image)
+            file.flush()
+            notes = _llvm("readelf", "--notes", file.name)
+            (symbol,) = re.findall(r"\.symbol: +(\w+)\.kd", notes)  # One to a translation unit.
+            listing = _llvm("objdump", f"--disassemble-symbols={symbol}", file.name)
+        metadata = {key: int(value) for key, value in re.findall(r"\.(\w+): +(\d+)\n", notes)}
+        yield Kernel(_name(symbol), architecture, metadata, _instructions(listing))
+
+
+def code_objects(library: bytes) -> Iterator[tuple[str, bytes]]:
+    """A bundle is its magic, a count, and then (offset, size, length, target) for each entry."""
+    for bundle in re.finditer(BUNDLE_MAGIC, library):
+        (entries,) = struct.unpack_from("<Q", library, bundle.end())
+        at = bundle.end() + 8
+        for _ in range(entries):
+            offset, size, length = struct.unpack_from("<QQQ", library, at)
+            at += 24 + length
+            if target := re.search(rb"gfx\w+", library[at - length : at]):
+                start = bundle.start() + offset
+                yield target[0].decode(), library[start : start + size]
+
+
+def _name(symbol: str) -> str:
+    found = re.search(r"\d([a-z]+)_kernel.*(Half|BFloat16).*?(d\d+_[a-z_]+)", symbol)
+    if not found:
+        raise ValueError(f"{symbol} is not named as one of Tilewise's kernels")
+    return f"hip_{found[1]}_{'f16' if found[2] == 'Half' else 'bf16'}_{found[3]}"
+
+
+def _instructions(listing: str) -> list[Instruction]:
+    # A line is "opcode operands // address: encoding", and a branch adds "<symbol+offset>".
+    lines = re.findall(r"^\t(\w+).*// ([0-9A-F]+):[^<\n]*(?:<\w+\+(\w+)>)?$", listing, re.MULTILINE)
+    start = int(lines[0][1], 16)
+    index_at = {int(address, 16) - start: index for index, (_, address, _) in enumerate(lines)}
+    code = []
+    for index, (opcode, _, target) in enumerate(lines):
+        onward = () if opcode in ("s_branch", "s_endpgm") else (index + 1,)
+        code.append(Instruction(opcode, (*onward, index_at[int(target, 16)]) if target else onward))
+    return code
+
+
+def _llvm(tool: str, *arguments: str) -> str:
+    return subprocess.check_output([f"llvm-{tool}-19", *arguments], text=True)
