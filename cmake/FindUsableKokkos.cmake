@@ -10,3 +10,21 @@ if(Kokkos_FOUND AND TARGET trilinos_kokkoscore)
     INTERFACE_INCLUDE_DIRECTORIES "${Kokkos_INCLUDE_DIRS}"
     INTERFACE_LINK_LIBRARIES trilinos_kokkoscore)
 endif()
+
+if(Kokkos_ENABLE_CUDA OR Kokkos_ENABLE_HIP)
+  set(UsableKokkos_GPU ON)
+endif()
+
+# A CUDA Kokkos has its targets compiled and linked by nvcc, through a launcher that ccache would
+# hide from it.
+function(tilewise_use_kokkos_compiler target)
+  if(Kokkos_ENABLE_CUDA)
+    kokkos_compilation(TARGET ${target})
+    set_target_properties(${target} PROPERTIES CXX_COMPILER_LAUNCHER "")
+  endif()
+endfunction()
+
+function(tilewise_link_kokkos target)
+  target_link_libraries(${target} PRIVATE Kokkos::kokkos)
+  tilewise_use_kokkos_compiler(${target})
+endfunction()

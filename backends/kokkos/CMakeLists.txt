@@ -4,8 +4,22 @@ endif()
 find_package(UsableKokkos)
 tilewise_skip_unless(KOKKOS UsableKokkos_FOUND)
 
-add_library(tilewise_kokkos OBJECT backend.cpp host_kernels.cpp host_launch.cpp)
-target_link_libraries(tilewise_kokkos PRIVATE Kokkos::kokkos)
+# Only the launchers include Kokkos, so only they go through its GPU compiler.
+add_library(tilewise_kokkos OBJECT backend.cpp host_kernels.cpp)
+add_library(tilewise_kokkos_launch OBJECT host_launch.cpp)
+target_link_libraries(tilewise_kokkos_launch PRIVATE tilewise_internal)
+target_link_libraries(tilewise PRIVATE tilewise_kokkos_launch)
+tilewise_link_kokkos(tilewise_kokkos_launch)
+
+if(UsableKokkos_GPU)
+  if(Kokkos_VERSION VERSION_LESS 4.1)
+    message(FATAL_ERROR "On a GPU Tilewise needs Kokkos 4.1 or later, and found ${Kokkos_VERSION}")
+  endif()
+  target_sources(tilewise_kokkos_launch PRIVATE gpu_launch.cpp)
+  tilewise_use_kokkos_compiler(tilewise)
+endif()
+target_compile_definitions(tilewise_kokkos PRIVATE
+  TILEWISE_KOKKOS_HAS_GPU=$<IF:$<BOOL:${UsableKokkos_GPU}>,true,false>)
 
 # These let loops with selects vectorise, and fuse multiply-adds. Results stay IEEE. The -O3 holds
 # in every build type, since the tile products are a hundred times slower without it.
@@ -14,7 +28,7 @@ set_source_files_properties(host_kernels.cpp PROPERTIES
 
 find_package(OpenMP QUIET COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
-  target_link_libraries(tilewise_kokkos PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(tilewise_kokkos_launch PRIVATE OpenMP::OpenMP_CXX)
 elseif(NOT Kokkos_ENABLE_THREADS)
   message(WARNING "This compiler has no OpenMP, so Tilewise will use one CPU thread")
 endif()

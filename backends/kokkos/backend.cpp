@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "core/error.hpp"
+#include "kokkos/gpu_launch.hpp"
 #include "kokkos/host_kernels.hpp"
 #include "kokkos/host_launch.hpp"
 
@@ -13,9 +14,10 @@ namespace kokkos {
 namespace {
 
 constexpr int kLargestHead = 576;
+constexpr bool kHasGpu = TILEWISE_KOKKOS_HAS_GPU;
 
 Verdict plan(const Problem& problem, const Device& device) {
-  if (device.type != DeviceType::kCpu) {
+  if (!kHasGpu && device.type != DeviceType::kCpu) {
     return Refusal{
         "runs only on the CPU in this build; on a GPU, float32, float64 and layouts that "
         "the tuned kernels refuse need a GPU-enabled Kokkos"};
@@ -23,6 +25,9 @@ Verdict plan(const Problem& problem, const Device& device) {
   for (const auto& [name, size] : {std::pair{"q", problem.head_size}, {"v", problem.value_size}}) {
     if (size > kLargestHead)
       return Refusal{text(name, " has head size ", size, "; the limit is ", kLargestHead)};
+  }
+  if constexpr (kHasGpu) {
+    if (device.type != DeviceType::kCpu) return plan_on_gpu(problem, device);
   }
   return Plan{.name = host_kernel(problem.type).name};
 }
@@ -39,7 +44,10 @@ int choose_tile_rows(const Problem& problem, const HostKernel& kernel, int threa
   return rows;
 }
 
-void launch(const Problem& problem, const Plan& /*plan*/, const Launch& launch) {
+void launch(const Problem& problem, [[maybe_unused]] const Plan& plan, const Launch& launch) {
+  if constexpr (kHasGpu) {
+    if (launch.device.type != DeviceType::kCpu) return launch_on_gpu(problem, plan, launch);
+  }
   const HostKernel& kernel = host_kernel(problem.type);
   const int threads = host_concurrency(launch.device.processors);
   const int tile_rows = choose_tile_rows(problem, kernel, threads);
@@ -55,7 +63,8 @@ void launch(const Problem& problem, const Plan& /*plan*/, const Launch& launch) 
                  });
 }
 
-void prepare(const Device& device, void* /*stream*/) {
+void prepare(const Device& device, [[maybe_unused]] void* stream) {
+  if constexpr (kHasGpu) prepare_gpu(device, stream);
   if (device.type == DeviceType::kCpu) host_concurrency(0);  // Starts Kokkos, if it will be used.
 }
 

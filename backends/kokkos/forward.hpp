@@ -2,7 +2,8 @@
 //
 // The team stages a tile of keys and values in its scratch. Each block of query rows then takes
 // its scores, folds them into its online softmax, and adds the weighted values to its output.
-// How tiles are laid out and multiplied is the one thing left to the `Tiles` type.
+// How tiles are laid out and multiplied is the one thing left to the `Tiles` type: simd_tiles.hpp
+// for a CPU core, register_tiles.hpp for a GPU.
 #pragma once
 
 #include "core/forward.hpp"
@@ -28,16 +29,18 @@ TW_INLINE void attend(Tiles& tiles, const TypedProblem<typename Tiles::Real>& pr
       const Interval rows = tiles.rows_of(block);
       const Interval seen = staged.within(sequence.keys_seen_by_any(rows));
       if (seen.empty()) continue;
+      const Interval span = tiles.span_of(seen);
       typename State::Rows rescale;
       auto scores = tiles.multiply_keys(block, seen);
-      states[block].weigh(scores, problem, sequence, seen, sequence.keys_seen_by_all(rows),
-                          tiles.corner(block, seen.begin), rescale);
+      states[block].weigh(scores, problem, sequence, span, sequence.keys_seen_by_all(rows),
+                          tiles.corner(block, span.begin), rescale);
       tiles.accumulate_values(block, seen, scores, rescale);
     }
   }
 
   for (int block = 0; block < tiles.blocks(); ++block) {
-    tiles.store(block, states[block].finish(problem, sequence, tiles.corner(block, 0), true));
+    tiles.store(
+        block, states[block].finish(problem, sequence, tiles.corner(block, 0), tiles.writes_lse()));
   }
 }
 

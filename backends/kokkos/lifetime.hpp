@@ -22,12 +22,14 @@ constexpr bool is_serial() {
 
 inline bool is_running() { return Kokkos::is_initialized(); }
 
-inline bool ensure_running() {
+// A GPU build of Kokkos starts on `device`.
+inline bool ensure_running([[maybe_unused]] int device = 0) {
   static std::once_flag once;
-  std::call_once(once, [] {
+  std::call_once(once, [&] {
 #if KOKKOS_VERSION >= 30700
     if (Kokkos::is_initialized() || Kokkos::is_finalized()) return;
-    Kokkos::initialize(Kokkos::InitializationSettings().set_disable_warnings(true));
+    Kokkos::initialize(
+        Kokkos::InitializationSettings().set_disable_warnings(true).set_device_id(device));
 #else
     if (Kokkos::is_initialized()) return;
     Kokkos::InitArguments arguments;

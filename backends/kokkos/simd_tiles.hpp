@@ -85,6 +85,11 @@ class SimdTiles {
     return {tile_.batch, tile_.head, rows_of(block).begin, key};
   }
 
+  [[nodiscard]] TW_INLINE static bool writes_lse() { return true; }
+
+  // The keys that multiply_keys gives scores for.
+  [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) { return keys; }
+
   TW_INLINE void stage(Interval keys) {
     first_staged_ = keys.begin;
     widen_rows(scratch_ + layout_.keys, layout_.key_pitch, problem_.k, keys, problem_.head_size);

@@ -11,5 +11,8 @@ add_test(NAME api COMMAND test_api)
 
 find_package(UsableKokkos REQUIRED)
 tilewise_test_program(views views.cpp)
-target_link_libraries(test_views PRIVATE Kokkos::kokkos)
+tilewise_link_kokkos(test_views)
 add_test(NAME views COMMAND test_views)
+if(UsableKokkos_GPU)  # It cannot start without its card.
+  set_tests_properties(views PROPERTIES LABELS gpu)
+endif()

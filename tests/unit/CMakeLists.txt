@@ -1,4 +1,4 @@
-tilewise_test_program(unit banks.cpp dropout.cpp numbers.cpp oracle.cpp ranges.cpp)
+tilewise_test_program(unit banks.cpp dropout.cpp numbers.cpp oracle.cpp ranges.cpp teams.cpp)
 target_link_libraries(test_unit PRIVATE tilewise_internal)
 foreach(backend 75 80)
   list(JOIN tilewise_sm${backend}_forward_tiles , policies)

@@ -25,14 +25,14 @@ struct SpaceTraits {
 };
 
 template <class Space>
-struct SpaceTraits<Space, std::void_t<decltype(std::declval<Space>().cuda_stream())>> {
+struct SpaceTraits<Space, decltype(void(std::declval<Space>().cuda_stream()))> {
   static constexpr bool kIsHost = false;
   static Device device(const Space& space) { return cuda(space.cuda_device()); }
   static void* stream(const Space& space) { return space.cuda_stream(); }
 };
 
 template <class Space>
-struct SpaceTraits<Space, std::void_t<decltype(std::declval<Space>().hip_stream())>> {
+struct SpaceTraits<Space, decltype(void(std::declval<Space>().hip_stream()))> {
   static constexpr bool kIsHost = false;
   static Device device(const Space& space) { return hip(space.hip_device()); }
   static void* stream(const Space& space) { return space.hip_stream(); }

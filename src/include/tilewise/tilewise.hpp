@@ -150,7 +150,7 @@ struct Plan {
 // The C form of a call. It borrows options.backend.
 inline tw_attention_args to_args(const Tensor& q, const Tensor& k, const Tensor& v,
                                  const Tensor& out, const Options& options) {
-  const auto flag = [](bool set, tw_flag bit) { return set ? std::uint64_t{bit} : 0; };
+  const auto flag = [](bool set, tw_flag bit) { return set ? static_cast<std::uint64_t>(bit) : 0; };
   tw_attention_args args{};
   args.size = sizeof args;
   args.q = q;

@@ -1,0 +1,244 @@
+// The tiles of forward.hpp for a GPU: a team of many threads, each with a tile of the scores and of
+// the output in its registers.
+//
+// The team is kGroups groups of kLanes threads. A group shares a few query rows, and its lanes
+// split their columns. Kokkos grants a team just under 40 KB of fast scratch, too little for even
+// one fp32 tile of Q, K and V; so operands pass through it a chunk at a time, and any head size
+// fits. Every read of it is 16 bytes along the axis of the sum, or along a row of V.
+#pragma once
+
+#include <type_traits>
+
+#include "core/forward.hpp"
+#include "core/math.hpp"
+#include "core/schedule.hpp"
+
+namespace tw::kokkos {
+
+// Lanes gives kLanes, and exchange(x, bit): the x of the lane whose index differs in that bit.
+// A group is at most 16 wide, so it never matters whether a warp has 32 threads or 64.
+template <class RealType, class Lanes, int kRowCount, int kColumnCount, int kRowStep>
+struct RegisterTile {
+  using Real = RealType;
+  using Math = ExactMath<Real>;
+  static constexpr int kRows = kRowCount;
+  static constexpr bool kLazyRescale = false;
+
+  Real values[kRows][kColumnCount];
+
+  TW_INLINE static constexpr int columns() { return kColumnCount; }
+  TW_INLINE Real& operator()(int r, int c) { return values[r][c]; }
+  TW_INLINE static constexpr int row_offset(int r) { return r * kRowStep; }
+  TW_INLINE static constexpr int column_offset(int c) { return c * Lanes::kLanes; }
+  TW_INLINE static bool any(bool flag) { return flag; }
+
+  TW_INLINE static Real max_across_row(Real x) {
+    TW_UNROLL
+    for (int bit = 1; bit < Lanes::kLanes; bit *= 2) x = larger(x, Lanes::exchange(x, bit));
+    return x;
+  }
+
+  TW_INLINE static Real sum_across_row(Real x) {
+    TW_UNROLL
+    for (int bit = 1; bit < Lanes::kLanes; bit *= 2) x += Lanes::exchange(x, bit);
+    return x;
+  }
+};
+
+// A team computes kWidth columns of the output; wider values take several teams.
+template <class ElementType, class Team, class Lanes, int kGroups, int kWidth>
+class RegisterTiles {
+ public:
+  using Element = ElementType;
+  using Real = std::conditional_t<std::is_same_v<Element, double>, double, float>;
+
+ private:
+  static constexpr int kLanes = Lanes::kLanes;
+  static constexpr int kPack = 16 / sizeof(Real);
+  static constexpr int kRows = 2 * kPack;  // For each thread.
+  static constexpr int kKeys = 4;
+  static constexpr int kColumns = kWidth / kLanes;
+
+ public:
+  static constexpr int kThreads = kGroups * kLanes;
+  static constexpr int kQueryTile = kGroups * kRows;
+  static constexpr int kKeyTile = kLanes * kKeys;
+  static constexpr int kMostBlocks = 1;
+  using Scores = RegisterTile<Real, Lanes, kRows, kKeys, kGroups>;
+
+ private:
+  static constexpr int kChunk = smaller(8 * kPack, kKeyTile);
+
+  struct alignas(16) Pack {
+    Real at[kPack];
+  };
+
+  // One pack of padding puts the same column of neighbouring rows in different banks.
+  template <int kRowCount, int kColumnCount>
+  struct Staged {
+    Pack packs[kRowCount][kColumnCount / kPack + 1];
+    TW_INLINE Real& operator()(int row, int column) {
+      return packs[row][column / kPack].at[column % kPack];
+    }
+  };
+
+ public:
+  // The two products take turns, with a barrier between them.
+  union Scratch {
+    struct {
+      Staged<kQueryTile, kChunk> q;
+      Staged<kKeyTile, kChunk> k;
+    } first;
+    struct {
+      Staged<kQueryTile, kKeyTile> weights;
+      Staged<kChunk, kWidth> v;
+    } second;
+  };
+
+  TW_INLINE RegisterTiles(const Team& team, const Problem& problem, int first_column,
+                          Scratch& scratch)
+      : team_(team), problem_(problem), first_column_(first_column), scratch_(scratch) {}
+
+  TW_INLINE Interval start(QueryTile tile) {
+    tile_ = tile;
+    kv_head_ = problem_.kv_head_of(tile.head);
+    return rows_of(0);
+  }
+
+  [[nodiscard]] TW_INLINE static int blocks() { return 1; }
+  [[nodiscard]] TW_INLINE bool writes_lse() const { return lane() == 0 && first_column_ == 0; }
+
+  [[nodiscard]] TW_INLINE Interval rows_of(int /*block*/) const {
+    return {tile_.first_row, smaller(tile_.first_row + kQueryTile, problem_.queries)};
+  }
+
+  [[nodiscard]] TW_INLINE Corner corner(int /*block*/, int key) const {
+    return {tile_.batch, tile_.head, tile_.first_row + group(), key + lane()};
+  }
+
+  // Scores always span a whole tile. The keys outside `keys` read as zeros.
+  [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) {
+    const int first = keys.begin / kKeyTile * kKeyTile;
+    return {first, first + kKeyTile};
+  }
+
+  TW_INLINE static void stage(Interval /*keys*/) {}
+
+  TW_INLINE Scores multiply_keys(int block, Interval keys) {
+    auto& [q, k] = scratch_.first;
+    Scores scores{};
+    for (int first = 0; first < problem_.head_size; first += kChunk) {
+      const Interval columns{first, problem_.head_size};
+      team_.team_barrier();  // Nobody still reads the scratch.
+      load(q, problem_.q, tile_.head, tile_.first_row, rows_of(block), columns);
+      load(k, problem_.k, kv_head_, span_of(keys).begin, keys, columns);
+      team_.team_barrier();  // The chunks are whole.
+
+      // In fp64 no wider type hides the error of a long chain, so each chunk starts a new one.
+      Scores chunk{};
+      Scores& sums = std::is_same_v<Real, double> ? chunk : scores;
+      TW_UNROLL
+      for (int pack = 0; pack < kChunk / kPack; ++pack) {
+        for_each_element(sums, [&](Real& sum, int r, int c) TW_LAMBDA {
+          const Pack a = q.packs[group() + Scores::row_offset(r)][pack];
+          const Pack b = k.packs[lane() + Scores::column_offset(c)][pack];
+          TW_UNROLL
+          for (int i = 0; i < kPack; ++i) sum += a.at[i] * b.at[i];
+        });
+      }
+      if constexpr (std::is_same_v<Real, double>) {
+        for_each_element(scores,
+                         [&](Real& score, int r, int c) TW_LAMBDA { score += chunk(r, c); });
+      }
+    }
+    return scores;
+  }
+
+  TW_INLINE void accumulate_values(int /*block*/, Interval keys, Scores& scores,
+                                   const PerRow<Scores>& rescale) {
+    auto& weights = scratch_.second.weights;
+    auto& v = scratch_.second.v;
+    scale_rows(output_, rescale);
+    for (int first = 0; first < kKeyTile; first += kChunk) {
+      team_.team_barrier();  // Nobody still reads the scratch.
+      if (first == 0) {
+        for_each_element(scores, [&](Real weight, int r, int c) TW_LAMBDA {
+          weights(group() + Scores::row_offset(r), lane() + Scores::column_offset(c)) = weight;
+        });
+      }
+      load(v, problem_.v, kv_head_, span_of(keys).begin + first, keys,
+           {first_column_, problem_.value_size});
+      team_.team_barrier();  // The weights and the chunk are whole.
+
+      for (int pack = 0; pack < kChunk / kPack; ++pack) {
+        for_each_element(output_, [&](Real& sum, int r, int c) TW_LAMBDA {
+          const Pack a = weights.packs[group() + Scores::row_offset(r)][first / kPack + pack];
+          TW_UNROLL
+          for (int i = 0; i < kPack; ++i) {
+            const Pack b = v.packs[pack * kPack + i][output_column(c) / kPack];
+            sum += a.at[i] * b.at[c % kPack];
+          }
+        });
+      }
+    }
+  }
+
+  TW_INLINE void store(int /*block*/, const PerRow<Scores>& factors) {
+    normalise(output_, factors);
+    for_each_element(output_, [&](Real x, int r, int c) TW_LAMBDA {
+      const int row = tile_.first_row + group() + Scores::row_offset(r);
+      const int column = first_column_ + output_column(c);
+      if (row >= problem_.queries || column >= problem_.value_size) return;
+      const std::int64_t offset = column * problem_.out.column_stride;
+      if (problem_.out_type == DType::kFloat32) {
+        problem_.out.at<float>(tile_.batch, tile_.head, row)[offset] = narrow<float>(x);
+      } else {
+        problem_.out.at<Element>(tile_.batch, tile_.head, row)[offset] = narrow<Element>(x);
+      }
+    });
+  }
+
+ private:
+  [[nodiscard]] TW_INLINE int group() const {
+    return static_cast<unsigned>(team_.team_rank()) / kLanes;
+  }
+  [[nodiscard]] TW_INLINE int lane() const {
+    return static_cast<unsigned>(team_.team_rank()) % kLanes;
+  }
+
+  // A thread's output columns come in packs.
+  [[nodiscard]] TW_INLINE int output_column(int c) const {
+    return (c / kPack * kLanes + lane()) * kPack + c % kPack;
+  }
+
+  // Fills `staged` from (first_row, columns.begin) on, with zeros outside `rows` and `columns`.
+  // Neighbouring threads take neighbouring columns.
+  template <int kRowCount, int kColumnCount>
+  TW_INLINE void load(Staged<kRowCount, kColumnCount>& staged, const View& view, int head,
+                      int first_row, Interval rows, Interval columns) const {
+    static_assert(kThreads % kColumnCount == 0);
+    constexpr int kRowsPerPass = kThreads / kColumnCount;
+    const int column = static_cast<unsigned>(team_.team_rank()) % kColumnCount;
+    const int row = static_cast<unsigned>(team_.team_rank()) / kColumnCount;
+    const auto* first = view.at<const Element>(tile_.batch, head);
+    std::int64_t offset =
+        (first_row + row) * view.row_stride + (columns.begin + column) * view.column_stride;
+    const unsigned height = column < columns.size() ? rows.size() : 0;
+    TW_UNROLL
+    for (int pass = 0; pass < kRowCount;
+         pass += kRowsPerPass, offset += kRowsPerPass * view.row_stride) {
+      const bool exists = static_cast<unsigned>(first_row + row + pass - rows.begin) < height;
+      staged(row + pass, column) = widen(exists ? first[offset] : Element{});
+    }
+  }
+
+  const Team& team_;
+  const Problem& problem_;
+  int first_column_;
+  Scratch& scratch_;
+  QueryTile tile_{};
+  int kv_head_ = 0;
+  RegisterTile<Real, Lanes, kRows, kColumns, kGroups> output_{};
+};
+
+}  // namespace tw::kokkos
