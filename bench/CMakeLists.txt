@@ -16,6 +16,6 @@ add_executable(tilewise_bench suites.cpp)
 target_include_directories(tilewise_bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(tilewise_bench PRIVATE tilewise_support benchmark::benchmark)
 
-if(IS_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/ladder AND sm90 IN_LIST TILEWISE_BACKENDS)
+if(sm75 IN_LIST TILEWISE_BACKENDS)
   add_subdirectory(ladder)
 endif()

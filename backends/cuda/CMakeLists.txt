@@ -9,13 +9,16 @@ endif()
 tilewise_skip_unless(CUDA CUDAToolkit_FOUND)
 
 enable_language(CUDA)
-set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each backend names its own.
-set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learned these in 3.25.2.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-endif()
-set(CMAKE_CUDA_STANDARD 20)
+macro(tilewise_configure_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each target names its own.
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake learned these in 3.25.2.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+endmacro()
+tilewise_configure_cuda()
 if(TILEWISE_STRICT)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
 endif()
