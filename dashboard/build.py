@@ -6,7 +6,6 @@ the rest, and the exit status is 1.
 
 import argparse
 import base64
-import importlib.resources
 import json
 import string
 import sys
@@ -15,19 +14,24 @@ from typing import Any
 
 from . import files, load
 from .digest import digest
+from .files import BadInput
 
 WEB = Path(__file__).with_name("web")
+CHART_LIBRARIES = (
+    WEB.parents[1] / "build/node_modules/chart.js/dist/chart.min.js",
+    Path("/usr/share/javascript/chart.js/chart.min.js"),
+)
 
 
 def write_site(found: load.Collection, output: Path) -> None:
+    charts = _chart_library()
     index, parts = digest(found)
     folder = output / "data"
     folder.mkdir(parents=True, exist_ok=True)
     # Parts are scripts, because a page opened from a file may not fetch.
     for name, content in parts.items():
         (folder / f"{name}.part.js").write_text(f'receivePart("{name}",{_json(content)});\n')
-    charts = importlib.resources.files("plotly") / "package_data" / "plotly.min.js"
-    (output / "plotly.min.js").write_bytes(charts.read_bytes())
+    (output / "chart.min.js").write_bytes(charts)
     page = string.Template((WEB / "index.html").read_text(encoding="utf-8")).substitute(
         style=(WEB / "style.css").read_text(encoding="utf-8"),
         modules=_json({"imports": _modules()}),
@@ -37,6 +41,16 @@ def write_site(found: load.Collection, output: Path) -> None:
     for file in folder.glob("*.part.js"):
         if file.name.removesuffix(".part.js") not in parts:
             file.unlink()
+
+
+def _chart_library() -> bytes:
+    for path in CHART_LIBRARIES:
+        if path.exists() and b"Chart.js v3." in (script := path.read_bytes())[:200]:
+            return script
+    raise BadInput(
+        "the site needs Chart.js 3: run `apt-get install libjs-chart.js`, "
+        "or `npm install --prefix build chart.js@3.9.1`"
+    )
 
 
 def _json(content: Any) -> str:
@@ -76,7 +90,7 @@ def main() -> int:
     report_refusals(found)
     try:
         write_site(found, arguments.output)
-    except OSError as error:
+    except (BadInput, OSError) as error:
         parser.error(f"the site cannot be written: {error}")
     print(f"Built {arguments.output / 'index.html'} from {len(found.runs)} runs")
     return 1 if found.refused else 0

@@ -5,6 +5,7 @@ runs cannot be compared.
 """
 
 import argparse
+import io
 import re
 import sys
 from collections import Counter
@@ -91,6 +92,8 @@ def main() -> int:
     parser.add_argument("before", type=Path, help="a run, or a folder to take the latest like run")
     parser.add_argument("after", type=Path, help="a run")
     arguments = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Markdown is UTF-8 in any locale.
     try:
         after = open_run(arguments.after)
         source = arguments.before

@@ -6,6 +6,7 @@ opens as quickly with a thousand runs as with two.
 
 import hashlib
 import json
+import time
 from typing import Any
 
 import msgspec
@@ -56,7 +57,7 @@ def _heading(key: str, run: Run, file: str) -> Data:
         "sha": run.commit.sha,
         "subject": run.commit.subject,
         "modified": run.commit.modified,
-        "recorded": run.recorded.isoformat(sep=" ", timespec="minutes")[:16],
+        "recorded": time.strftime("%Y-%m-%d %H:%M", time.gmtime(run.recorded.timestamp())),
         "device": run.device.name,
         "kind": run.device.kind,
         "driver": run.device.driver,

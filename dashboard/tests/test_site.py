@@ -141,7 +141,10 @@ def test_every_view_draws_and_fits_a_dark_phone(page, visit, site, tmp_path, sou
 def test_the_headline_is_the_ratio_to_each_peer(page, visit):
     visit("device=Steady+GPU")
     assert page.locator(".card strong").all_inner_texts() == ["1.20×", "2.00×", "600"]  # noqa: RUF001
-    assert page.locator(".plot .point").count() == 30 * 3
+    charts = page.locator("canvas").evaluate_all(
+        "all => all.map(c => Chart.getChart(c).data.datasets.map(s => s.data.map(p => p.y)))"
+    )
+    assert charts == [[pytest.approx([speed] * 5, rel=1e-4) for speed in (600, 500, 300)]] * 6
 
 
 def test_filters_narrow_the_view_and_a_permalink_restores_it(page, visit):
@@ -168,7 +171,9 @@ def test_a_link_to_something_absent_says_so(page, visit):
 
 def test_a_point_gives_its_command(page, visit):
     visit("device=Steady+GPU&head=64&mask=full")
-    page.locator(".plot .trace").last.locator(".point").first.click(force=True)
+    canvas = page.locator("canvas")
+    point = canvas.evaluate("c => Chart.getChart(c).getDatasetMeta(0).data[0].getCenterPoint()")
+    canvas.click(position=point)
     assert page.inner_text("#reproduce code") == (
         f"git checkout {synthetic.run(-2)['commit']['sha'][:12]} && ci/bench --suites "
         "forward/bf16/b16_s1024_h32_d64/full --backend sm90 --harness peers"
@@ -203,7 +208,7 @@ def test_names_stay_text_on_the_page_and_in_csv(page, visit):
     visit("")
     choose(page, device=AWKWARD)
     assert cells(page, "Cases")[0][0] == f"{AWKWARD}0"
-    assert "<b>0</b>" in page.text_content(".plot")
+    assert "<b>0</b>" in page.locator("canvas").evaluate("c => Chart.getChart(c).data.labels[0]")
     page.click("section[aria-label=Cases] tbody tr")
     assert f"--suites '{AWKWARD}0'" in page.text_content("#reproduce code")
     assert page.locator("main b, img").count() == 0

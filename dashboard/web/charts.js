@@ -1,127 +1,153 @@
-// Charts, drawn by Plotly once they are on the page. This is the only module that knows Plotly.
+// Charts, drawn by Chart.js once they are on the page. Only this module knows Chart.js.
 
 import { element } from "dom.js";
 import { showCommand } from "reproduce.js";
 
 const pending = new WeakMap();
-
-// Plotly reads a few HTML tags in every label.
-const plain = (text) =>
-  String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
-/** A point is {x, y, source}, where the source is what reproduce.js shows. It may have a label. */
-const pointData = (points) => ({
-  x: points.map((point) => point.x),
-  y: points.map((point) => point.y),
-  hovertext: points.map((point) => plain(point.source.title)),
-  hoverinfo: "text",
-  meta: { sources: (i) => points[i].source },
-});
-
+/** A point is {x, y, source}, where the source is what reproduce.js shows. */
 export const line = (points, colour, { width = 2, joined = true, size = 7 } = {}) => ({
-  ...pointData(points),
-  mode: joined ? "lines+markers" : "markers",
-  line: { color: colour, width },
-  marker: { color: colour, size },
+  data: points,
+  showLine: joined,
+  borderColor: colour,
+  backgroundColor: joined ? colour : `${colour}b0`,
+  borderWidth: width,
+  pointBorderWidth: 0,
+  pointRadius: size / 2,
+  pointHitRadius: 8,
+  clip: false,
 });
 
-/** Horizontal bars, with y as the position on an axis from `categories`. */
+/** Horizontal bars. A point's y is its place among the axis's categories, and it has a label. */
 export const bars = (points, colour) => ({
-  ...pointData(points),
   type: "bar",
-  orientation: "h",
-  marker: { color: colour },
-  text: points.map((point) => plain(point.label ?? "")),
-  textposition: "outside",
-  constraintext: "none",
-  cliponaxis: false,
+  // Chart.js places a bar by its index, so the gaps need fillers.
+  data: Array.from(
+    { length: (points.at(-1)?.y ?? -1) + 1 },
+    (_, y) => points.find((point) => point.y === y) ?? { x: null, y },
+  ),
+  backgroundColor: colour,
+  categoryPercentage: 0.82,
+  barPercentage: 0.95,
 });
 
-export const guide = (x, y, colour = themed("--quiet")) => ({
-  x,
-  y,
-  mode: "lines",
-  hoverinfo: "skip",
-  line: { color: colour, width: 1.5, dash: "dash" },
+const outline = (x, y) => ({
+  data: x.map((value, i) => ({ x: value, y: y[i] })),
+  showLine: true,
+  pointRadius: 0,
+  pointHoverRadius: 0,
+  pointHitRadius: 0,
+  order: 1,
 });
 
-export const band = (x, low, high, colour) => ({
-  x: [...x, ...[...x].reverse()],
-  y: [...low, ...[...high].reverse()],
-  mode: "none",
-  fill: "toself",
-  fillcolor: `${colour}33`,
-  hoverinfo: "skip",
+export const guide = (x, y) => ({
+  ...outline(x, y),
+  borderColor: themed("--quiet"),
+  borderWidth: 1.5,
+  borderDash: [6, 5],
 });
 
-/** A vertical rule with a label. On a logarithmic axis, say so. */
-export const marker = (x, text, colour, { log = false } = {}) => ({
-  shape: {
-    type: "line",
-    x0: x,
-    x1: x,
-    yref: "paper",
-    y0: 0,
-    y1: 1,
-    line: { color: colour, dash: "dot" },
-  },
-  annotation: {
-    x: log ? Math.log10(x) : x,
-    y: 1,
-    yref: "paper",
-    xanchor: "right",
-    text: plain(text),
-    showarrow: false,
-    font: { color: colour },
-  },
-});
+export const band = (x, low, high, colour) => [
+  { ...outline(x, low), borderWidth: 0 },
+  { ...outline(x, high), borderWidth: 0, fill: "-1", backgroundColor: `${colour}33` },
+];
 
-export const ticks = (values, title) => ({
-  tickvals: values,
-  ticktext: values.map((value) => plain(title(value))),
-});
-
-export const categories = (titles) => ({
-  ...ticks([...titles.keys()], (i) => titles[i]),
-  range: [titles.length - 0.5, -0.5],
-  showgrid: false,
-  ticklabelstandoff: 6,
-});
+/** Ticks at these values only, named by `label(value)`. */
+export const ticks = (values, label) => ({ values, label });
 
 /** An axis from zero, with room for the label beyond the longest bar. */
-export const barAxis = (values) => ({ range: [0, 1.3 * Math.max(...values, 1e-30)] });
+export const barAxis = (values) => ({ range: [0, 1.35 * Math.max(...values, 1e-30)] });
 
-export function chart(
-  title,
-  traces,
-  { x = {}, y = {}, height = 240, markers = [], stack = false },
-) {
-  const plot = element("div", { class: "plot", role: "img", "aria-label": title });
-  plot.style.height = `${height}px`;
-  const axis = ({ title: text, ...rest }) => ({
-    title: { text, standoff: 6 },
-    gridcolor: themed("--rule"),
-    zeroline: false,
-    automargin: true,
-    fixedrange: true,
-    ...rest,
-  });
-  const layout = {
-    xaxis: axis(x),
-    yaxis: axis(y),
-    height,
-    margin: { l: 58, r: 18, t: 10, b: x.title ? 44 : 10 },
-    font: { color: themed("--quiet"), family: "system-ui, sans-serif" },
-    paper_bgcolor: "transparent",
-    plot_bgcolor: "transparent",
-    showlegend: false,
-    hovermode: "closest",
-    barmode: stack ? "stack" : "group",
-    shapes: markers.map((item) => item.shape),
-    annotations: markers.map((item) => item.annotation),
+function scale({ title, log, range, include, categories, hidden, values, label }) {
+  const color = themed("--quiet");
+  const options = {
+    type: categories ? "category" : log ? "logarithmic" : "linear",
+    display: !hidden,
+    labels: categories,
+    min: range?.[0],
+    max: range?.[1],
+    suggestedMin: include?.[0],
+    suggestedMax: include?.[1],
+    title: { display: Boolean(title), text: title, color, padding: 2 },
+    grid: { display: !categories, color: themed("--rule"), borderColor: themed("--rule") },
+    ticks: { color, maxRotation: 0, includeBounds: false, autoSkip: !categories },
   };
-  pending.set(plot, { traces, layout });
+  if (label) options.ticks.callback = (value) => label(value);
+  if (!values && !categories) options.ticks.maxTicksLimit = 7;
+  if (values) {
+    options.afterBuildTicks = (axis) => {
+      axis.ticks = values.filter((v) => v >= axis.min && v <= axis.max).map((value) => ({ value }));
+    };
+  }
+  if (log && !range) {
+    options.bounds = "data";
+    options.afterDataLimits = (axis) => {
+      axis.min /= 1.15;
+      axis.max *= 1.15;
+    };
+  }
+  return options;
+}
+
+/** Writes each bar's label, and draws the markers: vertical rules, each {x, text, colour}. */
+const annotations = (markers) => ({
+  id: "annotations",
+  afterDatasetsDraw(drawn) {
+    const { ctx: pen, chartArea: area } = drawn;
+    pen.save();
+    Object.assign(pen, { font: `12px ${Chart.defaults.font.family}`, textBaseline: "middle" });
+    pen.fillStyle = themed("--text");
+    for (const [set, { data }] of drawn.data.datasets.entries()) {
+      for (const [i, { x, y }] of drawn.getDatasetMeta(set).data.entries()) {
+        if (data[i].label) pen.fillText(data[i].label, x + 4, y + 1);
+      }
+    }
+    pen.setLineDash([3, 3]);
+    for (const { x, text, colour } of markers) {
+      const at = drawn.scales.x.getPixelForValue(x);
+      Object.assign(pen, { fillStyle: colour, strokeStyle: colour, textAlign: "right" });
+      pen.stroke(new Path2D(`M${at} ${area.top}V${area.bottom}`));
+      pen.fillText(text, at - 4, area.bottom - 10);
+    }
+    pen.restore();
+  },
+});
+
+/**
+ * An axis may have: title; log; range, or include for a least range; categories; hidden;
+ * label(value); and values, from `ticks`. Earlier series are drawn over later ones.
+ */
+export function chart(title, series, { x = {}, y = {}, height = 240, markers = [] }) {
+  const canvas = element("canvas", { role: "img", "aria-label": title });
+  const sourceAt = (set, i) => series[set].data[i].source;
+  const options = {
+    animation: false,
+    maintainAspectRatio: false,
+    indexAxis: y.categories ? "y" : "x",
+    scales: { x: scale(x), y: scale(y) },
+    interaction: { mode: "nearest", intersect: true },
+    layout: { padding: { top: 8, right: 16, bottom: 6, left: 8 } },
+    onClick(_, hits) {
+      const source = hits.map((hit) => sourceAt(hit.datasetIndex, hit.index)).find(Boolean);
+      if (source) showCommand(source);
+    },
+    plugins: {
+      legend: { display: false },
+      tooltip: {
+        filter: (item) => item.raw.source,
+        callbacks: { title: () => "", label: (item) => item.raw.source.title.split(", ") },
+      },
+    },
+  };
+  const type = y.categories ? "bar" : "scatter";
+  pending.set(canvas, {
+    type,
+    data: { datasets: series },
+    options,
+    plugins: [annotations(markers)],
+  });
+  const plot = element("div", { class: "plot", style: `height: ${height}px` }, canvas);
   return element("figure", {}, element("figcaption", {}, title), plot);
 }
 
@@ -134,18 +160,11 @@ export function legend(entries) {
   return element("div", { class: "legend" }, entries.map(entry));
 }
 
-export async function drawCharts(root) {
-  for (const plot of root.querySelectorAll(".plot")) {
-    await new Promise((resolve) => setTimeout(resolve)); // The page paints between charts.
-    if (!plot.isConnected) return;
-    const { traces, layout } = pending.get(plot);
-    await Plotly.newPlot(plot, traces, layout, { displayModeBar: false, responsive: true });
-    plot.on("plotly_click", ({ points: [point] }) =>
-      showCommand(traces[point.curveNumber].meta.sources(point.pointNumber)),
-    );
-  }
+export function drawCharts(root) {
+  Chart.defaults.font.family = getComputedStyle(root).fontFamily;
+  for (const canvas of root.querySelectorAll("canvas")) new Chart(canvas, pending.get(canvas));
 }
 
 export function releaseCharts(root) {
-  for (const plot of root.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
+  for (const canvas of root.querySelectorAll("canvas")) Chart.getChart(canvas)?.destroy();
 }

@@ -4,7 +4,7 @@ import { ticks } from "charts.js";
 import { index } from "data.js";
 import { unique } from "lists.js";
 
-const MOST_TICKS = 5;
+const MOST_TICKS = innerWidth < 600 ? 3 : 4;
 
 /** For runs given by their positions in the index: `x(position)`, and the axis. */
 export function commitAxis(positions) {

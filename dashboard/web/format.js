@@ -16,7 +16,7 @@ export const count = (value) => scaled(value, 1000, ["", "k", "M", "G", "T"]);
 export const times = (ratio) => `${ratio >= 10 ? digits(ratio) : ratio.toFixed(2)}×`;
 export const percent = (value) => `${value.toFixed(1)}%`;
 export const change = (value) => `${value > 0 ? "+" : ""}${percent(value)}`;
-export const error = (value) => value.toExponential(1);
+export const error = (value) => (value === 0 ? "0" : value.toExponential(1));
 export const length = (value) =>
   value >= 1024 && value % 1024 === 0 ? `${value / 1024}k` : `${value}`;
 export const plural = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;

@@ -74,8 +74,8 @@ async function draw() {
   releaseCharts(main);
   main.replaceChildren(element("div", {}, refusals(view), controls, content));
   if (focused) main.querySelector(`select[name="${focused}"]`)?.focus();
-  await drawCharts(main);
-  if (state === newest) main.setAttribute("aria-busy", "false");
+  drawCharts(main);
+  main.setAttribute("aria-busy", "false");
 }
 
 addEventListener("hashchange", draw);

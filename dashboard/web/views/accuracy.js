@@ -18,9 +18,9 @@ export default function accuracy(state) {
     const traces = contenders.map((c) =>
       line(pointsOf(group, c, place), c.colour, { joined: false, size: c.peer ? 7 : 9 }),
     );
-    return chart(title, traces.reverse(), {
-      x: { title: rate.unit, rangemode: "tozero" },
-      y: { title: "Largest error", rangemode: "tozero", tickformat: ".1e" },
+    return chart(title, traces, {
+      x: { title: rate.unit, include: [0] },
+      y: { title: "Largest error", include: [0], label: format.error },
       height: 320,
     });
   };

@@ -31,7 +31,7 @@ function byCommit(title, unit, curves, { x, axis }) {
   const most = traces.flatMap((trace) => trace.y).reduce((a, b) => Math.max(a, b), 1);
   return chart(title, traces, {
     x: axis,
-    y: { title: unit, range: [-0.04 * most, 1.15 * most] },
+    y: { title: unit, include: [0, 1.05 * most] },
     height: 200,
   });
 }

@@ -1,6 +1,6 @@
 // One measurement along the commits, and the steps in its whole suite.
 
-import { band, chart, grid, legend, line, marker } from "charts.js";
+import { band, chart, grid, legend, line } from "charts.js";
 import { commitAxis } from "commits.js";
 import { devicesOf, index, loadPart } from "data.js";
 import { heading, paragraph } from "dom.js";
@@ -59,22 +59,20 @@ function timeChart(group, shown) {
     const spread = (values) => (values.length > 1 ? values : [...values, ...values]);
     const across = places.length > 1 ? places : [places[0] - 0.1, places[0] + 0.1];
     return [
-      band(across, spread(scale(series.low)), spread(scale(series.high)), colour(s)),
+      ...band(across, spread(scale(series.low)), spread(scale(series.high)), colour(s)),
       line(points, colour(s), { size, width: size / 4 }),
     ];
   });
   const markers = shown.flatMap((series) =>
-    series.steps.map(({ position, ratio }) =>
-      marker(
-        x(series.runs[position]),
-        format.change(100 * (ratio - 1)),
-        PALETTE[ratio > 1 ? 4 : 2],
-      ),
-    ),
+    series.steps.map(({ position, ratio }) => ({
+      x: x(series.runs[position]),
+      text: format.change(100 * (ratio - 1)),
+      colour: PALETTE[ratio > 1 ? 4 : 2],
+    })),
   );
   // The axis spans at least 20%, so that noise does not look like a cliff.
   const middle = scale(shown[0].median)[0];
-  const y = { title: `Time, ${unit}`, autorangeoptions: { include: [0.9 * middle, 1.1 * middle] } };
+  const y = { title: `Time, ${unit}`, include: [0.9 * middle, 1.1 * middle] };
   const entry = (series, s) => [
     `${settingTitle(series)}; ${format.plural(series.cases.length, "case")}`,
     colour(s),

@@ -1,6 +1,6 @@
 // One problem solved in ever better ways, with the counters that explain each step.
 
-import { barAxis, bars, categories, chart, grid } from "charts.js";
+import { barAxis, bars, chart, grid } from "charts.js";
 import { heading, paragraph } from "dom.js";
 import * as format from "format.js";
 import { PALETTE } from "names.js";
@@ -58,8 +58,8 @@ function counterChart(ladder, counter) {
   });
   const axis = barAxis(points.map((point) => point.x));
   return chart(counter.title, [bars(points, PALETTE[0])], {
-    x: { ...axis, showticklabels: false, showgrid: false },
-    y: categories(ladder.rungs.map((rung) => rung.name)),
+    x: { ...axis, hidden: true },
+    y: { categories: ladder.rungs.map((rung) => rung.name) },
     height: 24 + 25 * ladder.rungs.length,
   });
 }

@@ -1,6 +1,6 @@
 // Peak memory against length, for Tilewise and for unfused attention.
 
-import { chart, grid, legend, line, marker, ticks } from "charts.js";
+import { chart, grid, legend, line, ticks } from "charts.js";
 import { heading, paragraph } from "dom.js";
 import * as format from "format.js";
 import { PALETTE } from "names.js";
@@ -31,7 +31,7 @@ export default async function memory(state) {
   const axes = {
     x: {
       title: "Sequence length",
-      type: "log",
+      log: true,
       ...ticks(
         rows.map((row) => row.length),
         format.length,
@@ -39,15 +39,13 @@ export default async function memory(state) {
     },
     y: {
       title: "Peak memory",
-      type: "log",
+      log: true,
       ...ticks(
         [14, 17, 20, 23, 26, 29, 32, 35, 38].map((p) => 2 ** p),
         format.bytes,
       ),
     },
-    markers: full
-      ? [marker(full.length, "Unfused is out of memory", PALETTE[4], { log: true })]
-      : [],
+    markers: full ? [{ x: full.length, text: "Unfused runs out", colour: PALETTE[4] }] : [],
     height: 380,
   };
   const columns = [

@@ -1,7 +1,7 @@
 // How fast Tilewise is on one device, against the alternatives.
 
-import { barAxis, bars, categories, chart, grid, legend, line, ticks } from "charts.js";
-import { cards, heading, paragraph } from "dom.js";
+import { barAxis, bars, chart, grid, legend, line, ticks } from "charts.js";
+import { cards, element, heading, notice, paragraph } from "dom.js";
 import * as format from "format.js";
 import {
   chooseRows,
@@ -61,16 +61,16 @@ function againstLength(title, rows, contenders, rate, most) {
   const traces = contenders.map((c) =>
     line(pointsOf(sorted, c, place), c.colour, { width: c.peer ? 1.5 : 3 }),
   );
-  return chart(title, traces.reverse(), {
+  return chart(title, traces, {
     x: {
       title: "Sequence length",
-      type: "log",
+      log: true,
       ...ticks(
         sorted.map((row) => row.keys),
         format.length,
       ),
     },
-    y: { title: rate.unit, range: [0, 1.08 * most] },
+    y: { title: rate.unit, include: [0, most] },
     height: 215,
   });
 }
@@ -85,7 +85,7 @@ function byCase(rows, contenders, rate, most) {
   const traces = contenders.map((c) => bars(pointsOf(rows, c, place), c.colour));
   return chart("Speed in each case", traces, {
     x: { title: rate.unit, ...barAxis([most]) },
-    y: categories(titles.map((title) => title.replace("length ", ""))),
+    y: { categories: titles.map((title) => title.replace("length ", "")) },
     height: 60 + rows.length * (12 + 15 * contenders.length),
   });
 }
@@ -184,6 +184,12 @@ function everyCase(rows, contenders, rate) {
   return table("Cases", columns, rows, { source: sourceOf });
 }
 
+function failuresOf(run) {
+  if (run.failures === 0) return null;
+  const details = element("a", { href: link({ view: "runs", run: run.id }) }, "See the run");
+  return notice(`This run had ${format.plural(run.failures, "failure")}, left out here. `, details);
+}
+
 export default function overview(state) {
   if (latest.length === 0) return paragraph(NO_RUNS);
   const rows = chooseRows(state);
@@ -197,6 +203,7 @@ export default function overview(state) {
       `Geometric means over ${format.plural(rows.length, "case")}, at commit ${commits}. ` +
         "Higher is faster. Click a point or a row for the command that reproduces it.",
     ),
+    unique(rows.map((row) => row.run)).map(failuresOf),
     headline(rows, contenders.slice(1), rate),
     legend(contenders.map(({ title, colour }) => [title, colour])),
     grid(speedCharts(rows, contenders, rate)),

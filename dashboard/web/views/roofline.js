@@ -1,6 +1,6 @@
 // Speed against arithmetic intensity, under the device's measured ceilings.
 
-import { chart, grid, guide, legend, line } from "charts.js";
+import { chart, grid, guide, legend, line, ticks } from "charts.js";
 import { index, loadPart } from "data.js";
 import { heading, paragraph } from "dom.js";
 import * as format from "format.js";
@@ -29,9 +29,9 @@ export default async function roofline(state) {
   const roof = (x) => Math.min(ceilings.teraflops, x * ceilings.terabytes);
 
   const place = (row, result) => ({ x: intensity(row), y: rate.of(row, result) });
-  const traces = contenders
-    .map((c) => line(pointsOf(rows, c, place), c.colour, { joined: false, size: c.peer ? 6 : 9 }))
-    .reverse();
+  const traces = contenders.map((c) =>
+    line(pointsOf(rows, c, place), c.colour, { joined: false, size: c.peer ? 6 : 9 }),
+  );
   let about = "No ceilings have been measured on this device; the ladder's profile records them.";
   if (ceilings) {
     const ridge = ceilings.teraflops / ceilings.terabytes;
@@ -56,14 +56,14 @@ export default async function roofline(state) {
       format: format.percent,
     },
   ];
+  const powersOf = (base) =>
+    ticks(
+      Array.from({ length: 20 }, (_, i) => base ** (i - 3)),
+      String,
+    );
   const axes = {
-    x: {
-      title: "FLOP per byte of input and output",
-      type: "log",
-      dtick: "D2",
-      minorloglabels: "complete",
-    },
-    y: { title: rate.unit, type: "log", dtick: "D2", minorloglabels: "complete" },
+    x: { title: "FLOP per byte of input and output", log: true, ...powersOf(4) },
+    y: { title: rate.unit, log: true, ...powersOf(2) },
     height: 420,
   };
   return [

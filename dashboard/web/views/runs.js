@@ -28,7 +28,7 @@ function runTable(state, runs) {
       .join(", ");
   const columns = [
     { title: "Commit", value: commitTitle, link: (run) => state.with({ run: run.id }) },
-    { title: "Recorded", value: (run) => run.recorded },
+    { title: "Recorded, UTC", value: (run) => run.recorded },
     { title: "Device", value: (run) => run.device },
     { title: "Driver", value: (run) => run.driver || null },
     { title: "Compiler", value: (run) => run.compiler || null },
