@@ -208,7 +208,8 @@ def test_names_stay_text_on_the_page_and_in_csv(page, visit):
     visit("")
     choose(page, device=AWKWARD)
     assert cells(page, "Cases")[0][0] == f"{AWKWARD}0"
-    assert "<b>0</b>" in page.locator("canvas").evaluate("c => Chart.getChart(c).data.labels[0]")
+    label = page.locator("canvas").evaluate("c => Chart.getChart(c).scales.y.ticks[0].label")
+    assert "<b>0</b>" in label
     page.click("section[aria-label=Cases] tbody tr")
     assert f"--suites '{AWKWARD}0'" in page.text_content("#reproduce code")
     assert page.locator("main b, img").count() == 0
