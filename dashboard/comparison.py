@@ -50,7 +50,7 @@ def _row(key: Key, old_case: Case, old: Result, new_case: Case, new: Result) -> 
     noise = threshold(before, after)
     ratio = after.median / before.median
     # The peers' code is the same in both runs, so what they did is what the machine did.
-    beside_peers = ratio / _drift(old_case, new_case, new.harness)
+    beside_peers = ratio / _drift(old_case, new_case)
 
     verdict, note = "inconclusive", ""
     if min(before.repetitions, after.repetitions) < FEWEST_REPETITIONS:
@@ -66,12 +66,12 @@ def _row(key: Key, old_case: Case, old: Result, new_case: Case, new: Result) -> 
     return Row(*key, verdict, note, before.median, after.median, noise)
 
 
-def _drift(old: Case, new: Case, harness: str) -> float:
+def _drift(old: Case, new: Case) -> float:
     before, after = (
         {
             result.contender: timing(result.nanoseconds).median
             for result in case.results
-            if result.peer and result.nanoseconds and result.harness == harness
+            if result.peer and result.nanoseconds
         }
         for case in (old, new)
     )

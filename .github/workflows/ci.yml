@@ -62,8 +62,10 @@ jobs:
         with:
           fetch-depth: 0 # The comparison reads the runs on gh-pages.
           persist-credentials: false
-      - run: ci/test
-      - run: ci/bench --output build/runs
+      - if: matrix.vendor == 'nvidia'
+        run: ci/test && ci/bench --output build/runs
+      - if: matrix.vendor == 'amd'
+        run: ci/hip-card --output build/runs
       - run: ci/dashboard compare
       - if: ${{ !cancelled() }} # A regression is published too.
         uses: actions/upload-artifact@v4

@@ -82,6 +82,13 @@ def test_compare_fails_only_on_a_regression(compare, change, status, expected):
     assert (done.returncode, expected in done.stdout) == (status, True), done.stdout
 
 
+def test_the_peers_also_excuse_google_benchmark_for_a_slower_machine(compare):
+    before, after = synthetic.run(0), synthetic.run(1, slowdown=1.2, peer_slowdown=1.2)
+    for case in (*before["cases"], *after["cases"]):
+        case["results"][0]["harness"] = "native"
+    assert "35 inconclusive." in compare(after, before).stdout
+
+
 def test_a_change_inside_wide_noise_is_inconclusive(compare):
     before, after = synthetic.run(0), synthetic.run(1)
     before["cases"][0]["results"][0]["nanoseconds"] = [70, 80, 100, 120, 130]

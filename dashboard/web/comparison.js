@@ -19,8 +19,7 @@ function threshold(before, after) {
 }
 
 function drift(old, now) {
-  const peers = ({ entry, result }) =>
-    entry.results.filter((other) => other.peer && other.median && other.harness === result.harness);
+  const peers = ({ entry }) => entry.results.filter((result) => result.peer && result.median);
   const ratios = peers(now).flatMap((after) =>
     peers(old)
       .filter((before) => before.contender === after.contender)

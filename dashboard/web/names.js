@@ -16,8 +16,8 @@ const SUITE_TITLES = new Map([
 const PEER_TITLES = new Map([
   ["cudnn", "cuDNN"],
   ["flash", "FlashAttention-2"],
-  ["efficient", "Memory-efficient"],
-  ["unfused", "Unfused"],
+  ["efficient", "memory-efficient SDPA"],
+  ["unfused", "unfused attention"],
 ]);
 
 // Each of these can be told from the others, and from both backgrounds.

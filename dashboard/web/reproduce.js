@@ -20,7 +20,10 @@ export function benchCommand(run, cases, backend, harness) {
 }
 
 export const ladderCommand = (run) =>
-  atCommit(run, "ci/test && python bench/ladder/profile.py --json ladder.json");
+  atCommit(
+    run,
+    "ci/test && PYTHONPATH=build/full/python python -m bench.ladder --json ladder.json",
+  );
 
 export const figuresCommand = (run) =>
   atCommit(run, "ci/test && python -m dashboard.figures --build build/full");

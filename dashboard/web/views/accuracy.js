@@ -42,7 +42,7 @@ export default function accuracy(state) {
     heading("Accuracy beside speed"),
     paragraph(
       "The largest absolute error against fp64 on sampled rows, with the same unit normal inputs " +
-        "for every contender. Lower and further right is better.",
+        "for every contender. Bottom right is best.",
     ),
     legend(contenders.map(({ title, colour }) => [title, colour])),
     grid([...panels].map(panel)),

@@ -40,7 +40,8 @@ export default async function roofline(state) {
     traces.unshift(guide(corners, corners.map(roof)));
     about =
       `The dashed roof is this card's measured ${format.digits(1e3 * ceilings.terabytes)} GB/s ` +
-      `and ${format.digits(ceilings.teraflops)} TFLOP/s in a 16-bit matrix product.`;
+      `and ${format.digits(ceilings.teraflops)} TFLOP/s in a 16-bit matrix product. ` +
+      "Those are not the hardware's peaks, so a kernel can pass them.";
   }
   const columns = [
     { title: "Case", value: (row) => row.name },
@@ -62,7 +63,7 @@ export default async function roofline(state) {
       String,
     );
   const axes = {
-    x: { title: "FLOP per byte of input and output", log: true, ...powersOf(4) },
+    x: { title: "FLOP per byte of input and output", log: true, ...powersOf(2) },
     y: { title: rate.unit, log: true, ...powersOf(2) },
     height: 420,
   };
