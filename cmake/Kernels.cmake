@@ -13,7 +13,7 @@ set(tilewise_sm80_forward_tiles
 
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles
-  d64_plain d64_tall_plain d96_plain d128_plain d192_plain d256_plain
+  d64_short_plain d64_plain d96_plain d128_plain d192_plain d256_plain
   d64_modified d128_modified d256_modified)
 
 set(tilewise_hip_types f16 bf16)

@@ -35,7 +35,8 @@ class RowState {
     if constexpr (kModified)
       modify_scores<Element>(scores, problem, problem.scales, sequence.q_offset, at);
     hide_unseen(scores, sequence, tile, unmasked, at);
-    const bool moved = softmax_.template absorb<kFirstTile>(scores, scale(problem), rescale);
+    const bool moved =
+        softmax_.template absorb<kFirstTile>(scores, problem.scales.softmax, rescale);
     if constexpr (kModified) drop_weights(scores, problem.dropout, at);
     return moved;
   }
@@ -44,25 +45,32 @@ class RowState {
   // threads that share a row, one passes writes_lse.
   TW_INLINE Rows finish(const TypedProblem<Real>& problem, const Sequence& sequence, Corner at,
                         bool writes_lse) const {
-    const Real sink =
-        problem.sinks ? *problem.sinks.template at<const float>(0, at.head) : -kInfinity<Real>;
     Rows factors;
-    for_each_row<Scores>([&](int r) TW_LAMBDA {
-      const int row = at.row + Scores::row_offset(r);
-      const auto [factor, lse] = softmax_.finish(r, scale(problem), sink, row < sequence.queries);
-      factors[r] = kModified ? factor * problem.dropout_gain : factor;
-      if (problem.lse && writes_lse && row < problem.queries) {
-        *problem.lse.template at<Real>(at.batch, at.head, row) = lse;
-      }
-    });
+    Rows lses;
+    const auto close_rows = [&](auto... sink) TW_LAMBDA {
+      for_each_row<Scores>([&](int r) TW_LAMBDA {
+        const bool in_use = at.row + Scores::row_offset(r) < sequence.queries;
+        const auto [factor, lse] = softmax_.finish(r, problem.scales.softmax, in_use, sink...);
+        factors[r] = kModified ? factor * problem.dropout_gain : factor;
+        lses[r] = lse;
+      });
+    };
+    if (TW_RARELY(problem.sinks)) {
+      close_rows(static_cast<Real>(*problem.sinks.template at<const float>(0, at.head)));
+    } else {
+      close_rows();
+    }
+    if (problem.lse) {
+      for_each_row<Scores>([&](int r) TW_LAMBDA {
+        const int row = at.row + Scores::row_offset(r);
+        if (writes_lse && row < problem.queries)
+          *problem.lse.template at<Real>(at.batch, at.head, row) = lses[r];
+      });
+    }
     return factors;
   }
 
  private:
-  TW_INLINE static Real scale(const TypedProblem<Real>& problem) {
-    return kModified ? 1 : problem.scales.inner;
-  }
-
   OnlineSoftmax<Scores> softmax_;
 };
 

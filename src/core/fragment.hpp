@@ -6,6 +6,7 @@
 //   operator()(r, c)              one of its elements
 //   row_offset(r)                 where that element lies, from element (0, 0); both increase
 //   column_offset(c)
+//   kPairedColumns                optional: each even column is followed by its neighbour
 //   max_across_row(x)             combine one value from each thread that shares a row
 //   sum_across_row(x)
 //   any(flag)                     a vote among the threads that branch together

@@ -17,8 +17,10 @@
 // stay loops so that they vectorise.
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define TW_UNROLL _Pragma("unroll")
+#define TW_KEEP_LOOP _Pragma("unroll 2")  // Where more would overflow the instruction cache.
 #else
 #define TW_UNROLL
+#define TW_KEEP_LOOP
 #endif
 
 namespace tw {

@@ -69,9 +69,13 @@ struct Problem {
 
   [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / (heads / kv_heads); }
 
+  // Whether a factor on all scores can wait for the exponential: it must keep their order, and
+  // leave logits in range when divided out of them.
+  TW_INLINE static bool can_defer(double factor) { return factor > 1e-9 && factor < 1e9; }
+
   // Plain scores are q.k times a positive scale, which a kernel can fold into the exponential.
   [[nodiscard]] TW_INLINE bool has_plain_scores() const {
-    return scale > 1e-30 && scale < 1e30 && softcap == 0 && !alibi_slopes && !bias && !mask &&
+    return can_defer(scale) && softcap == 0 && !alibi_slopes && !bias && !mask &&
            dropout.threshold == 0;
   }
 

@@ -1,9 +1,9 @@
 // The order in which query tiles are handed out.
 //
-// Two wishes conflict. Tiles of one head should run together, so that its keys stay in cache; and
-// the longest tiles should run first, so that all workers finish together. But only the end of the
-// order decides how evenly they finish. So heads go one at a time, apart from a closing group of a
-// few waves' worth, which is sorted by length across its heads.
+// Two wishes conflict. Tiles of one head should run together, so that its keys are read from memory
+// once; and the longest tiles should run first, so that all workers finish together. But only the
+// end of the order decides how evenly they finish. So heads go one at a time, except that the last
+// few hold back their shorter half. Those tiles read few keys, and close the order, longest first.
 #pragma once
 
 #include <cstdint>
@@ -33,6 +33,7 @@ class Schedule {
     const Index wanted = ceil_div(static_cast<Index>(kClosingWaves * workers), tiles_per_head_);
     closing_heads_ = problem.is_uniform() ? 0 : smaller(wanted, all_heads);
     leading_heads_ = all_heads - closing_heads_;
+    long_tiles_ = tiles_per_head_ / 2;
   }
 
   static std::int64_t count(const Problem& problem, int tile_rows) {
@@ -46,8 +47,9 @@ class Schedule {
     Index rank = index % tiles_per_head_;
     if (head >= leading_heads_) {
       const Index closing = index - leading_heads_ * tiles_per_head_;
-      head = leading_heads_ + closing % closing_heads_;
-      rank = closing / closing_heads_;
+      const bool held = closing >= closing_heads_ * long_tiles_;
+      head = leading_heads_ + (held ? closing % closing_heads_ : closing / long_tiles_);
+      rank = held ? closing / closing_heads_ : closing % long_tiles_;
     }
     // Under a causal mask the last rows are the longest.
     return {static_cast<int>(head / heads_), static_cast<int>(head % heads_),
@@ -55,7 +57,7 @@ class Schedule {
   }
 
  private:
-  static constexpr int kClosingWaves = 4;
+  static constexpr int kClosingWaves = 6;
 
   Index heads_ = 1;
   int tile_rows_ = 1;
@@ -63,6 +65,7 @@ class Schedule {
   Index size_ = 0;
   Index leading_heads_ = 0;
   Index closing_heads_ = 0;
+  Index long_tiles_ = 0;
 };
 
 }  // namespace tw

@@ -4,11 +4,35 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/fragment.hpp"
 #include "core/sequence.hpp"
 
 namespace tw {
+
+// Entries that one load fetches.
+template <class Entry, int kCount>
+struct alignas(kCount * sizeof(Entry)) EntryRun {
+  static constexpr int kLength = kCount;
+  Entry entries[kCount];
+
+  TW_INLINE static EntryRun load(const Entry* first) {
+    if constexpr (kCount == 1) {
+      return {*first};
+    } else {
+      using Bits = std::conditional_t<
+          sizeof(EntryRun) == 2, std::uint16_t,
+          std::conditional_t<sizeof(EntryRun) == 4, std::uint32_t, std::uint64_t>>;
+      return bit_cast<EntryRun>(*reinterpret_cast<const Bits*>(first));
+    }
+  }
+};
+
+template <class Scores>
+TW_INLINE constexpr int run_length() {
+  return requires { Scores::kPairedColumns; } ? 2 : 1;
+}
 
 // Calls combine(score, entry) with each score's entry of a (B, H, Sq, Sk) tensor. Where the tile
 // overhangs the tensor, the nearest entry stands in; those scores are hidden afterwards.
@@ -20,70 +44,93 @@ TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& p
     const int row = smaller(at.row + Scores::row_offset(r), problem.queries - 1);
     rows[r] = tensor.at<const Entry>(at.batch, at.head, row);
   });
+  using Run = EntryRun<Entry, run_length<Scores>()>;
   const bool overhangs = at.key + Scores::column_offset(scores.columns() - 1) >= problem.keys;
-  if (Scores::any(overhangs) || tensor.column_stride != 1) {
+  const bool misaligned = (reinterpret_cast<std::uintptr_t>(rows[0] + at.key) % sizeof(Run) != 0) |
+                          (tensor.row_stride % Run::kLength != 0);
+  const auto combine_runs = [&](auto row_of) TW_LAMBDA {
+    for_each_element(scores, [&](auto& score, int r, int c) TW_LAMBDA {
+      const Entry* first = row_of(r) + at.key + Scores::column_offset(c - c % Run::kLength);
+      combine(score, Run::load(first).entries[c % Run::kLength]);
+    });
+  };
+  if (TW_RARELY(Scores::any(overhangs | misaligned | (tensor.column_stride != 1)))) {
     for_each_element(scores, [&](auto& score, int r, int c) TW_LAMBDA {
       const int key = smaller(at.key + Scores::column_offset(c), problem.keys - 1);
       combine(score, rows[r][key * tensor.column_stride]);
     });
   } else if (tensor.row_stride == 0) {  // As a padding mask has: one load serves every row.
-    const Entry* entries = rows[0] + at.key;
-    for_each_element(scores, [&](auto& score, int, int c)
-                                 TW_LAMBDA { combine(score, entries[Scores::column_offset(c)]); });
+    combine_runs([&](int) TW_LAMBDA { return rows[0]; });
   } else {
-    for_each_element(scores, [&](auto& score, int r, int c) TW_LAMBDA {
-      combine(score, (rows[r] + at.key)[Scores::column_offset(c)]);
-    });
+    combine_runs([&](int r) TW_LAMBDA { return rows[r]; });
   }
 }
 
 template <class Entry, class Scores>
-TW_INLINE void add_bias(Scores& scores, const Problem& problem, Corner at) {
+TW_INLINE void add_bias(Scores& scores, const Problem& problem, typename Scores::Real unit,
+                        Corner at) {
   using Real = typename Scores::Real;
-  combine_with<Entry>(scores, problem.bias, problem, at, [](Real& score, Entry entry) TW_LAMBDA {
-    const auto bias = Scores::Math::widen(entry);
-    score = bias <= kLowestOf<Entry> ? -kInfinity<Real> : score + static_cast<Real>(bias);
-  });
+  combine_with<Entry>(
+      scores, problem.bias, problem, at, [unit](Real& score, Entry entry) TW_LAMBDA {
+        const auto bias = Scores::Math::widen(entry);
+        score =
+            bias <= kLowestOf<Entry> ? -kInfinity<Real> : score * unit + static_cast<Real>(bias);
+      });
 }
 
-// The problem's scalars in a kernel's arithmetic type, converted once on the host.
+// Scaling costs an instruction for each score, unless it can ride in the multiply-add before the
+// exponential. So scores stay in units of the scale (or of the cap) for as long as they can, and
+// this says how, in a kernel's arithmetic type. The host works it out once.
 template <class Real>
 struct ScoreScales {
-  Real inner = 1;  // Multiplies q.k.
-  Real cap = 0;    // If not 0, multiplies the tanh of that.
+  bool capped = false;
+  Real inner = 1;     // If capped, q.k becomes the tanh of this times q.k.
+  Real eager = 1;     // A factor that could not wait: it is zero, negative or extreme.
+  Real unit = 1;      // After that, a logit is this times a score,
+  Real per_unit = 1;  // and a score is this times a logit.
+  Real softmax = 1;   // What is left for softmax to apply. Adding a bias applies it on the way.
 
   ScoreScales() = default;
-  explicit ScoreScales(const Problem& problem)
-      : inner(static_cast<Real>(problem.scale / (problem.softcap == 0 ? 1 : problem.softcap))),
-        cap(static_cast<Real>(problem.softcap)) {}
+  explicit ScoreScales(const Problem& problem) : capped(problem.softcap != 0) {
+    const double factor = capped ? problem.softcap : problem.scale;
+    if (capped) inner = static_cast<Real>(problem.scale / problem.softcap);
+    (Problem::can_defer(factor) ? unit : eager) = static_cast<Real>(factor);
+    per_unit = 1 / unit;
+    softmax = problem.bias ? 1 : unit;
+  }
 };
 
-// Turns q.k into logits. Element is q's type, which a bias has unless it is float.
+// Turns q.k into logits over scales.softmax. Element is q's type, which a bias has unless it is
+// float.
 template <class Element, class Scores>
 TW_INLINE void modify_scores(Scores& scores, const Problem& problem,
-                             ScoreScales<typename Scores::Real> scales, int q_offset, Corner at) {
+                             const ScoreScales<typename Scores::Real>& scales, int q_offset,
+                             Corner at) {
   using Real = typename Scores::Real;
-  if (scales.cap != 0) {
-    for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA {
-      score = scales.cap * Scores::Math::tanh(score * scales.inner);
-    });
-  } else {
-    for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= scales.inner; });
+  if (TW_RARELY(scales.capped)) {
+    const Real inner = scales.inner;
+    for_each_element(scores, [&](Real& score, int, int)
+                                 TW_LAMBDA { score = Scores::Math::tanh(score * inner); });
   }
-  if (problem.alibi_slopes) {
-    const Real slope = *problem.alibi_slopes.at<const float>(at.batch, at.head);
+  if (const Real eager = scales.eager; TW_RARELY(eager != 1)) {
+    for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= eager; });
+  }
+  if (TW_RARELY(problem.alibi_slopes)) {
+    const Real slope = *problem.alibi_slopes.at<const float>(at.batch, at.head) * scales.per_unit;
     const auto ahead = static_cast<Real>(std::int64_t{q_offset} + at.row - at.key);
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
       const auto skew = static_cast<Real>(Scores::row_offset(r) - Scores::column_offset(c));
       score -= slope * Scores::Math::abs(ahead + skew);
     });
   }
-  if (problem.bias_type == DType::kFloat32) {
-    add_bias<float>(scores, problem, at);
-  } else if (problem.bias) {
-    add_bias<Element>(scores, problem, at);
+  if (TW_RARELY(problem.bias)) {
+    if (problem.bias_type == DType::kFloat32) {
+      add_bias<float>(scores, problem, scales.unit, at);
+    } else {
+      add_bias<Element>(scores, problem, scales.unit, at);
+    }
   }
-  if (problem.mask) {
+  if (TW_RARELY(problem.mask)) {
     combine_with<std::uint8_t>(scores, problem.mask, problem, at,
                                [](Real& score, std::uint8_t keep)
                                    TW_LAMBDA { score = keep != 0 ? score : -kInfinity<Real>; });

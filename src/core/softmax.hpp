@@ -56,13 +56,20 @@ class OnlineSoftmax {
     return moves;
   }
 
-  // Closes row r. A row that is not `in_use` is empty, whatever it absorbed. No sink is -inf.
-  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sink, bool in_use) const {
+  // Closes row r. A row that is not `in_use` is empty, whatever it absorbed.
+  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, bool in_use) const {
     const Real gathered = Scores::sum_across_row(sum_[r]);
-    const Real sum = in_use ? gathered : 0;
-    if (sum == 0) return {0, sink};
+    const Real factor = Math::reciprocal(gathered);
+    const Real lse = Math::rounded_product(reference_[r], scale) + Math::log(gathered);
+    const bool empty = !in_use | (gathered == 0);
+    return {empty ? 0 : factor, empty ? -kInfinity<Real> : lse};
+  }
+
+  // The same with one more logit in the denominator. A sink of -inf changes nothing.
+  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, bool in_use, Real sink) const {
+    const Real sum = Scores::sum_across_row(sum_[r]);
+    if (!in_use || sum == 0) return {0, sink};
     const Real top = Math::rounded_product(reference_[r], scale);
-    if (sink == -kInfinity<Real>) return {Math::reciprocal(sum), top + Math::log(sum)};
     const Real peak = larger(top, sink);
     const Real share = Math::exp2((top - peak) * kLog2E<Real>);
     const Real total = sum * share + Math::exp2((sink - peak) * kLog2E<Real>);

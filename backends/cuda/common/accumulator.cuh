@@ -26,6 +26,7 @@ struct Accumulator {
   static constexpr int kRows = 2 * kBlocks;
   static constexpr int kSteps = kWidth / 16;
   static constexpr bool kLazyRescale = true;
+  static constexpr bool kPairedColumns = true;
 
   float blocks[kBlocks][kWidth / 2];
 

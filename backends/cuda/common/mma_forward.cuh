@@ -10,6 +10,7 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/mma_tiles.hpp"
 #include "cuda/common/platform.hpp"
+#include "cuda/common/prefetch.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace tw::cuda {
@@ -138,6 +139,7 @@ class MmaForward {
 
   // S becomes P, and O is rescaled if need be.
   TW_DEVICE void weigh() {
+    if (Config::kModified && first_key_ > keys_.begin) prefetch_bias<Scores>(problem_, corner());
     typename State::Rows rescale;
     const bool moved =
         state_.weigh(scores_, problem_, sequence_, {first_key_, first_key_ + Config::kKeyTile},

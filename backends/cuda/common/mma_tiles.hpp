@@ -13,7 +13,7 @@ struct MmaTiles {
   int key_tile;
   bool query_in_registers;
   int blocks_per_processor;
-  int teraflops;  // On an H100, with long sequences and no mask.
+  int teraflops;  // Its rough rate on an H100, by which the planner weighs it against the others.
 };
 
 template <const MmaTiles& kTiles, bool kSwizzled = true>

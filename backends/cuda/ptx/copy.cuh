@@ -1,4 +1,4 @@
-// 16-byte reads of global memory that give zeros, and touch nothing, where `exists` is false.
+// Reads of global memory. Those of 16 bytes give zeros, and touch nothing, where `exists` is false.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,10 @@ TW_DEVICE uint4 load_global(const void* source, bool exists) {
       : "l"(source), "r"(int{exists})
       : "memory");
   return chunk;
+}
+
+TW_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // sm_80 and later: straight into shared memory, past the registers and L1.

@@ -13,8 +13,8 @@ namespace tiles {
 
 // clang-format off
 //                                    modified head warps rows keys  Q in registers  blocks
-inline constexpr Tiles d64_plain     {false,   64,   4,   32,  64,   true,   2,   270};
-inline constexpr Tiles d128_plain    {false,  128,   8,   16,  64,   true,   1,   260};
+inline constexpr Tiles d64_plain     {false,   64,   4,   32,  64,   true,   2,   298};
+inline constexpr Tiles d128_plain    {false,  128,   8,   16,  64,   true,   1,   268};
 inline constexpr Tiles d256_plain    {false,  256,   4,   16,  16,   false,  1,   200};
 inline constexpr Tiles d64_modified  {true,    64,   4,   32,  64,   false,  2,   200};
 inline constexpr Tiles d128_modified {true,   128,   8,   16,  64,   true,   1,   200};

@@ -16,9 +16,9 @@ namespace tiles {
 
 // clang-format off
 //                                     modified head warps rows keys  Q in registers  blocks
-inline constexpr Tiles d64_plain      {false,   64,   4,   32,  64,   true,   2,   340};
-inline constexpr Tiles d128_plain     {false,  128,   4,   32,  64,   false,  2,   370};
-inline constexpr Tiles d128_99k_plain {false,  128,   4,   32,  32,   false,  2,   340};
+inline constexpr Tiles d64_plain      {false,   64,   4,   32,  64,   true,   2,   353};
+inline constexpr Tiles d128_plain     {false,  128,   4,   32,  64,   false,  2,   410};
+inline constexpr Tiles d128_99k_plain {false,  128,   4,   32,  32,   false,  2,   372};
 inline constexpr Tiles d256_plain     {false,  256,   8,   16,  64,   false,  1,   320};
 inline constexpr Tiles d256_99k_plain {false,  256,   8,   16,  32,   false,  1,   290};
 inline constexpr Tiles d64_modified   {true,    64,   4,   32,  64,   false,  2,   250};

@@ -37,6 +37,16 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
+// Under a causal mask the last tile is the longest, so idle warpgroups belong in the first. But
+// lifting is not worth moving the diagonal off the key tiles' corners.
+template <class Config>
+int choose_lift(const Problem& problem) {
+  if (Config::kQueryTile % Config::kKeyTile == 0) return 0;
+  if (problem.window_right == kUnbounded || problem.batch_invariant) return 0;
+  const int rows = ceil_div(problem.queries, Config::kQueryTile) * Config::kQueryTile;
+  return (rows - problem.queries) / kGroupRows * kGroupRows;
+}
+
 template <class Config>
 void launch_forward(const Problem& problem, const Plan& plan, const Launch& launch) {
   const auto blocks = static_cast<int>(plan.blocks);
@@ -44,11 +54,12 @@ void launch_forward(const Problem& problem, const Plan& plan, const Launch& laun
       .q = query_map(problem, problem.q, problem.head_size, kGroupRows),
       .k = key_map(problem, problem.k, problem.head_size, Config::kKeyTile),
       .v = key_map(problem, problem.v, problem.value_size, Config::kKeyTile),
-      .out = Config::kStagesOutput && problem.out_type != DType::kFloat32
+      .out = problem.out_type != DType::kFloat32
                  ? query_map(problem, problem.out, problem.value_size, kGroupRows)
                  : CUtensorMap{},
       .problem = TypedProblem<float>(problem),
       .schedule = {problem, Config::kQueryTile, blocks},
+      .lift = choose_lift<Config>(problem),
       .claimed = plan.workspace_bytes == 0 ? nullptr : static_cast<unsigned*>(launch.workspace)};
   launch_persistent(reinterpret_cast<const void*>(forward_kernel<Config>), &arguments, blocks,
                     Config::kThreads, sizeof(ForwardShared<Config>), arguments.claimed,

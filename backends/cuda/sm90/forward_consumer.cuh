@@ -6,11 +6,15 @@
 //   tensor cores   S = Q K(j)   O += P(j-1) V(j-1)
 //   other units                 S -> weights          rescale O, round S to P(j)
 //
+// The next warpgroup's products run under the rest of that work. (ptxas lifts the wait for P V
+// above the exponentials. Forcing it below them measured 2% slower.)
+//
 // The series does not drain between jobs. The step that opens a job carries the last P V of the job
 // before, and writes that output where another step would rescale it.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/prefetch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/forward_state.cuh"
 
@@ -28,9 +32,9 @@ class Consumer {
     first_step();
     for (;;) {
       while (tiles_left_ > 0) middle_step();
-      const Position finished = position_;
-      position_.job.advance();
-      position_.query.advance();
+      const JobSlot finished = job_slot_;
+      job_slot_.advance();
+      query_slot_.advance();
       if (!take_job()) return last_step(finished);
       step_between_jobs(finished);
     }
@@ -45,16 +49,13 @@ class Consumer {
   using QueryTile = typename Config::QueryTile;
   using KeyTile = typename Config::KeyTile;
   using ValueTile = typename Config::ValueTile;
+  using OutputTile = typename Config::OutputTile;
+  using JobSlot = Cursor<kJobStages>;
   static constexpr int kHeadSteps = Config::kHeadSize / 16;
-
-  struct Position {
-    Cursor<kJobStages> job;
-    Cursor<Config::kQueryStages> query;
-  };
 
   TW_DEVICE void middle_step() {
     issue_both_products();
-    collect_scores<1>();
+    collect_scores<1, false>();
     Rows rescale;
     const bool moved = weigh<false>(rescale);
     collect_output();
@@ -63,7 +64,7 @@ class Consumer {
     output_started_ = true;
   }
 
-  TW_DEVICE void step_between_jobs(Position finished) {
+  TW_DEVICE void step_between_jobs(JobSlot finished) {
     issue_both_products();
     const Rows factors = finish(finished);
     collect_scores<1>();
@@ -83,7 +84,7 @@ class Consumer {
     round_weights();
   }
 
-  TW_DEVICE void last_step(Position finished) {
+  TW_DEVICE void last_step(JobSlot finished) {
     shared_.v_pipeline.wait(value_slot_);
     issue_output();
     const Rows factors = finish(finished);
@@ -94,18 +95,18 @@ class Consumer {
   // ---- Jobs ----
 
   TW_DEVICE bool take_job() {
-    shared_.job_pipeline.wait(position_.job);
-    const Job& job = job_at(position_);
+    shared_.job_pipeline.wait(job_slot_);
+    const Job& job = job_at(job_slot_);
     tiles_left_ = cuda::uniform(job.key_tiles);
     if (tiles_left_ == 0) return false;
-    first_key_ = cuda::uniform(job.last_key_tile);
-    const int first_row = job.first_row + group_ * kGroupRows;
+    first_key_ = cuda::uniform(job.first_key);
+    const int first_row = job.first_row(group_, problem_);
     const Interval unmasked = job.sequence.keys_seen_by_all({first_row, first_row + kGroupRows});
     unmasked_ = {cuda::uniform(unmasked.begin), cuda::uniform(unmasked.end)};
 
-    shared_.q_pipeline[group_].wait(position_.query);
+    shared_.q_pipeline[group_].wait(query_slot_);
     if constexpr (Config::kQueryInRegisters) {
-      const std::uint32_t block = warp_block(position_);
+      const std::uint32_t block = warp_block(query_buffer());
       TW_UNROLL
       for (int step = 0; step < kHeadSteps; ++step) {
         query_[step] = ptx::load_matrices(QueryTile::step(block, 0, 2 * step));
@@ -114,23 +115,22 @@ class Consumer {
     return true;
   }
 
-  TW_DEVICE const Job& job_at(Position at) const { return shared_.jobs[at.job.stage]; }
+  TW_DEVICE const Job& job_at(JobSlot at) const { return shared_.jobs[at.stage]; }
 
-  TW_DEVICE std::uint32_t query_buffer(Position at) const {
-    return ptx::shared_address(&shared_.q[group_][at.query.stage]);
-  }
+  TW_DEVICE const QueryTile& query_buffer() const { return shared_.q[group_][query_slot_.stage]; }
 
   TW_DEVICE static int warp_row() {
     return static_cast<int>(threadIdx.x % kGroupThreads / cuda::kWarpSize * 16);
   }
 
-  TW_DEVICE std::uint32_t warp_block(Position at) const {
-    return query_buffer(at) + QueryTile::column_major_block(warp_row(), cuda::lane_index());
+  // Where this lane points ldmatrix or stmatrix, in a tile of the warpgroup's rows.
+  template <class Tile>
+  TW_DEVICE static std::uint32_t warp_block(const Tile& tile) {
+    return ptx::shared_address(&tile) + Tile::column_major_block(warp_row(), cuda::lane_index());
   }
 
   TW_DEVICE Corner corner(const Job& job) const {
-    return {job.batch, job.head,
-            job.first_row + group_ * kGroupRows + warp_row() + cuda::lane_row(),
+    return {job.batch, job.head, job.first_row(group_, problem_) + warp_row() + cuda::lane_row(),
             first_key_ + cuda::lane_column()};
   }
 
@@ -156,7 +156,7 @@ class Consumer {
 
   TW_DEVICE void issue_scores() {
     const ptx::Descriptor keys(ptx::shared_address(&shared_.k[key_slot_.stage]), 0);
-    const ptx::Descriptor queries(query_buffer(position_), 0);
+    const ptx::Descriptor queries(ptx::shared_address(&query_buffer()), 0);
     if constexpr (Config::kQueryInRegisters) ptx::pin(query_);
     ptx::wgmma_fence();
     TW_UNROLL
@@ -187,15 +187,15 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  template <int kStillRunning>
+  template <int kStillRunning, bool kFirstTile = true>
   TW_DEVICE void collect_scores() {
     ptx::wgmma_wait<kStillRunning>();
     ptx::pin(scores_.blocks[0]);
     shared_.k_pipeline.release(key_slot_);
     key_slot_.advance();
     --tiles_left_;
-    if (!Config::kStagesOutput && tiles_left_ == 0)
-      shared_.q_pipeline[group_].release(position_.query);
+    if (Config::kQueryInRegisters ? kFirstTile : tiles_left_ == 0)
+      shared_.q_pipeline[group_].release(query_slot_);
   }
 
   TW_DEVICE void collect_output() {
@@ -209,11 +209,12 @@ class Consumer {
 
   template <bool kFirstTile>
   TW_DEVICE bool weigh(Rows& rescale) {
-    const Job& job = job_at(position_);
+    const Job& job = job_at(job_slot_);
+    if (Config::kModified && tiles_left_ > 0) cuda::prefetch_bias<Scores>(problem_, corner(job));
     const bool moved = state_.template weigh<kFirstTile>(
         scores_, problem_, job.sequence, {first_key_, first_key_ + Config::kKeyTile}, unmasked_,
         corner(job), rescale);
-    first_key_ -= Config::kKeyTile;
+    first_key_ += Config::kAscends ? Config::kKeyTile : -Config::kKeyTile;
     return moved;
   }
 
@@ -232,35 +233,36 @@ class Consumer {
 
   // ---- The output ----
 
-  TW_DEVICE Rows finish(Position at) const {
+  TW_DEVICE Rows finish(JobSlot at) const {
     const Job& job = job_at(at);
     return state_.finish(problem_, job.sequence, corner(job), cuda::lane_column() == 0);
   }
 
-  TW_DEVICE void write_output(Position at, const Rows& factors) {
+  TW_DEVICE void write_output(JobSlot at, const Rows& factors) {
     normalise(output_, factors);
-    if (Config::kStagesOutput && problem_.out_type != DType::kFloat32) {
-      const std::uint32_t block = warp_block(at);
+    // Jobs take ring slots in order, so a slot's parity is its job's.
+    shared_.output_free[group_].wait(at.stage % 2);
+    if (TW_RARELY(problem_.out_type == DType::kFloat32)) {
+      cuda::store_float_rows(output_, problem_, corner(job_at(at)));
+    } else {
+      const std::uint32_t block = warp_block(shared_.out[group_ % Config::kOutputBuffers]);
       TW_UNROLL
       for (int step = 0; step < Output::kSteps; ++step) {
-        ptx::store_matrices(QueryTile::step(block, 0, 2 * step),
+        ptx::store_matrices(OutputTile::step(block, 0, 2 * step),
                             output_.template packed<Element>(0, step));
       }
-      ptx::fence_async_proxy();
-    } else {
-      cuda::store_rows<Element>(output_, problem_, corner(job_at(at)));
     }
     __syncwarp();
-    if constexpr (Config::kStagesOutput)
-      shared_.output_staged[group_][at.query.stage].warp_arrive();
-    shared_.job_pipeline.release(at.job);
+    shared_.output_staged[group_].warp_arrive();
+    shared_.job_pipeline.release(at);
   }
 
   const TypedProblem<float>& problem_;
   ForwardShared<Config>& shared_;
   const int group_;
 
-  Position position_;
+  JobSlot job_slot_;
+  Cursor<Config::kQueryStages> query_slot_;
   Cursor<Config::kStages> key_slot_;
   Cursor<Config::kStages> value_slot_;
   int tiles_left_ = 0;

@@ -17,7 +17,7 @@ class Producer {
     if (warp == 0) schedule_and_load_keys();
     if (warp == 1) load_queries();
     if (warp == 2) load_values();
-    if (warp == 3 && Config::kStagesOutput) store_outputs();
+    if (warp == 3) store_outputs();
   }
 
  private:
@@ -50,18 +50,22 @@ class Producer {
 
   TW_DEVICE Job describe(unsigned index) const {
     const Problem& problem = arguments_.problem;
-    const auto [batch, head, first_row] = arguments_.schedule[index];
+    const auto [batch, head, row] = arguments_.schedule[index];
+    const int first_row = row - arguments_.lift;
     const Sequence sequence = Sequence::of(problem, batch);
-    const Interval keys = sequence.keys_seen_by_any({first_row, first_row + Config::kQueryTile});
+    const Interval keys =
+        sequence.keys_seen_by_any({larger(first_row, 0), first_row + Config::kQueryTile});
     const int tiles = ceil_div(keys.size(), Config::kKeyTile);
-    const int last = tiles == 0 ? problem.keys + 1 : keys.begin + (tiles - 1) * Config::kKeyTile;
-    return {larger(tiles, 1), last, batch, head, problem.kv_head_of(head), first_row, sequence};
+    const int skipped = Config::kAscends ? 0 : tiles - 1;
+    const int first_key = tiles == 0 ? problem.keys + 1 : keys.begin + skipped * Config::kKeyTile;
+    return {larger(tiles, 1),         first_key, batch,   head,
+            problem.kv_head_of(head), first_row, sequence};
   }
 
   TW_DEVICE void load_queries() {
     Cursor<Config::kQueryStages> slot;
     for_each_job([&](const Job& job) TW_LAMBDA {
-      if constexpr (Config::kQueryStages == 1) prefetch_queries(job);
+      if constexpr (Config::kQueryStages == 1 && !Config::kQueryInRegisters) prefetch_queries(job);
       for (int group = 0; group < Config::kConsumers; ++group) {
         load(shared_.q[group][slot.stage], arguments_.q, query_corner(job, group),
              shared_.q_pipeline[group].acquire(slot), ptx::L2Policy::kEvictFirst);
@@ -117,26 +121,28 @@ class Producer {
     __syncwarp();
   }
 
+  // Outputs are stored in a fixed order, so a buffer passes to whichever warpgroup is next in it.
   TW_DEVICE void store_outputs() {
-    using OutputTile = cuda::SharedTile<kGroupRows, Config::kValueSize>;
-    Cursor<Config::kQueryStages> slot;
+    std::uint32_t parity = 0;
     for_each_job([&](const Job& job) TW_LAMBDA {
       for (int group = 0; group < Config::kConsumers; ++group) {
-        shared_.output_staged[group][slot.stage].wait(slot.lap);
+        shared_.output_staged[group].wait(parity);
+        ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
         if (ptx::elect_one()) {
           if (arguments_.problem.out_type != DType::kFloat32) {  // That goes out from registers.
-            const std::uint32_t tile = ptx::shared_address(&shared_.q[group][slot.stage]);
-            for_each_panel<OutputTile>(query_corner(job, group),
-                                       [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
-                                         ptx::tma_store(arguments_.out, at, tile + offset);
-                                       });
+            const std::uint32_t tile =
+                ptx::shared_address(&shared_.out[group % Config::kOutputBuffers]);
+            for_each_panel<typename Config::OutputTile>(
+                query_corner(job, group), [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
+                  ptx::tma_store(arguments_.out, at, tile + offset);
+                });
             ptx::tma_drain_stores();
           }
-          shared_.q_pipeline[group].drained[slot.stage].arrive();
+          shared_.output_free[(group + Config::kOutputBuffers) % Config::kConsumers].arrive();
         }
         __syncwarp();
       }
-      slot.advance();
+      parity ^= 1;
     });
   }
 
@@ -172,12 +178,13 @@ class Producer {
     }
   }
 
-  TW_DEVICE static ptx::BoxCorner query_corner(const Job& job, int group) {
-    return {0, job.first_row + group * kGroupRows, job.head, job.batch};
+  TW_DEVICE ptx::BoxCorner query_corner(const Job& job, int group) const {
+    return {0, job.first_row(group, arguments_.problem), job.head, job.batch};
   }
 
   TW_DEVICE static ptx::BoxCorner key_corner(const Job& job, int tile) {
-    return {0, job.last_key_tile - tile * Config::kKeyTile, job.kv_head, job.batch};
+    return {0, job.first_key + (Config::kAscends ? tile : -tile) * Config::kKeyTile, job.kv_head,
+            job.batch};
   }
 
   const ForwardArguments& arguments_;

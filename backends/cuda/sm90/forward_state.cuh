@@ -29,7 +29,8 @@ struct ForwardConfig {
   static constexpr int kStages = kTiles.stages;
   static constexpr int kQueryStages = kTiles.query_stages;
   static constexpr bool kQueryInRegisters = kTiles.query_in_registers;
-  static constexpr bool kStagesOutput = kQueryStages > 1;
+  static constexpr int kOutputBuffers = kTiles.shared_output ? 1 : kConsumers;
+  static constexpr bool kAscends = kTiles.ascends;
   static constexpr int kTeraflops = kTiles.teraflops;
 
   static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
@@ -39,53 +40,65 @@ struct ForwardConfig {
   using QueryTile = cuda::SharedTile<kGroupRows, kHeadSize>;
   using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;
   using ValueTile = cuda::SharedTile<kKeyTile, kValueSize>;
-  static_assert(kValueSize <= kHeadSize, "the output must fit its query's buffer");
+  using OutputTile = cuda::SharedTile<kGroupRows, kValueSize>;
+  static_assert(!(kModified && kAscends), "prefetch_bias looks at the tile before");
 };
 
 struct ForwardArguments {
   CUtensorMap q, k, v, out;
   TypedProblem<float> problem;
   Schedule<unsigned> schedule;
+  int lift;           // Rows by which all tiles are moved up, to make the ragged one the first.
   unsigned* claimed;  // How many tiles blocks have claimed. Null: they stride through the schedule.
 };
 
-// One query tile and the key tiles it visits, last to first. It always has at least one, so that
+// One query tile and the key tiles it visits. It always has at least one, so that
 // no warp needs a second path: a tile that sees nothing visits one past the end of K.
 struct Job {
-  int key_tiles;      // 0 says that there are no more jobs.
-  int last_key_tile;  // That tile's first key.
+  int key_tiles;  // 0 says that there are no more jobs.
+  int first_key;  // Of the tile that is visited first.
   int batch;
   int head;
   int kv_head;
-  int first_row;
+  int tile_row;  // Negative if the tile is lifted above row 0.
   Sequence sequence;
+
+  // A warpgroup above row 0 works past the last row instead, where TMA and every store clip it.
+  [[nodiscard]] TW_DEVICE int first_row(int group, const Problem& problem) const {
+    const int row = tile_row + group * kGroupRows;
+    return row < 0 ? problem.queries : row;
+  }
 };
 
-inline constexpr int kJobStages = 4;
+inline constexpr int kJobStages = 8;
 
 template <class Config>
 struct ForwardShared {
   typename Config::QueryTile q[Config::kConsumers][Config::kQueryStages];
   typename Config::KeyTile k[Config::kStages];
   typename Config::ValueTile v[Config::kStages];
+  typename Config::OutputTile out[Config::kOutputBuffers];
   Job jobs[kJobStages];
 
   Pipeline<kJobStages> job_pipeline;
   Pipeline<Config::kQueryStages> q_pipeline[Config::kConsumers];
   Pipeline<Config::kStages> k_pipeline;
   Pipeline<Config::kStages> v_pipeline;
-  ptx::MBarrier output_staged[Config::kConsumers][Config::kQueryStages];  // q now holds the output.
+  ptx::MBarrier output_free[Config::kConsumers];    // That warpgroup may write its output buffer.
+  ptx::MBarrier output_staged[Config::kConsumers];  // It has.
   ptx::MBarrier ragged_v_landed;  // A V tile is in, but still has rows that must be zeroed.
 
   TW_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
-    job_pipeline.init(kConsumerWarps + (Config::kStagesOutput ? 3 : 2));
+    job_pipeline.init(kConsumerWarps + kGroupWarps - 1);
     k_pipeline.init(kConsumerWarps);
     v_pipeline.init(kConsumerWarps);
     ragged_v_landed.init(1);
     for (int group = 0; group < Config::kConsumers; ++group) {
-      q_pipeline[group].init(Config::kStagesOutput ? 1 : kGroupWarps);
-      for (ptx::MBarrier& staged : output_staged[group]) staged.init(kGroupWarps);
+      q_pipeline[group].init(kGroupWarps);
+      output_free[group].init(1);
+      output_staged[group].init(kGroupWarps);
+      if (group < Config::kOutputBuffers) output_free[group].arrive();
     }
     ptx::fence_async_proxy();
   }

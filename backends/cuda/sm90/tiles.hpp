@@ -9,25 +9,30 @@ struct Tiles {
   int value_size;
   int consumers;  // Warpgroups, with 64 query rows each.
   int key_tile;
-  int stages;        // Buffers for K, and as many for V.
-  int query_stages;  // With two, the output leaves by TMA through its query's buffer.
+  int stages;  // Buffers for K, and as many for V.
+  int query_stages;
   bool query_in_registers;
-  int teraflops;  // On an H100, with long sequences and no mask.
+  bool shared_output;  // Whether the warpgroups must share one buffer on the output's way out.
+  // Visiting keys first to last lets the blocks of a head share their first loads. The other way
+  // meets ALiBi's largest scores first, and so rescales less.
+  bool ascends;
+  int teraflops;  // Its rough rate on an H100, by which the planner weighs it against the others.
 };
 
 namespace tiles {
 
 // clang-format off
-//                                     modified head value  WGs  keys  stages  Q in registers
-inline constexpr Tiles d64_plain      {false,   64,   64,   2,  128,  4, 2,   true,   500};
-inline constexpr Tiles d64_tall_plain {false,   64,   64,   3,  128,  4, 2,   false,  640};
-inline constexpr Tiles d96_plain      {false,   96,   96,   2,  128,  2, 2,   true,   680};
-inline constexpr Tiles d128_plain     {false,  128,  128,   2,  128,  2, 2,   true,   790};
-inline constexpr Tiles d192_plain     {false,  192,  128,   2,   96,  2, 2,   false,  790};
-inline constexpr Tiles d256_plain     {false,  256,  256,   2,   64,  2, 1,   false,  830};
-inline constexpr Tiles d64_modified   {true,    64,   64,   2,  128,  4, 2,   false,  350};
-inline constexpr Tiles d128_modified  {true,   128,  128,   2,  128,  2, 2,   false,  550};
-inline constexpr Tiles d256_modified  {true,   256,  256,   2,   64,  2, 1,   false,  700};
+//                                    modified head value WGs keys  stages  Q in   shared ascends
+//                                                                  KV  Q   regs   output
+inline constexpr Tiles d64_short_plain{false,   64,  64,  2,   64,  8,  4,  true,  false, true,  450};
+inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, true,  640};
+inline constexpr Tiles d96_plain      {false,   96,  96,  3,   96,  2,  1,  false, false, true,  720};
+inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  2,  1,  true,  false, true,  795};
+inline constexpr Tiles d192_plain     {false,  192, 128,  2,   96,  2,  1,  true,  false, true,  795};
+inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  2,  1,  false, true,  false, 840};
+inline constexpr Tiles d64_modified   {true,    64,  64,  2,  128,  4,  2,  false, false, false, 350};
+inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  2,  2,  false, false, false, 550};
+inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  2,  1,  false, true,  false, 700};
 // clang-format on
 
 }  // namespace tiles
