@@ -15,12 +15,18 @@
 
 namespace tw::kokkos {
 
+// A GPU has its own exponential, within two ulps.
+template <class Real>
+struct GpuMath : ExactMath<Real> {
+  TW_INLINE static Real exp2(Real x) { return std::exp2(x); }
+};
+
 // Lanes gives kLanes, and exchange(x, bit): the x of the lane whose index differs in that bit.
 // A group is at most 16 wide, so it never matters whether a warp has 32 threads or 64.
 template <class RealType, class Lanes, int kRowCount, int kColumnCount, int kRowStep>
 struct RegisterTile {
   using Real = RealType;
-  using Math = ExactMath<Real>;
+  using Math = GpuMath<Real>;
   static constexpr int kRows = kRowCount;
   static constexpr bool kLazyRescale = false;
 
@@ -77,9 +83,40 @@ class RegisterTiles {
   template <int kRowCount, int kColumnCount>
   struct Staged {
     Pack packs[kRowCount][kColumnCount / kPack + 1];
-    TW_INLINE Real& operator()(int row, int column) {
-      return packs[row][column / kPack].at[column % kPack];
+
+    [[nodiscard]] TW_INLINE Pack get(int row, int pack) const { return packs[row][pack]; }
+    TW_INLINE void set(int row, int pack, Pack value) {
+      // As one integer, since nvcc would store the struct member by member.
+      using Bits [[gnu::may_alias]] = __uint128_t;
+      *reinterpret_cast<Bits*>(&packs[row][pack]) = bit_cast<__uint128_t>(value);
     }
+    TW_INLINE void set_element(int row, int column, Real value) {
+      packs[row][column / kPack].at[column % kPack] = value;
+    }
+  };
+
+  struct alignas(kPack * sizeof(Element)) Source {
+    Element at[kPack];
+  };
+
+  // A thread's part of a chunk, on its way to the scratch while the chunk before is multiplied.
+  // Neighbouring threads take neighbouring packs.
+  template <int kRowCount, int kColumnCount>
+  struct Share {
+    static constexpr int kPacks = kColumnCount / kPack;
+    static constexpr int kRowsPerPass = kThreads / kPacks;
+    static constexpr int kPasses = kRowCount / kRowsPerPass;
+    static_assert(kThreads % kPacks == 0 && kRowCount % kRowsPerPass == 0);
+
+    struct Place {
+      int row;
+      int pack;
+    };
+    TW_INLINE static Place first_of(unsigned rank) {
+      return {static_cast<int>(rank / kPacks), static_cast<int>(rank % kPacks)};
+    }
+
+    Source sources[kPasses];
   };
 
  public:
@@ -126,25 +163,37 @@ class RegisterTiles {
 
   TW_INLINE Scores multiply_keys(int block, Interval keys) {
     auto& [q, k] = scratch_.first;
+    Share<kQueryTile, kChunk> next_q;
+    Share<kKeyTile, kChunk> next_k;
+    const auto fetch_from = [&](int column) TW_LAMBDA {
+      const Interval columns{column, problem_.head_size};
+      fetch(next_q, problem_.q, tile_.head, tile_.first_row, rows_of(block), columns);
+      fetch(next_k, problem_.k, kv_head_, span_of(keys).begin, keys, columns);
+    };
+
     Scores scores{};
+    fetch_from(0);
     for (int first = 0; first < problem_.head_size; first += kChunk) {
-      const Interval columns{first, problem_.head_size};
       team_.team_barrier();  // Nobody still reads the scratch.
-      load(q, problem_.q, tile_.head, tile_.first_row, rows_of(block), columns);
-      load(k, problem_.k, kv_head_, span_of(keys).begin, keys, columns);
+      put(q, next_q);
+      put(k, next_k);
       team_.team_barrier();  // The chunks are whole.
+      if (first + kChunk < problem_.head_size) fetch_from(first + kChunk);
 
       // In fp64 no wider type hides the error of a long chain, so each chunk starts a new one.
       Scores chunk{};
       Scores& sums = std::is_same_v<Real, double> ? chunk : scores;
-      TW_UNROLL
+      TW_KEEP_LOOP
       for (int pack = 0; pack < kChunk / kPack; ++pack) {
-        for_each_element(sums, [&](Real& sum, int r, int c) TW_LAMBDA {
-          const Pack a = q.packs[group() + Scores::row_offset(r)][pack];
-          const Pack b = k.packs[lane() + Scores::column_offset(c)][pack];
-          TW_UNROLL
-          for (int i = 0; i < kPack; ++i) sum += a.at[i] * b.at[i];
-        });
+        const auto a = row_packs(q, pack);
+        Pack b[kKeys];
+        TW_UNROLL
+        for (int c = 0; c < kKeys; ++c) b[c] = k.get(lane() + Scores::column_offset(c), pack);
+        TW_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          for_each_element(
+              sums, [&](Real& sum, int r, int c) TW_LAMBDA { sum += a[r].at[i] * b[c].at[i]; });
+        }
       }
       if constexpr (std::is_same_v<Real, double>) {
         for_each_element(scores,
@@ -158,27 +207,40 @@ class RegisterTiles {
                                    const PerRow<Scores>& rescale) {
     auto& weights = scratch_.second.weights;
     auto& v = scratch_.second.v;
+    Share<kChunk, kWidth> next_v;
+    const auto fetch_from = [&](int key) TW_LAMBDA {
+      fetch(next_v, problem_.v, kv_head_, span_of(keys).begin + key, keys,
+            {first_column_, problem_.value_size});
+    };
+
+    fetch_from(0);
     scale_rows(output_, rescale);
+    TW_UNROLL
     for (int first = 0; first < kKeyTile; first += kChunk) {
       team_.team_barrier();  // Nobody still reads the scratch.
       if (first == 0) {
         for_each_element(scores, [&](Real weight, int r, int c) TW_LAMBDA {
-          weights(group() + Scores::row_offset(r), lane() + Scores::column_offset(c)) = weight;
+          weights.set_element(group() + Scores::row_offset(r), lane() + Scores::column_offset(c),
+                              weight);
         });
       }
-      load(v, problem_.v, kv_head_, span_of(keys).begin + first, keys,
-           {first_column_, problem_.value_size});
+      put(v, next_v);
       team_.team_barrier();  // The weights and the chunk are whole.
+      if (first + kChunk < kKeyTile) fetch_from(first + kChunk);
 
+      TW_KEEP_LOOP
       for (int pack = 0; pack < kChunk / kPack; ++pack) {
-        for_each_element(output_, [&](Real& sum, int r, int c) TW_LAMBDA {
-          const Pack a = weights.packs[group() + Scores::row_offset(r)][first / kPack + pack];
+        const auto a = row_packs(weights, first / kPack + pack);
+        TW_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          Pack b[kColumns / kPack];
           TW_UNROLL
-          for (int i = 0; i < kPack; ++i) {
-            const Pack b = v.packs[pack * kPack + i][output_column(c) / kPack];
-            sum += a.at[i] * b.at[c % kPack];
-          }
-        });
+          for (int c = 0; c < kColumns; c += kPack)
+            b[c / kPack] = v.get(pack * kPack + i, output_column(c) / kPack);
+          for_each_element(output_, [&](Real& sum, int r, int c) TW_LAMBDA {
+            sum += a[r].at[i] * b[c / kPack].at[c % kPack];
+          });
+        }
       }
     }
   }
@@ -206,29 +268,67 @@ class RegisterTiles {
     return static_cast<unsigned>(team_.team_rank()) % kLanes;
   }
 
+  // One pack from each of this thread's rows.
+  template <class Tile>
+  [[nodiscard]] TW_INLINE PerRow<Scores, Pack> row_packs(const Tile& tile, int pack) const {
+    PerRow<Scores, Pack> packs;
+    for_each_row<Scores>(
+        [&](int r) TW_LAMBDA { packs[r] = tile.get(group() + Scores::row_offset(r), pack); });
+    return packs;
+  }
+
   // A thread's output columns come in packs.
   [[nodiscard]] TW_INLINE int output_column(int c) const {
     return (c / kPack * kLanes + lane()) * kPack + c % kPack;
   }
 
-  // Fills `staged` from (first_row, columns.begin) on, with zeros outside `rows` and `columns`.
-  // Neighbouring threads take neighbouring columns.
   template <int kRowCount, int kColumnCount>
-  TW_INLINE void load(Staged<kRowCount, kColumnCount>& staged, const View& view, int head,
-                      int first_row, Interval rows, Interval columns) const {
-    static_assert(kThreads % kColumnCount == 0);
-    constexpr int kRowsPerPass = kThreads / kColumnCount;
-    const int column = static_cast<unsigned>(team_.team_rank()) % kColumnCount;
-    const int row = static_cast<unsigned>(team_.team_rank()) / kColumnCount;
-    const auto* first = view.at<const Element>(tile_.batch, head);
-    std::int64_t offset =
-        (first_row + row) * view.row_stride + (columns.begin + column) * view.column_stride;
-    const unsigned height = column < columns.size() ? rows.size() : 0;
+  TW_INLINE void put(Staged<kRowCount, kColumnCount>& staged,
+                     const Share<kRowCount, kColumnCount>& share) const {
+    const auto [row, pack] = share.first_of(team_.team_rank());
     TW_UNROLL
-    for (int pass = 0; pass < kRowCount;
-         pass += kRowsPerPass, offset += kRowsPerPass * view.row_stride) {
-      const bool exists = static_cast<unsigned>(first_row + row + pass - rows.begin) < height;
-      staged(row + pass, column) = widen(exists ? first[offset] : Element{});
+    for (int pass = 0; pass < share.kPasses; ++pass) {
+      Pack widened;
+      TW_UNROLL
+      for (int i = 0; i < kPack; ++i) widened.at[i] = widen(share.sources[pass].at[i]);
+      staged.set(row + pass * share.kRowsPerPass, pack, widened);
+    }
+  }
+
+  // Reads from (first_row, columns.begin) on, with zeros outside `rows` and `columns`. A pack is
+  // one load where the layout allows.
+  template <int kRowCount, int kColumnCount>
+  TW_INLINE void fetch(Share<kRowCount, kColumnCount>& share, const View& view, int head,
+                       int first_row, Interval rows, Interval columns) const {
+    constexpr int kRowsPerPass = Share<kRowCount, kColumnCount>::kRowsPerPass;
+    const int row = share.first_of(team_.team_rank()).row;
+    const int pack = share.first_of(team_.team_rank()).pack;
+    const int column = columns.begin + pack * kPack;
+    const auto* origin = view.at<const Element>(tile_.batch, head);
+    const unsigned height = column < columns.end ? rows.size() : 0;
+
+    const auto each_pass = [&](auto read) TW_LAMBDA {
+      std::int64_t offset = (first_row + row) * view.row_stride + column * view.column_stride;
+      TW_UNROLL
+      for (int pass = 0; pass < kRowCount;
+           pass += kRowsPerPass, offset += kRowsPerPass * view.row_stride) {
+        const bool exists = static_cast<unsigned>(first_row + row + pass - rows.begin) < height;
+        share.sources[pass / kRowsPerPass] = exists ? read(origin + offset) : Source{};
+      }
+    };
+    if (view.column_stride == 1 && (view.row_stride | columns.end) % kPack == 0 &&
+        reinterpret_cast<std::uintptr_t>(origin) % sizeof(Source) == 0) {
+      each_pass([](const Element* first)
+                    TW_LAMBDA { return *reinterpret_cast<const Source*>(first); });
+    } else {
+      each_pass([&](const Element* first) TW_LAMBDA {
+        Source source{};
+        TW_UNROLL
+        for (int i = 0; i < kPack; ++i) {
+          if (column + i < columns.end) source.at[i] = first[i * view.column_stride];
+        }
+        return source;
+      });
     }
   }
 

@@ -55,11 +55,12 @@ struct Query {
       float scores[kStep] = {};
       const float old_max = max;
 #pragma unroll
-      for (int j = 0; j < kStep; ++j) {
+      for (int d = 0; d < kHeadSize; ++d) {
 #pragma unroll
-        for (int d = 0; d < kHeadSize; ++d) scores[j] += q[d] * tile.k[first + j][d];
-        max = fmaxf(max, scores[j]);
+        for (int j = 0; j < kStep; ++j) scores[j] += q[d] * tile.k[first + j][d];
       }
+#pragma unroll
+      for (int j = 0; j < kStep; ++j) max = fmaxf(max, scores[j]);
       const float rescale = __expf(old_max - max);
       sum *= rescale;
 #pragma unroll
@@ -91,7 +92,7 @@ struct Query {
 
 // Keys outside. A key tile is read once, but every query's running output makes a round trip
 // through global memory for each tile; and a head cannot be split between blocks.
-__global__ void __launch_bounds__(kThreads) keys_outside(Operands p) {
+__global__ void __launch_bounds__(kThreads, 1) keys_outside(Operands p) {
   __shared__ KeyTile tile;
   const int batch_head = static_cast<int>(blockIdx.x);
   float* states = p.workspace + long{batch_head} * p.length * (kHeadSize + 2);
@@ -112,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) keys_outside(Operands p) {
 }
 
 // Queries outside. The running output stays in registers, and each query tile is its own block.
-__global__ void __launch_bounds__(kThreads) queries_outside(Operands p) {
+__global__ void __launch_bounds__(kThreads, 1) queries_outside(Operands p) {
   __shared__ KeyTile tile;
   const int batch_head = static_cast<int>(blockIdx.y);
   const int row = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);

@@ -1,4 +1,4 @@
-// Prints the CUDA kernels of this build as JSON, for ci/machine-code and the dashboard. They use
+// Prints the CUDA kernels of this build as JSON, for ci/machine_code.py and the dashboard. They use
 // dynamic shared memory, whose size a disassembler cannot see.
 
 #include "core/kernel_table.hpp"
