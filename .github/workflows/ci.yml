@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, sanitize, kokkos5, package]
+        stage: [sanitize, kokkos5, package]
     uses: ./.github/workflows/hosted.yml
     with:
       name: ${{ matrix.stage }}
@@ -24,7 +24,7 @@ jobs:
     uses: ./.github/workflows/hosted.yml
     with:
       name: cpu
-      run: ci/test && ci/dashboard test bench site
+      run: ci/test && ci/lint && ci/dashboard test bench site
 
   hip:
     uses: ./.github/workflows/hosted.yml
