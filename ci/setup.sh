@@ -34,6 +34,13 @@ need_packages() {
     apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+need_test_packages() {
+  # Catch2 3 has another package name than Catch2 2.
+  local catch2=catch2
+  if apt-cache show libcatch2-dev 2>/dev/null | grep -q '^Version'; then catch2=libcatch2-dev; fi
+  need_packages "${build_packages[@]}" "$catch2" libbenchmark-dev libdlpack-dev
+}
+
 # Enters a virtual environment in the cache, with the packages of these requirement files.
 need_python() {
   if [[ ! -x $cache/venv/bin/pip ]]; then
@@ -76,11 +83,12 @@ unpack_debian() {
   touch "$folder/.unpacked-$1"
 }
 
-# build <preset> [cmake arguments]
+# build <preset> [-B <folder>] [cmake arguments]
 build() {
-  local preset=$1
+  local preset=$1 folder=build/$1
   shift
-  step "Building the $preset preset"
-  cmake --preset "$preset" --log-level=WARNING "$@" >/dev/null
-  cmake --build --preset "$preset"
+  if [[ ${1:-} == -B ]]; then folder=$2; fi
+  step "Building $folder"
+  cmake --preset "$preset" --log-level=WARNING --no-warn-unused-cli "$@" >/dev/null
+  cmake --build "$folder"
 }

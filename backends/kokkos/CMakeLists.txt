@@ -4,6 +4,11 @@ endif()
 find_package(UsableKokkos)
 tilewise_skip_unless(KOKKOS UsableKokkos_FOUND)
 
+set(TILEWISE_KOKKOS_DEVICE "" CACHE STRING "Fail unless the Kokkos found has this: CUDA or HIP")
+if(TILEWISE_KOKKOS_DEVICE AND NOT Kokkos_ENABLE_${TILEWISE_KOKKOS_DEVICE})
+  message(FATAL_ERROR "The Kokkos in ${Kokkos_DIR} has no ${TILEWISE_KOKKOS_DEVICE}. Set Kokkos_ROOT.")
+endif()
+
 # Only the launchers include Kokkos, so only they go through its GPU compiler.
 add_library(tilewise_kokkos OBJECT backend.cpp host_kernels.cpp)
 add_library(tilewise_kokkos_launch OBJECT host_launch.cpp)

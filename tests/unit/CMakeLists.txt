@@ -6,8 +6,9 @@ foreach(backend 75 80)
 endforeach()
 add_test(NAME unit COMMAND test_unit)
 
-# These need the whole table of kernels, though no GPU.
-if(sm90 IN_LIST TILEWISE_BACKENDS AND TILEWISE_KERNELS STREQUAL ".")
+# These need the whole table of kernels, though no GPU, and expect a Kokkos for the CPU alone.
+find_package(UsableKokkos)
+if(sm90 IN_LIST TILEWISE_BACKENDS AND TILEWISE_KERNELS STREQUAL "." AND NOT UsableKokkos_GPU)
   tilewise_test_program(planning planning.cpp)
   add_test(NAME planning COMMAND test_planning)
   add_executable(kernel_table kernel_table.cpp)
