@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="only the shortest length of each suite")
     add("--backend", help="time this backend in place of the usual ones")
     add("--harness", choices=("peers", "native"), help="only bench/peers.py or Google Benchmark")
-    add("--ladder", type=Path, help="include this output of python -m bench.ladder")
+    add("--ladder", type=Path, help="include this output of python bench/profile_ladder.py")
     return result
 
 

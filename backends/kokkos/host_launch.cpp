@@ -43,7 +43,8 @@ void run_with_kokkos(const char* label, int teams, std::size_t scratch_bytes,
   using Policy = Kokkos::TeamPolicy<HostSpace>;
   const std::size_t padded = scratch_bytes + kCacheLine;
   Kokkos::parallel_for(
-      label, Policy(teams, 1).set_scratch_size(kScratchLevel, Kokkos::PerTeam(padded)),
+      label,
+      Policy(teams, 1).set_scratch_size(kScratchLevel, Kokkos::PerTeam(static_cast<int>(padded))),
       [&](const Policy::member_type& team) {
         body(aligned(team.team_scratch(kScratchLevel).get_shmem(padded), scratch_bytes));
       });
@@ -66,6 +67,7 @@ int host_concurrency(int limit) {
 #ifdef _OPENMP
   available = omp_get_max_threads();
 #endif
+  // NOLINTNEXTLINE(readability-static-accessed-through-instance): it is static only in Kokkos 3.
   if (kokkos_has_every_core()) available = HostSpace().concurrency();
   return limit == 0 ? available : std::min(limit, available);
 }

@@ -1,4 +1,4 @@
-"""Hardware counters from Nsight Compute. As a program, this is what it profiles."""
+"""Hardware counters from Nsight Compute."""
 
 import csv
 import re
@@ -6,10 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
-
-import torch
-
-from . import rungs
 
 TIME = "gpu__time_duration.sum"
 DRAM = ("dram__bytes_read.sum", "dram__bytes_write.sum")
@@ -28,7 +24,7 @@ def collect(report: Path) -> None:
     command += ["--profile-from-start=off", "--clock-control=none"]
     command += ["--section=SourceCounters", "--section=WarpStateStats"]
     command += ["--metrics=" + ",".join((TIME, *DRAM, OCCUPANCY, TENSOR_PIPE))]
-    command += [sys.executable, "-m", __spec__.name]
+    command += [sys.executable, str(Path(__file__).with_name("rungs.py"))]
     if subprocess.run(command, check=False).returncode != 0:
         raise SystemExit(f"ncu failed; {report} has its message")
 
@@ -61,18 +57,3 @@ def _combine(kernels: list[Kernel]) -> dict[str, Any]:
         "excessive_shared_wavefronts": round(sum(values(EXCESSIVE))),
         "stalls": {name: stalls[name] for name in (*leading, "mio_throttle")},
     }
-
-
-def _run_each_rung() -> None:
-    tensors = rungs.operands()
-    solvers = list(rungs.available().values())
-    for solve in solvers:
-        solve(*tensors)
-    with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
-        for solve in solvers:
-            solve(*tensors)
-        torch.cuda.synchronize()
-
-
-if __name__ == "__main__":
-    _run_each_rung()

@@ -1,4 +1,4 @@
-"""The ladder's problem, and each way of solving it."""
+"""The ladder's problem, and each way of solving it. As a program, this is what ncu profiles."""
 
 import ctypes
 import functools
@@ -35,7 +35,7 @@ def operands(length: int = LENGTH) -> list[torch.Tensor]:
 
 
 def unfused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    scores = (q * HEAD_SIZE**-0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
+    scores: torch.Tensor = (q * HEAD_SIZE**-0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
     return (scores.softmax(-1) @ v.transpose(1, 2)).transpose(1, 2)
 
 
@@ -65,3 +65,18 @@ def available() -> dict[str, Rung]:
         if name in usable:
             rungs[name] = functools.partial(tilewise.attention, backend=name)
     return rungs
+
+
+def main() -> None:
+    tensors = operands()
+    solvers = list(available().values())
+    for solve in solvers:
+        solve(*tensors)
+    with torch.cuda.profiler.profile():
+        for solve in solvers:
+            solve(*tensors)
+        torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()

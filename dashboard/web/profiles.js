@@ -5,7 +5,7 @@ import { commitTitle } from "names.js";
 import { ladderCommand } from "reproduce.js";
 
 export const NO_PROFILE =
-  "No run holds the ladder yet. python -m bench.ladder measures it on an NVIDIA GPU.";
+  "No run holds the ladder yet. python bench/profile_ladder.py measures it on an NVIDIA GPU.";
 
 /** The chosen run's ladder, with `source(title)` for its points. Null if there is none. */
 export async function chooseLadder(state) {

@@ -22,7 +22,7 @@ export function benchCommand(run, cases, backend, harness) {
 export const ladderCommand = (run) =>
   atCommit(
     run,
-    "ci/test && PYTHONPATH=build/full/python python -m bench.ladder --json ladder.json",
+    "ci/test && PYTHONPATH=build/full/python python bench/profile_ladder.py --json ladder.json",
   );
 
 export const figuresCommand = (run) =>

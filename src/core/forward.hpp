@@ -43,8 +43,8 @@ class RowState {
 
   // Gives the factors that turn the accumulated rows into the output; 0 for an empty row. Of the
   // threads that share a row, one passes writes_lse.
-  TW_INLINE Rows finish(const TypedProblem<Real>& problem, const Sequence& sequence, Corner at,
-                        bool writes_lse) const {
+  [[nodiscard]] TW_INLINE Rows finish(const TypedProblem<Real>& problem, const Sequence& sequence,
+                                      Corner at, bool writes_lse) const {
     Rows factors;
     Rows lses;
     const auto close_rows = [&](auto... sink) TW_LAMBDA {

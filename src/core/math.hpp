@@ -67,7 +67,7 @@ class ExactMath {
   // ln(2)^n / n!
   TW_INLINE static constexpr double coefficient(int n) {
     double value = 1;
-    for (int i = 1; i <= n; ++i) value *= 0.69314718055994530942 / i;
+    for (int i = 1; i <= n; ++i) value *= std::numbers::ln2 / i;
     return value;
   }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "core/portability.hpp"
@@ -10,7 +11,7 @@
 namespace tw {
 
 // The values are those of tw_dtype.
-enum class DType : std::int32_t {
+enum class DType : std::uint8_t {
   kAbsent,
   kFloat16,
   kBFloat16,
@@ -31,16 +32,21 @@ struct BFloat16 {
 };
 
 template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat16
-                                  : std::is_same_v<T, BFloat16> ? DType::kBFloat16
-                                  : std::is_same_v<T, float>    ? DType::kFloat32
-                                                                : DType::kFloat64;
+inline constexpr DType kDTypeOf = DType::kAbsent;
+template <>
+inline constexpr DType kDTypeOf<Half> = DType::kFloat16;
+template <>
+inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDTypeOf<float> = DType::kFloat32;
+template <>
+inline constexpr DType kDTypeOf<double> = DType::kFloat64;
 
 template <class Real>
 inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
 template <class Real>
-inline constexpr Real kLog2E = static_cast<Real>(1.44269504088896340736);
+inline constexpr Real kLog2E = std::numbers::log2e_v<Real>;
 
 // The lowest finite value, which in a bias hides a key.
 template <class T>

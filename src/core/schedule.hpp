@@ -30,7 +30,7 @@ class Schedule {
         tiles_per_head_(larger(ceil_div(problem.queries, tile_rows), 1)),
         size_(static_cast<Index>(count(problem, tile_rows))) {
     const Index all_heads = size_ / tiles_per_head_;
-    const Index wanted = ceil_div(static_cast<Index>(kClosingWaves * workers), tiles_per_head_);
+    const Index wanted = ceil_div(kClosingWaves * static_cast<Index>(workers), tiles_per_head_);
     closing_heads_ = problem.is_uniform() ? 0 : smaller(wanted, all_heads);
     leading_heads_ = all_heads - closing_heads_;
     long_tiles_ = tiles_per_head_ / 2;

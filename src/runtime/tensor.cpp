@@ -45,7 +45,7 @@ std::string name_of(tw_device device) {
 }
 
 std::int64_t Argument::element_bytes() const {
-  switch (type()) {
+  switch (static_cast<int>(type()) == tensor_.dtype ? type() : DType::kAbsent) {
     case DType::kFloat8E4M3:
     case DType::kBool: return 1;
     case DType::kFloat16:

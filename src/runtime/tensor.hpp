@@ -32,7 +32,7 @@ class Argument {
   void check_well_formed(tw_device device, bool needs_data) const;
 
   void expect_type(std::initializer_list<DType> types) const;
-  void expect_rank(int rank, const char* axes) const;
+  void expect_rank(int expected, const char* axes) const;
   void expect_shape(std::initializer_list<int> shape, const char* axes) const;
   void expect_broadcast_to(const std::array<int, 4>& shape) const;
 

@@ -72,7 +72,7 @@ TEST_CASE("Each tensor is checked for each kind of malformation") {
       REJECTS(name + message, give_every_option(call), change(a.*entry.second));
     };
     spoil(" has NULL data", [](tw_tensor& t) { t.data = nullptr; });
-    spoil(" has dtype 99", [](tw_tensor& t) { t.dtype = 99; });
+    spoil(" has dtype 259", [](tw_tensor& t) { t.dtype = 256 + TW_FLOAT32; });
     spoil(" has data but dtype TW_ABSENT", [](tw_tensor& t) { t.dtype = TW_ABSENT; });
     spoil(" is ", [](tw_tensor& t) { t.dtype = t.dtype == TW_BOOL ? TW_INT32 : TW_BOOL; });
     spoil(" has rank 5", [](tw_tensor& t) { t.rank = 5; });

@@ -1,5 +1,5 @@
-// Prints the CUDA kernels of this build as JSON, for ci/machine_code.py and the dashboard. They use
-// dynamic shared memory, whose size a disassembler cannot see.
+// Prints the CUDA kernels of this build as JSON, for ci/cuda_machine_code.py and the dashboard.
+// They use dynamic shared memory, whose size a disassembler cannot see.
 
 #include "core/kernel_table.hpp"
 

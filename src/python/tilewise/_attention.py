@@ -48,7 +48,7 @@ def attention(
 ) -> Array | tuple[Array, Array]: ...
 
 
-def attention(  # type: ignore[misc]  # mypy cannot match spelled-out keywords with Unpack.
+def attention(
     q: Array,
     k: Array,
     v: Array,

@@ -1,6 +1,6 @@
 """Times and profiles each rung of the optimisation ladder. It needs Nsight Compute.
 
-PYTHONPATH=build/full/python python -m bench.ladder --json ladder.json
+PYTHONPATH=build/full/python python bench/profile_ladder.py --json ladder.json
 """
 
 import argparse
@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ladder import counters, rungs
+from timing import Timer
 
 import tilewise
-
-from ..timing import Timer
-from . import counters, rungs
 
 MOST_ERROR = 8 * 2**-10
 

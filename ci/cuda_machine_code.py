@@ -1,6 +1,6 @@
 """Checks the machine code of every CUDA kernel in a build, with no GPU.
 
-Usage: python ci/machine_code.py <build folder>
+Usage: python ci/cuda_machine_code.py <build folder>
 """
 
 import json
