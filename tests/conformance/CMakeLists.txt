@@ -8,6 +8,13 @@ foreach(target sm90 sm80 sm80.99k sm75 hip kokkos.cuda kokkos.hip)
   set_tests_properties(conformance.${target} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu TIMEOUT 900)
 endforeach()
 
+# Kokkos has a stream of its own, and must be made to use the caller's.
+foreach(target kokkos.cuda kokkos.hip)
+  add_test(NAME conformance.${target}.stream COMMAND test_conformance ${target})
+  set_tests_properties(conformance.${target}.stream PROPERTIES
+    ENVIRONMENT TILEWISE_SIDE_STREAM=1 SKIP_RETURN_CODE 77 LABELS gpu TIMEOUT 900)
+endforeach()
+
 if(kokkos IN_LIST TILEWISE_BACKENDS)
   foreach(isa avx512 avx2 portable)
     add_test(NAME conformance.kokkos.${isa} COMMAND test_conformance kokkos)

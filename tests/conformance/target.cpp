@@ -101,7 +101,9 @@ const tilewise::Context& context() {
 void run(support::Attention& attention) {
   INFO(attention.spec.describe());
   attention.upload(context(), target().device, target().backend);
-  attention.enqueue();
+  static const std::shared_ptr<void> stream =
+      environment("TILEWISE_SIDE_STREAM") == "1" ? support::new_stream(target().device) : nullptr;
+  attention.enqueue(stream.get());
   attention.download();
   CHECK(attention.plan().backend == target().backend);
   CHECK(attention.guards_intact());

@@ -68,6 +68,8 @@ void Buffer::read(std::size_t offset, void* destination, std::size_t bytes) cons
 Stopwatch::Stopwatch(tilewise::Device device, const std::function<void(void*)>& call)
     : measure_(driver_of(device).timer(call)) {}
 
+std::shared_ptr<void> new_stream(tilewise::Device device) { return driver_of(device).stream(); }
+
 tilewise::Device best_device() {
   for (const tw_device_type type : {TW_CUDA, TW_HIP}) {
     if (tw_device_count(type) > 0) return {type, 0};

@@ -36,6 +36,9 @@ class Stopwatch {
   std::function<double()> measure_;
 };
 
+// Null on the CPU. Buffers wait for it.
+std::shared_ptr<void> new_stream(tilewise::Device device);
+
 // The first GPU that the library can use, or else the CPU.
 tilewise::Device best_device();
 

@@ -11,6 +11,7 @@ struct Driver {
   std::shared_ptr<std::byte> (*allocate)(std::size_t bytes);
   void (*copy)(void* destination, const void* source, std::size_t bytes);
   std::function<double()> (*timer)(const std::function<void(void*)>& call);
+  std::shared_ptr<void> (*stream)() = [] { return std::shared_ptr<void>(); };
 };
 
 Driver host_driver();

@@ -66,7 +66,8 @@ std::function<double()> timer(const std::function<void(void*)>& call) {
 
 Driver GPU(_driver)(int index) {
   check(GPU(SetDevice)(index));
-  return {allocate, copy, timer};
+  return {allocate, copy, timer,
+          []() -> std::shared_ptr<void> { return owned(GPU(StreamCreate), GPU(StreamDestroy)); }};
 }
 
 }  // namespace support
