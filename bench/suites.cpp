@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <iostream>
 #include <sstream>
 #include <thread>
 
@@ -123,7 +124,6 @@ void register_suites() {
     const tilewise::Context& context = on_cpu ? cpu : best;
     for (const std::string& backend : tilewise::backends()) {
       if (!accepts(entry, context, backend)) continue;
-      // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns it.
       benchmark::RegisterBenchmark((entry.name + "/" + backend).c_str(), measure, entry, context,
                                    backend)
           ->UseManualTime()
@@ -135,11 +135,14 @@ void register_suites() {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   register_suites();
   const std::size_t matched = benchmark::RunSpecifiedBenchmarks();
   subject.reset();
   return matched == 0 || any_wrong ? 1 : 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
 }

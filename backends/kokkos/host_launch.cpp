@@ -67,7 +67,6 @@ int host_concurrency(int limit) {
 #ifdef _OPENMP
   available = omp_get_max_threads();
 #endif
-  // NOLINTNEXTLINE(readability-static-accessed-through-instance): it is static only in Kokkos 3.
   if (kokkos_has_every_core()) available = HostSpace().concurrency();
   return limit == 0 ? available : std::min(limit, available);
 }

@@ -6,7 +6,6 @@
 namespace conformance {
 
 using support::Case;
-using support::Layout;
 using support::Shape;
 
 TEST_CASE("The support table holds: types") {

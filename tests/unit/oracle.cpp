@@ -3,6 +3,7 @@
 #include "support/oracle.hpp"
 
 #include <cmath>
+#include <numbers>
 
 #include "catch.hpp"
 
@@ -16,8 +17,8 @@ support::Attention solved() {
   attention.q.fill(1);
   attention.k.generate([](const Index& i) { return i[1]; });
   attention.v.generate([](const Index& i) { return 2 + 4 * i[1]; });
-  attention.out.fill((2 + 6 * std::exp(1)) / (1 + std::exp(1)));
-  attention.lse.fill(std::log(1 + std::exp(1)));
+  attention.out.fill((2 + 6 * std::numbers::e) / (1 + std::numbers::e));
+  attention.lse.fill(std::log(1 + std::numbers::e));
   return attention;
 }
 

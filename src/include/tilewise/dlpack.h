@@ -29,8 +29,8 @@ static inline tw_tensor tw_tensor_from_dlpack(const DLTensor* source) {
   tensor.device.index = source->device.device_id;
 
   tensor.dtype = -1;
-  for (size_t i = 0; i < sizeof kTypes / sizeof kTypes[0];
-       ++i) { /* NOLINT(modernize-loop-convert) */
+  /* NOLINTNEXTLINE(modernize-loop-convert): this header is C99. */
+  for (size_t i = 0; i < sizeof kTypes / sizeof kTypes[0]; ++i) {
     if (source->dtype.code == kTypes[i][0] && source->dtype.bits == kTypes[i][1] &&
         source->dtype.lanes == 1) {
       tensor.dtype = kTypes[i][2];
