@@ -43,11 +43,14 @@ async function kernelsAt(run) {
   return build ? (await loadPart(build.id)).figures.kernels : [];
 }
 
+// The row already gives the backend, the pass and the type.
+const variant = (kernel) => kernel.replace(/^[^_]+_(for|back)ward_(b?f16_)?/, "");
+
 function reasons(row, oldKernels, newKernels) {
   const { before, after } = row;
   const found = [row.note];
   if (before.kernel && after.kernel && before.kernel !== after.kernel) {
-    found.push(`kernel ${before.kernel} became ${after.kernel}`);
+    found.push(`kernel ${variant(before.kernel)} → ${variant(after.kernel)}`);
   }
   for (const now of newKernels.filter(({ kernel }) => kernel === after.kernel)) {
     const was = oldKernels.find(
