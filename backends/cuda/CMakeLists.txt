@@ -31,7 +31,8 @@ target_compile_definitions(tilewise PRIVATE TILEWISE_HAS_CUDA)
 
 function(tilewise_add_cuda_backend name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;GENCODE")
-  list(TRANSFORM arg_GENCODE PREPEND -gencode=)
+  # ccache takes the short form, -gencode, for a debug flag, and then shares nothing between folders.
+  list(TRANSFORM arg_GENCODE PREPEND --generate-code=)
   add_library(tilewise_${name} OBJECT ${arg_SOURCES})
   tilewise_generate_kernels(${name} cuda/${name} cu)
   target_compile_options(tilewise_${name} PRIVATE
