@@ -41,7 +41,6 @@ TW_INLINE constexpr std::uint32_t dropout_bits(std::uint64_t row_state, int key)
 // Zeroes the dropped weights. The gain on the others is applied once, to the output.
 template <class Weights>
 TW_INLINE void drop_weights(Weights& weights, const Dropout& dropout, Corner at) {
-  if (!TW_RARELY(dropout.threshold != 0)) return;
   const std::uint64_t head_state = dropout_head_state(dropout, at.batch, at.head);
   PerRow<Weights, std::uint64_t> state;
   for_each_row<Weights>([&](int r) TW_LAMBDA {

@@ -37,7 +37,9 @@ class RowState {
     hide_unseen(scores, sequence, tile, unmasked, at);
     const bool moved =
         softmax_.template absorb<kFirstTile>(scores, problem.scales.softmax, rescale);
-    if constexpr (kModified) drop_weights(scores, problem.dropout, at);
+    if constexpr (kModified) {
+      if (TW_RARELY(problem.scales.steps & kDropoutStep)) drop_weights(scores, problem.dropout, at);
+    }
     return moved;
   }
 

@@ -78,12 +78,23 @@ TW_INLINE void add_bias(Scores& scores, const Problem& problem, typename Scores:
       });
 }
 
+// What is to be done to scores, as the bits of one word. On a GPU, reading a field for each test
+// costs more than some of the steps do.
+enum ScoreStep : std::uint8_t {
+  kCapStep = 1,
+  kEagerStep = 2,
+  kAlibiStep = 4,
+  kBiasStep = 8,
+  kMaskStep = 16,
+  kDropoutStep = 32,
+};
+
 // Scaling costs an instruction for each score, unless it can ride in the multiply-add before the
 // exponential. So scores stay in units of the scale (or of the cap) for as long as they can, and
 // this says how, in a kernel's arithmetic type. The host works it out once.
 template <class Real>
 struct ScoreScales {
-  bool capped = false;
+  unsigned steps = 0;
   Real inner = 1;     // If capped, q.k becomes the tanh of this times q.k.
   Real eager = 1;     // A factor that could not wait: it is zero, negative or extreme.
   Real unit = 1;      // After that, a logit is this times a score,
@@ -91,12 +102,16 @@ struct ScoreScales {
   Real softmax = 1;   // What is left for softmax to apply. Adding a bias applies it on the way.
 
   ScoreScales() = default;
-  explicit ScoreScales(const Problem& problem) : capped(problem.softcap != 0) {
+  explicit ScoreScales(const Problem& problem) {
+    const bool capped = problem.softcap != 0;
     const double factor = capped ? problem.softcap : problem.scale;
     if (capped) inner = static_cast<Real>(problem.scale / problem.softcap);
     (Problem::can_defer(factor) ? unit : eager) = static_cast<Real>(factor);
     per_unit = 1 / unit;
     softmax = problem.bias ? 1 : unit;
+    steps = (capped ? kCapStep : 0) | (eager != 1 ? kEagerStep : 0) |
+            (problem.alibi_slopes ? kAlibiStep : 0) | (problem.bias ? kBiasStep : 0) |
+            (problem.mask ? kMaskStep : 0) | (problem.dropout.threshold != 0 ? kDropoutStep : 0);
   }
 };
 
@@ -107,15 +122,16 @@ TW_INLINE void modify_scores(Scores& scores, const Problem& problem,
                              const ScoreScales<typename Scores::Real>& scales, int q_offset,
                              Corner at) {
   using Real = typename Scores::Real;
-  if (TW_RARELY(scales.capped)) {
+  if (TW_RARELY(scales.steps & kCapStep)) {
     const Real inner = scales.inner;
     for_each_element(scores, [&](Real& score, int, int)
                                  TW_LAMBDA { score = Scores::Math::tanh(score * inner); });
   }
-  if (const Real eager = scales.eager; TW_RARELY(eager != 1)) {
+  if (TW_RARELY(scales.steps & kEagerStep)) {
+    const Real eager = scales.eager;
     for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= eager; });
   }
-  if (TW_RARELY(problem.alibi_slopes)) {
+  if (TW_RARELY(scales.steps & kAlibiStep)) {
     const Real slope = *problem.alibi_slopes.at<const float>(at.batch, at.head) * scales.per_unit;
     const auto ahead = static_cast<Real>(std::int64_t{q_offset} + at.row - at.key);
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
@@ -123,14 +139,14 @@ TW_INLINE void modify_scores(Scores& scores, const Problem& problem,
       score -= slope * Scores::Math::abs(ahead + skew);
     });
   }
-  if (TW_RARELY(problem.bias)) {
+  if (TW_RARELY(scales.steps & kBiasStep)) {
     if (problem.bias_type == DType::kFloat32) {
       add_bias<float>(scores, problem, scales.unit, at);
     } else {
       add_bias<Element>(scores, problem, scales.unit, at);
     }
   }
-  if (TW_RARELY(problem.mask)) {
+  if (TW_RARELY(scales.steps & kMaskStep)) {
     combine_with<std::uint8_t>(scores, problem.mask, problem, at,
                                [](Real& score, std::uint8_t keep)
                                    TW_LAMBDA { score = keep != 0 ? score : -kInfinity<Real>; });

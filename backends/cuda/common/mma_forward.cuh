@@ -139,7 +139,7 @@ class MmaForward {
 
   // S becomes P, and O is rescaled if need be.
   TW_DEVICE void weigh() {
-    if (Config::kModified && first_key_ > keys_.begin) prefetch_bias<Scores>(problem_, corner());
+    if (Config::kModified && first_key_ > keys_.begin) prefetch_entries<Scores>(problem_, corner());
     typename State::Rows rescale;
     const bool moved =
         state_.weigh(scores_, problem_, sequence_, {first_key_, first_key_ + Config::kKeyTile},

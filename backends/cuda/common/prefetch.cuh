@@ -1,8 +1,8 @@
-// A bias is read between the two products, where a trip to memory would stall the tensor cores. So
-// each tile asks L2 for the next one's entries a whole step ahead.
+// A bias or mask is read between the two products, where a trip to memory would stall the tensor
+// cores. So each tile asks for the next one's entries a whole step ahead.
 #pragma once
 
-#include "core/problem.hpp"
+#include "core/forward.hpp"
 #include "cuda/common/accumulator.cuh"
 #include "cuda/ptx/copy.cuh"
 
@@ -10,19 +10,24 @@ namespace tw::cuda {
 
 // For the tile of keys before the one at `at`. The lanes of a quad split each row between them.
 template <class Scores>
-TW_DEVICE void prefetch_bias(const Problem& problem, Corner at) {
-  const View& bias = problem.bias;
-  if (!TW_RARELY(bias.row_stride != 0)) return;  // With no bias, or one row of it.
+TW_DEVICE void prefetch_entries(const TypedProblem<float>& problem, Corner at) {
   constexpr int kWidth = 16 * Scores::kSteps;
   const int key = at.key - lane_column() - kWidth + lane_index() % 4 * (kWidth - 1) / 3;
-  const int entry_bytes = problem.bias_type == DType::kFloat32 ? 4 : 2;
-  const std::int64_t first =
-      at.batch * bias.batch_stride + at.head * bias.head_stride + key * bias.column_stride;
-  for_each_row<Scores>([&](int r) TW_LAMBDA {
-    const int row = smaller(at.row + Scores::row_offset(r), problem.queries - 1);
-    ptx::prefetch_to_l2(static_cast<const char*>(bias.data) +
-                        (first + row * bias.row_stride) * entry_bytes);
-  });
+  const auto prefetch = [&](const View& tensor, int entry_bytes) TW_LAMBDA {
+    const std::int64_t first =
+        at.batch * tensor.batch_stride + at.head * tensor.head_stride + key * tensor.column_stride;
+    const auto entry = [&](int row) TW_LAMBDA {
+      return static_cast<const char*>(tensor.data) +
+             (first + row * tensor.row_stride) * entry_bytes;
+    };
+    if (tensor.row_stride == 0) return ptx::prefetch_to_l1(entry(0));  // One row fits there.
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      ptx::prefetch_to_l2(entry(smaller(at.row + Scores::row_offset(r), problem.queries - 1)));
+    });
+  };
+  if (TW_RARELY(problem.scales.steps & kBiasStep))
+    prefetch(problem.bias, problem.bias_type == DType::kFloat32 ? 4 : 2);
+  if (TW_RARELY(problem.scales.steps & kMaskStep)) prefetch(problem.mask, 1);
 }
 
 }  // namespace tw::cuda

@@ -19,6 +19,9 @@ TW_DEVICE uint4 load_global(const void* source, bool exists) {
   return chunk;
 }
 
+TW_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 TW_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -149,6 +149,9 @@ class Consumer {
     shared_.k_pipeline.wait(key_slot_);
     wait_turn();
     issue_scores();
+    // The second product could not start yet anyway.
+    if (Config::kModified && tiles_left_ > 1)
+      cuda::prefetch_entries<Scores>(problem_, corner(job_at(job_slot_)));
     shared_.v_pipeline.wait(value_slot_);
     issue_output();
     pass_turn();
@@ -210,7 +213,6 @@ class Consumer {
   template <bool kFirstTile>
   TW_DEVICE bool weigh(Rows& rescale) {
     const Job& job = job_at(job_slot_);
-    if (Config::kModified && tiles_left_ > 0) cuda::prefetch_bias<Scores>(problem_, corner(job));
     const bool moved = state_.template weigh<kFirstTile>(
         scores_, problem_, job.sequence, {first_key_, first_key_ + Config::kKeyTile}, unmasked_,
         corner(job), rescale);

@@ -41,7 +41,7 @@ struct ForwardConfig {
   using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;
   using ValueTile = cuda::SharedTile<kKeyTile, kValueSize>;
   using OutputTile = cuda::SharedTile<kGroupRows, kValueSize>;
-  static_assert(!(kModified && kAscends), "prefetch_bias looks at the tile before");
+  static_assert(!(kModified && kAscends), "prefetch_entries looks at the tile before");
 };
 
 struct ForwardArguments {
