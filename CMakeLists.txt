@@ -9,6 +9,7 @@ add_library(tilewise SHARED
   src/core/kernel_table.cpp
   src/runtime/api.cpp
   src/runtime/dispatch.cpp
+  src/runtime/lengths.cpp
   src/runtime/tensor.cpp
   src/runtime/validate.cpp)
 add_library(tilewise::tilewise ALIAS tilewise)

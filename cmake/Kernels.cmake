@@ -24,11 +24,13 @@ set(tilewise_hip_forward_tiles
 function(tilewise_generate_kernels backend folder extension)
   set(element_f16 Half)
   set(element_bf16 BFloat16)
+  set(policies_forward tiles)
+  set(policies_backward backward_tiles)
   set(generated ${PROJECT_BINARY_DIR}/kernels)
   set(declarations "")
   set(entries "")
   set(count 0)
-  foreach(pass forward)
+  foreach(pass forward backward)
     foreach(type IN LISTS tilewise_${backend}_types)
       foreach(tiles IN LISTS tilewise_${backend}_${pass}_tiles)
         set(name ${backend}_${pass}_${type}_${tiles})
@@ -36,11 +38,12 @@ function(tilewise_generate_kernels backend folder extension)
           continue()
         endif()
         set(element ${element_${type}})
+        set(policies ${policies_${pass}})
         file(CONFIGURE OUTPUT ${generated}/${name}.${extension} @ONLY CONTENT [[
 #include "@folder@/@pass@.cuh"
 
 namespace tw::@backend@ {
-extern const Kernel @name@ = @pass@<@element@, tiles::@tiles@>("@name@");
+extern const Kernel @name@ = @pass@<@element@, @policies@::@tiles@>("@name@");
 }
 ]])
         target_sources(tilewise_${backend} PRIVATE ${generated}/${name}.${extension})

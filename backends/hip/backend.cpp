@@ -27,6 +27,7 @@ std::optional<Refusal> refuse_device(const Device& device) {
 
 Verdict plan(const Problem& problem, const Device& device) {
   if (auto refusal = refuse_device(device)) return *refusal;
+  if (problem.is_packed()) return Refusal{"takes no packed batches"};
   if (auto refusal = refuse_untuned(problem)) return *refusal;
   return choose_kernel(kernels(), problem, device);
 }

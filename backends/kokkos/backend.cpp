@@ -17,6 +17,8 @@ constexpr int kLargestHead = 576;
 constexpr bool kHasGpu = TILEWISE_KOKKOS_HAS_GPU;
 
 Verdict plan(const Problem& problem, const Device& device) {
+  if (problem.pass == Pass::kBackward) return Refusal{"has no backward pass"};
+  if (problem.is_packed()) return Refusal{"takes no packed batches"};
   if (!kHasGpu && device.type != DeviceType::kCpu) {
     return Refusal{
         "runs only on the CPU in this build; on a GPU, float32, float64 and layouts that "

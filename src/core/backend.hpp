@@ -56,7 +56,8 @@ struct Backend {
   const char* name;
   // Pure host code.
   Verdict (*plan)(const Problem& problem, const Device& device);
-  // On a GPU, only enqueues. Never called when the output is empty.
+  // On a GPU, only enqueues. Not called for a forward pass that has no rows. A backward pass with
+  // no rows or no keys still has zeros to write.
   void (*launch)(const Problem& problem, const Plan& plan, const Launch& launch);
   // Does ahead of time what a first launch would, if this is the backend made for the device.
   void (*prepare)(const Device& device, void* stream);

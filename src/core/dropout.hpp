@@ -38,6 +38,17 @@ TW_INLINE constexpr std::uint32_t dropout_bits(std::uint64_t row_state, int key)
   return static_cast<std::uint32_t>(product) ^ static_cast<std::uint32_t>(product >> 32);
 }
 
+// Multiplies the kept elements by `gain` and zeroes the others. state_of(r) is row r's state.
+template <class Fragment, class StateOf>
+TW_INLINE void drop_elements(Fragment& fragment, const Dropout& dropout, StateOf state_of,
+                             int first_key, typename Fragment::Real gain = 1) {
+  const std::uint32_t threshold = dropout.threshold;
+  for_each_element(fragment, [&](auto& x, int r, int c) TW_LAMBDA {
+    const int key = first_key + Fragment::column_offset(c);
+    x = dropout_bits(state_of(r), key) >= threshold ? x * gain : 0;
+  });
+}
+
 // Zeroes the dropped weights. The gain on the others is applied once, to the output.
 template <class Weights>
 TW_INLINE void drop_weights(Weights& weights, const Dropout& dropout, Corner at) {
@@ -46,10 +57,7 @@ TW_INLINE void drop_weights(Weights& weights, const Dropout& dropout, Corner at)
   for_each_row<Weights>([&](int r) TW_LAMBDA {
     state[r] = dropout_row_state(head_state, at.row + Weights::row_offset(r));
   });
-  const std::uint32_t threshold = dropout.threshold;
-  for_each_element(weights, [&](auto& weight, int r, int c) TW_LAMBDA {
-    weight = dropout_bits(state[r], at.key + Weights::column_offset(c)) >= threshold ? weight : 0;
-  });
+  drop_elements(weights, dropout, [&](int r) TW_LAMBDA { return state[r]; }, at.key);
 }
 
 }  // namespace tw

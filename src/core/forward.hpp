@@ -8,17 +8,6 @@
 
 namespace tw {
 
-// A Problem, with its scalars converted on the host to a kernel's arithmetic type.
-template <class Real>
-struct TypedProblem : Problem {
-  ScoreScales<Real> scales;
-  Real dropout_gain = 1;
-
-  TypedProblem() = default;
-  explicit TypedProblem(const Problem& problem)
-      : Problem(problem), scales(problem), dropout_gain(static_cast<Real>(problem.dropout.gain)) {}
-};
-
 // The rows of one fragment, across all their key tiles. Element is q's type. Without kModified
 // the problem must have plain scores.
 template <class Element, class Scores, bool kModified>
@@ -32,8 +21,10 @@ class RowState {
   template <bool kFirstTile = false>
   TW_INLINE bool weigh(Scores& scores, const TypedProblem<Real>& problem, const Sequence& sequence,
                        Interval tile, Interval unmasked, Corner at, Rows& rescale) {
-    if constexpr (kModified)
-      modify_scores<Element>(scores, problem, problem.scales, sequence.q_offset, at);
+    if constexpr (kModified) {
+      cap_scores(scores, problem.scales, [](Real, int, int) TW_LAMBDA {});
+      modify_scores<Element>(scores, problem, sequence.q_offset, at);
+    }
     hide_unseen(scores, sequence, tile, unmasked, at);
     const bool moved =
         softmax_.template absorb<kFirstTile>(scores, problem.scales.softmax, rescale);
@@ -65,8 +56,9 @@ class RowState {
     if (problem.lse) {
       for_each_row<Scores>([&](int r) TW_LAMBDA {
         const int row = at.row + Scores::row_offset(r);
-        if (writes_lse && row < problem.queries)
-          *problem.lse.template at<Real>(at.batch, at.head, row) = lses[r];
+        const Interval owned = sequence.query_rows;
+        if (writes_lse && row < owned.size())
+          *problem.lse.template at<Real>(at.batch, at.head, owned.begin + row) = lses[r];
       });
     }
     return factors;

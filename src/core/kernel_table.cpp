@@ -15,7 +15,8 @@ constexpr int kRowAlignment = 16;
 // Half of what an int holds: a persistent block's last claim lies past the end.
 constexpr std::int64_t kMostTiles = std::int64_t{1} << 30;
 
-std::optional<Refusal> refuse_rows(const char* name, const View& view, int element_bytes) {
+std::optional<Refusal> refuse_rows(const char* name, const View& view, DType type) {
+  const int element_bytes = type == DType::kFloat32 ? 4 : 2;
   if (view.column_stride != 1) {
     return Refusal{text(name, " has stride ", view.column_stride, " on its last axis; needs 1")};
   }
@@ -39,7 +40,7 @@ double estimate_time(const Kernel& kernel, const Problem& problem, const Device&
   const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops *
                                 kernel.blocks_per_processor / resident;
   // Another tile size would round differently, so this promise rules out looking at the shape.
-  if (problem.batch_invariant) return time_per_score;
+  if (problem.batch_invariant || problem.pass == Pass::kBackward) return time_per_score;
 
   const std::int64_t slots = std::int64_t{device.processors} * resident;
   const std::int64_t tiles = Schedule<int>::count(problem, kernel.query_tile);
@@ -71,20 +72,27 @@ std::optional<Refusal> refuse_untuned(const Problem& problem) {
       return Refusal{text(name, " has head size ", size, "; needs a multiple of 8 up to 256")};
     }
   }
-  if (auto refusal = refuse_rows("q", problem.q, 2)) return refusal;
-  if (auto refusal = refuse_rows("k", problem.k, 2)) return refusal;
-  if (auto refusal = refuse_rows("v", problem.v, 2)) return refusal;
-  return refuse_rows("out", problem.out, problem.out_type == DType::kFloat32 ? 4 : 2);
+  if (auto refusal = refuse_rows("q", problem.q, problem.type)) return refusal;
+  if (auto refusal = refuse_rows("k", problem.k, problem.type)) return refusal;
+  if (auto refusal = refuse_rows("v", problem.v, problem.type)) return refusal;
+  if (auto refusal = refuse_rows("out", problem.out, problem.out_type)) return refusal;
+  if (problem.pass == Pass::kForward) return std::nullopt;
+  if (auto refusal = refuse_rows("d_out", problem.d.out, problem.type)) return refusal;
+  if (auto refusal = refuse_rows("d_q", problem.d.q, problem.d.type)) return refusal;
+  if (auto refusal = refuse_rows("d_k", problem.d.k, problem.d.type)) return refusal;
+  return refuse_rows("d_v", problem.d.v, problem.d.type);
 }
 
 Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device) {
   const bool plain = problem.has_plain_scores();
+  const bool backward = problem.pass == Pass::kBackward;
   const Kernel* best = nullptr;
   double best_time = std::numeric_limits<double>::infinity();
   int least_shared_bytes = 0;
   for (const Kernel* kernel : kernels) {
-    if (kernel->type != problem.type || kernel->head_size < problem.head_size ||
-        kernel->value_size < problem.value_size || (!plain && !kernel->modified)) {
+    if (kernel->pass != problem.pass || kernel->type != problem.type ||
+        kernel->head_size < problem.head_size || kernel->value_size < problem.value_size ||
+        (!plain && !kernel->modified)) {
       continue;
     }
     if (least_shared_bytes == 0 || kernel->shared_bytes < least_shared_bytes) {
@@ -104,13 +112,15 @@ Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device&
                         device.shared_bytes)};
   }
   if (best == nullptr) {
-    return Refusal{text("TILEWISE_KERNELS left this build without a kernel for ", problem.type,
-                        ", head sizes ", problem.head_size, " and ", problem.value_size,
-                        plain ? "" : ", and modified scores")};
+    return Refusal{text("TILEWISE_KERNELS left this build without a ", backward ? "backward " : "",
+                        "kernel for ", problem.type, ", head sizes ", problem.head_size, " and ",
+                        problem.value_size, plain ? "" : ", and modified scores")};
   }
   const std::int64_t tiles = Schedule<int>::count(problem, best->query_tile);
   if (tiles > kMostTiles) return Refusal{text("q has ", tiles, " tiles; the limit is 2^30")};
-  return Plan{.name = best->name, .kernel = best, .blocks = tiles};
+  const std::int64_t blocks = backward ? KeySchedule<int>::count(problem, best->key_tile) : tiles;
+  if (blocks > kMostTiles) return Refusal{text("k has ", blocks, " tiles; the limit is 2^30")};
+  return Plan{.name = best->name, .kernel = best, .blocks = blocks};
 }
 
 }  // namespace tw

@@ -11,6 +11,7 @@ namespace tw {
 
 struct Kernel {
   const char* name;
+  Pass pass = Pass::kForward;
   DType type;
   bool modified;  // Whether it takes more than plain scores.
   int head_size;  // The largest it takes.
@@ -30,7 +31,8 @@ using KernelTable = std::span<const Kernel* const>;
 // What no tuned kernel takes: wide types, odd head sizes and rows that are not 16-byte aligned.
 std::optional<Refusal> refuse_untuned(const Problem& problem);
 
-// Plans the kernel that should finish first, with one block for each query tile.
+// Plans the kernel that should finish first, with one block for each query tile; or in the backward
+// pass, for each key tile.
 Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device);
 
 }  // namespace tw

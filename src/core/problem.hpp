@@ -36,11 +36,36 @@ struct Dropout {
   const std::uint64_t* device_seed = nullptr;
 };
 
+enum class Pass : std::uint8_t { kForward, kBackward };
+
+// The extents of a tensor that broadcasts to (B, H, Sq, Sk).
+struct ScoreShape {
+  int batch = 1;
+  int heads = 1;
+  int queries = 1;
+  int keys = 1;
+};
+
+// The gradient of the loss with respect to each of these.
+struct Gradients {
+  View out, lse;                // Inputs. The first has q's type, and the second is optional.
+  View q, k, v;                 // Outputs,
+  DType type = DType::kAbsent;  // of this type.
+  View bias, sinks;             // Optional outputs.
+  ScoreShape bias_shape;
+};
+
+// Sequences that lie end to end along a tensor's rows. Its batch stride is then 0.
+struct Packing {
+  View starts;   // Absent if each sequence has rows of its own.
+  int rows = 0;  // Of the tensor, either way.
+};
+
 struct Problem {
   int batch = 0;
   int heads = 0;
   int kv_heads = 0;
-  int queries = 0;
+  int queries = 0;  // The most that a sequence has.
   int keys = 0;
   int head_size = 0;
   int value_size = 0;
@@ -65,9 +90,19 @@ struct Problem {
   View sinks;
   Dropout dropout;
 
-  bool batch_invariant = false;
+  Packing packed_queries, packed_keys;
 
-  [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / (heads / kv_heads); }
+  bool batch_invariant = false;
+  bool deterministic = false;
+
+  Pass pass = Pass::kForward;
+  Gradients d;  // In the backward pass, which reads out and lse.
+
+  [[nodiscard]] TW_INLINE int group_size() const { return heads / kv_heads; }
+  [[nodiscard]] TW_INLINE bool is_packed() const {
+    return packed_queries.starts || packed_keys.starts;
+  }
+  [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / group_size(); }
 
   // Whether a factor on all scores can wait for the exponential: it must keep their order, and
   // leave logits in range when divided out of them.
@@ -79,10 +114,10 @@ struct Problem {
            dropout.threshold == 0;
   }
 
-  // Whether every query tile costs the same.
+  // Whether every tile costs the same.
   [[nodiscard]] TW_INLINE bool is_uniform() const {
     return window_left == kUnbounded && window_right == kUnbounded && !q_lengths && !kv_starts &&
-           !kv_lengths;
+           !kv_lengths && !is_packed();
   }
 };
 

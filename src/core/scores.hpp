@@ -115,24 +115,48 @@ struct ScoreScales {
   }
 };
 
-// Turns q.k into logits over scales.softmax. Element is q's type, which a bias has unless it is
-// float.
-template <class Element, class Scores>
-TW_INLINE void modify_scores(Scores& scores, const Problem& problem,
-                             const ScoreScales<typename Scores::Real>& scales, int q_offset,
-                             Corner at) {
-  using Real = typename Scores::Real;
+// A Problem, with its scalars converted on the host to a kernel's arithmetic type.
+template <class Real>
+struct TypedProblem : Problem {
+  ScoreScales<Real> scales;
+  Real dropout_gain = 1;
+  Real typed_scale = 1;
+
+  TypedProblem() = default;
+  explicit TypedProblem(const Problem& problem)
+      : Problem(problem),
+        scales(problem),
+        dropout_gain(static_cast<Real>(problem.dropout.gain)),
+        typed_scale(static_cast<Real>(problem.scale)) {}
+};
+
+// Under a softcap, turns each q.k into its tanh, and calls also(tanh, r, c).
+template <class Scores, class Also>
+TW_INLINE void cap_scores(Scores& scores, const ScoreScales<typename Scores::Real>& scales,
+                          Also also) {
   if (TW_RARELY(scales.steps & kCapStep)) {
-    const Real inner = scales.inner;
-    for_each_element(scores, [&](Real& score, int, int)
-                                 TW_LAMBDA { score = Scores::Math::tanh(score * inner); });
+    const auto inner = scales.inner;
+    for_each_element(scores, [&](auto& score, int r, int c) TW_LAMBDA {
+      score = Scores::Math::tanh(score * inner);
+      also(score, r, c);
+    });
   }
+}
+
+// After cap_scores: gives logits over scales.softmax. Element is q's type, which a bias has unless
+// it is float.
+template <class Element, class Scores>
+TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores::Real>& problem,
+                             int q_offset, Corner at) {
+  using Real = typename Scores::Real;
+  const ScoreScales<Real>& scales = problem.scales;
   if (TW_RARELY(scales.steps & kEagerStep)) {
     const Real eager = scales.eager;
     for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= eager; });
   }
   if (TW_RARELY(scales.steps & kAlibiStep)) {
-    const Real slope = *problem.alibi_slopes.at<const float>(at.batch, at.head) * scales.per_unit;
+    const Real slope =
+        *problem.alibi_slopes.template at<const float>(at.batch, at.head) * scales.per_unit;
     const auto ahead = static_cast<Real>(std::int64_t{q_offset} + at.row - at.key);
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
       const auto skew = static_cast<Real>(Scores::row_offset(r) - Scores::column_offset(c));
@@ -174,6 +198,23 @@ TW_INLINE void hide_unseen(Scores& scores, const Sequence& sequence, Interval ti
     });
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
       score = Scores::column_offset(c) >= edge[r] ? score : -kInfinity<Real>;
+    });
+  }
+}
+
+// The same key by key, which is cheaper for a fragment that has few keys and many rows. It also
+// hides the rows that are not in use.
+template <class Scores>
+TW_INLINE void hide_unseeing(Scores& scores, const Sequence& sequence, Corner at) {
+  using Real = typename Scores::Real;
+  const Sequence local = sequence.from(at.row, at.key);
+  TW_UNROLL
+  for (int c = 0; c < scores.columns(); ++c) {
+    const int key = Scores::column_offset(c);
+    const Interval rows = local.rows_seeing_any({key, key + 1});
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      const bool seen = (Scores::row_offset(r) >= rows.begin) & (Scores::row_offset(r) < rows.end);
+      scores(r, c) = seen ? scores(r, c) : -kInfinity<Real>;
     });
   }
 }

@@ -1,5 +1,6 @@
 // Which keys a query sees. Each sees one interval, and both its ends rise with the row, so the
-// tiles to visit and the tiles that need no mask follow from a block's first and last row.
+// tiles to visit and the tiles that need no mask follow from a block's first and last row. The
+// same holds the other way round, for the rows that see a block of keys.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +19,23 @@ struct Interval {
   [[nodiscard]] TW_INLINE constexpr Interval within(Interval other) const {
     return {larger(begin, other.begin), smaller(end, other.end)};
   }
+  TW_INLINE constexpr Interval operator+(int shift) const { return {begin + shift, end + shift}; }
+  [[nodiscard]] TW_INLINE constexpr bool contains(Interval part) const {
+    return begin <= part.begin && part.end <= end;
+  }
 };
+
+TW_INLINE int entry_or(const View& integers, int index, int otherwise) {
+  return integers ? *integers.at<const int>(index) : otherwise;
+}
+
+// The rows of a tensor that belong to one sequence, which has at most `longest`.
+TW_INLINE Interval rows_owned(const Packing& packing, int batch, int longest) {
+  if (!packing.starts) return {0, longest};
+  const int begin = clamped(*packing.starts.at<const int>(batch), 0, packing.rows);
+  const int end = *packing.starts.at<const int>(batch + 1);
+  return {begin, clamped(end, begin, smaller(begin + longest, packing.rows))};
+}
 
 struct Sequence {
   int queries = 0;  // Rows from here on are empty.
@@ -26,15 +43,23 @@ struct Sequence {
   Interval window;  // What row 0 would see of an endless sequence. Row i sees this plus i.
   int q_offset = 0;
 
+  // Where it lies in the tensors, and so which rows of the outputs it writes. Every other row and
+  // key index counts from the start of these.
+  Interval query_rows;
+  Interval key_rows;
+
   // Lengths on a device cannot be checked by the host, so they are clamped here.
   TW_INLINE static Sequence of(const Problem& problem, int batch) {
-    const auto read = [batch](const View& view, int otherwise)
-                          TW_LAMBDA { return view ? *view.at<const int>(batch) : otherwise; };
-    const int queries = clamped(read(problem.q_lengths, problem.queries), 0, problem.queries);
-    const int key_end = clamped(read(problem.kv_lengths, problem.keys), 0, problem.keys);
-    const int key_begin = clamped(read(problem.kv_starts, 0), 0, key_end);
-    const int q_offset =
-        read(problem.q_offsets, problem.has_q_offset ? problem.q_offset : key_end - queries);
+    const auto length = [&](const View& view, Interval owned) TW_LAMBDA {
+      return clamped(entry_or(view, batch, kMaxLength), 0, owned.size());
+    };
+    const Interval query_rows = rows_owned(problem.packed_queries, batch, problem.queries);
+    const Interval key_rows = rows_owned(problem.packed_keys, batch, problem.keys);
+    const int queries = length(problem.q_lengths, query_rows);
+    const int key_end = length(problem.kv_lengths, key_rows);
+    const int key_begin = clamped(entry_or(problem.kv_starts, batch, 0), 0, key_end);
+    const int q_offset = entry_or(problem.q_offsets, batch,
+                                  problem.has_q_offset ? problem.q_offset : key_end - queries);
     const auto edge = [](std::int64_t key) TW_LAMBDA {
       return static_cast<int>(clamped<std::int64_t>(key, -kMaxLength, kMaxLength));
     };
@@ -42,7 +67,9 @@ struct Sequence {
         queries,
         {key_begin, key_end},
         {edge(q_offset - problem.window_left), edge(q_offset + problem.window_right + 1)},
-        q_offset};
+        q_offset,
+        query_rows,
+        key_rows};
     sequence.keys = sequence.keys_seen_by_any({0, queries});
     return sequence;
   }
@@ -69,6 +96,19 @@ struct Sequence {
   // The keys for which it needs no mask. Each end holds by itself, even if they cross.
   [[nodiscard]] TW_INLINE Interval keys_seen_by_all(Interval rows) const {
     return {keys_seen_by(smaller(rows.end, queries) - 1).begin, keys_seen_by(rows.begin).end};
+  }
+
+  // The rows that a block of keys must visit.
+  [[nodiscard]] TW_INLINE Interval rows_seeing_any(Interval block) const {
+    block = block.within(keys);
+    if (block.empty()) return {};
+    return Interval{block.begin + 1 - window.end, block.end - window.begin}.within({0, queries});
+  }
+
+  // The rows for which it needs no mask.
+  [[nodiscard]] TW_INLINE Interval rows_seeing_all(Interval block) const {
+    if (!keys.contains(block)) return {};
+    return Interval{block.end - window.end, block.begin + 1 - window.begin}.within({0, queries});
   }
 };
 

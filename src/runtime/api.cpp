@@ -13,6 +13,7 @@
 
 #include "core/error.hpp"
 #include "runtime/dispatch.hpp"
+#include "runtime/lengths.hpp"
 #include "runtime/tensor.hpp"
 #include "runtime/validate.hpp"
 
@@ -81,6 +82,36 @@ Struct read_sized(const Struct* given, const char* name, std::size_t least) {
 
 tw_attention_args read_args(const tw_attention_args* args) {
   return read_sized(args, "args", offsetof(tw_attention_args, lse));
+}
+
+Request read_request(const tw_attention_args* args) { return {Pass::kForward, read_args(args)}; }
+
+Request read_request(const tw_attention_args* args, const tw_gradients* gradients) {
+  return {Pass::kBackward, read_args(args),
+          read_sized(gradients, "gradients", offsetof(tw_gradients, d_lse))};
+}
+
+void plan_request(const tw_context* context, const Request& request, tw_plan* plan) {
+  const Device& device = required(context, "context").device;
+  const std::size_t size = declared_size(plan, "plan", offsetof(tw_plan, backend));
+  const Choice choice =
+      choose_backend(request.args.backend, validate(request, device, false), device);
+  const tw_plan result{size, choice.plan.workspace_bytes, choice.backend->name, choice.plan.name};
+  std::memcpy(plan, &result, std::min(size, sizeof result));
+}
+
+void run_request(const tw_context* context, const Request& request, void* workspace,
+                 std::size_t workspace_bytes, void* stream) {
+  const Device& device = required(context, "context").device;
+  const Problem problem = validate(request, device, true);
+  const auto [backend, plan] = choose_backend(request.args.backend, problem, device);
+  check_workspace(request, plan, workspace, workspace_bytes);
+  const Launch launch{device, stream, workspace};
+  if (device.type == DeviceType::kCpu || (request.args.flags & TW_CHECK_LENGTHS) != 0) {
+    check_lengths(problem, *platform_of(device.type), launch);
+  }
+  if (problem.pass == Pass::kBackward || (problem.batch != 0 && problem.queries != 0))
+    backend->launch(problem, plan, launch);
 }
 
 const Platform* find_platform(std::int32_t type) {
@@ -156,28 +187,24 @@ const char* tw_context_device_name(const tw_context* context) {
 
 tw_status tw_attention_forward_plan(const tw_context* context, const tw_attention_args* args,
                                     tw_plan* plan) {
-  return guarded([&] {
-    const Device& device = required(context, "context").device;
-    const std::size_t size = declared_size(plan, "plan", offsetof(tw_plan, backend));
-    const tw_attention_args all = read_args(args);
-    const Choice choice = choose_backend(all.backend, validate(all, device, false), device);
-    const tw_plan result{size, choice.plan.workspace_bytes, choice.backend->name, choice.plan.name};
-    std::memcpy(plan, &result, std::min(size, sizeof result));
-  });
+  return guarded([&] { plan_request(context, read_request(args), plan); });
 }
 
 tw_status tw_attention_forward(tw_context* context, const tw_attention_args* args, void* workspace,
                                size_t workspace_bytes, void* stream) {
+  return guarded(
+      [&] { run_request(context, read_request(args), workspace, workspace_bytes, stream); });
+}
+
+tw_status tw_attention_backward_plan(const tw_context* context, const tw_attention_args* args,
+                                     const tw_gradients* gradients, tw_plan* plan) {
+  return guarded([&] { plan_request(context, read_request(args, gradients), plan); });
+}
+
+tw_status tw_attention_backward(tw_context* context, const tw_attention_args* args,
+                                const tw_gradients* gradients, void* workspace,
+                                size_t workspace_bytes, void* stream) {
   return guarded([&] {
-    const Device& device = required(context, "context").device;
-    const tw_attention_args all = read_args(args);
-    const Problem problem = validate(all, device, true);
-    const auto [backend, plan] = choose_backend(all.backend, problem, device);
-    check_workspace(all, plan, workspace, workspace_bytes);
-    const Launch launch{device, stream, workspace};
-    if (device.type == DeviceType::kCpu || (all.flags & TW_CHECK_LENGTHS) != 0) {
-      check_lengths(problem, *platform_of(device.type), launch);
-    }
-    if (problem.batch != 0 && problem.queries != 0) backend->launch(problem, plan, launch);
+    run_request(context, read_request(args, gradients), workspace, workspace_bytes, stream);
   });
 }

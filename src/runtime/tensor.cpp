@@ -109,6 +109,12 @@ void Argument::expect_shape(std::initializer_list<int> shape, const char* axes) 
   reject(name_, " has shape ", tuple(shape_of(tensor_)), "; expected ", axes, " = ", tuple(shape));
 }
 
+void Argument::expect_shape_of(const Argument& other) const {
+  if (std::ranges::equal(shape_of(tensor_), shape_of(other.tensor_))) return;
+  reject(name_, " has shape ", tuple(shape_of(tensor_)), "; expected ", other.name_, "'s ",
+         tuple(shape_of(other.tensor_)));
+}
+
 void Argument::expect_broadcast_to(const std::array<int, 4>& shape) const {
   for (int axis = 0; axis < rank(); ++axis) {
     if (extent(axis) != 1 && extent(axis) != shape.at(shape.size() - rank() + axis)) {
@@ -143,11 +149,12 @@ Argument::Footprint Argument::footprint(std::int64_t period) const {
   const auto address = reinterpret_cast<std::uintptr_t>(tensor_.data) % kLongestReachBytes;
   Footprint result{static_cast<std::int64_t>(address), bytes};
   for (int axis = 0; axis < rank(); ++axis) {
-    if (extent(axis) == 1) continue;
+    const std::int64_t steps = tensor_.shape[axis] - 1;  // A workspace's may not fit an int.
+    if (steps == 0) continue;
     const std::int64_t stride = tensor_.strides[axis] * bytes;
     if (period != 0 && stride % period == 0) continue;
-    result.first += std::min<std::int64_t>(stride, 0) * (extent(axis) - 1);
-    result.size += std::abs(stride) * (extent(axis) - 1);
+    result.first += std::min<std::int64_t>(stride, 0) * steps;
+    result.size += std::abs(stride) * steps;
   }
   return result;
 }

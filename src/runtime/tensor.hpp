@@ -24,6 +24,7 @@ class Argument {
 
   [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] bool given() const { return tensor_.dtype != TW_ABSENT; }
+  [[nodiscard]] bool blank() const { return !given() && tensor_.data == nullptr; }
   [[nodiscard]] DType type() const { return static_cast<DType>(tensor_.dtype); }
   [[nodiscard]] int rank() const { return tensor_.rank; }
   [[nodiscard]] int extent(int axis) const { return static_cast<int>(tensor_.shape[axis]); }
@@ -34,6 +35,7 @@ class Argument {
   void expect_type(std::initializer_list<DType> types) const;
   void expect_rank(int expected, const char* axes) const;
   void expect_shape(std::initializer_list<int> shape, const char* axes) const;
+  void expect_shape_of(const Argument& other) const;
   void expect_broadcast_to(const std::array<int, 4>& shape) const;
 
   // For outputs.

@@ -1,6 +1,5 @@
 #include "runtime/validate.hpp"
 
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -21,23 +20,46 @@ constexpr auto kColumn = &View::column_stride;
 
 constexpr std::uint64_t kKnownFlags = (std::uint64_t{TW_CHECK_LENGTHS} << 1) - 1;
 
-std::array<Argument, 2> outputs_of(const tw_attention_args& args) {
-  return {{{"out", args.out}, {"lse", args.lse}}};
-}
+// The tensors that a call was given.
+struct Tensors {
+  std::vector<Argument> inputs;
+  std::vector<Argument> outputs;
+};
 
-std::array<Argument, 12> inputs_of(const tw_attention_args& args) {
-  return {{{"q", args.q},
-           {"k", args.k},
-           {"v", args.v},
-           {"q_offsets", args.q_offsets},
-           {"q_lengths", args.q_lengths},
-           {"kv_starts", args.kv_starts},
-           {"kv_lengths", args.kv_lengths},
-           {"alibi_slopes", args.alibi_slopes},
-           {"sinks", args.sinks},
-           {"bias", args.bias},
-           {"mask", args.mask},
-           {"device_seed", args.device_seed}}};
+Tensors tensors_of(const Request& request) {
+  const auto& [pass, args, gradients] = request;
+  Tensors tensors;
+  tensors.inputs.reserve(8);
+  tensors.outputs.reserve(5);
+  const auto add = [](std::vector<Argument>& list, std::initializer_list<Argument> arguments) {
+    for (const Argument& argument : arguments) {
+      if (!argument.blank()) list.push_back(argument);
+    }
+  };
+  add(tensors.inputs, {{"q", args.q},
+                       {"k", args.k},
+                       {"v", args.v},
+                       {"q_offsets", args.q_offsets},
+                       {"q_lengths", args.q_lengths},
+                       {"kv_starts", args.kv_starts},
+                       {"kv_lengths", args.kv_lengths},
+                       {"alibi_slopes", args.alibi_slopes},
+                       {"sinks", args.sinks},
+                       {"bias", args.bias},
+                       {"mask", args.mask},
+                       {"device_seed", args.device_seed},
+                       {"cu_seqlens_q", args.cu_seqlens_q},
+                       {"cu_seqlens_k", args.cu_seqlens_k},
+                       {"d_out", gradients.d_out},
+                       {"d_lse", gradients.d_lse}});
+  add(pass == Pass::kForward ? tensors.outputs : tensors.inputs,
+      {{"out", args.out}, {"lse", args.lse}});
+  add(tensors.outputs, {{"d_q", gradients.d_q},
+                        {"d_k", gradients.d_k},
+                        {"d_v", gradients.d_v},
+                        {"d_bias", gradients.d_bias},
+                        {"d_sinks", gradients.d_sinks}});
+  return tensors;
 }
 
 void refuse_unimplemented(const tw_attention_args& args) {
@@ -45,10 +67,6 @@ void refuse_unimplemented(const tw_attention_args& args) {
     if (given) throw Fault(Failure::kUnsupported, text(name, ": no backend takes ", feature));
   };
   const auto given = [](const tw_tensor& t) { return t.dtype != TW_ABSENT || t.data != nullptr; };
-  refuse_if(given(args.cu_seqlens_q), "cu_seqlens_q", "packed sequences");
-  refuse_if(given(args.cu_seqlens_k), "cu_seqlens_k", "packed sequences");
-  refuse_if(args.max_seqlen_q != 0, "max_seqlen_q", "packed sequences");
-  refuse_if(args.max_seqlen_k != 0, "max_seqlen_k", "packed sequences");
   refuse_if(given(args.page_table), "page_table", "paged caches");
   refuse_if(args.q.dtype == TW_FLOAT8_E4M3, "q", "float8_e4m3");
   refuse_if(args.k.dtype == TW_FLOAT8_E4M3, "k", "float8_e4m3");
@@ -67,47 +85,93 @@ bool has(const tw_attention_args& args, tw_flag flag, const char* flag_name, T v
   return flagged;
 }
 
+// The batch, the rows and the packing of q or of k.
+struct Side {
+  int batch;
+  int longest;
+  Packing packing;
+
+  Side(const Argument& operand, const Argument& starts, std::int64_t max_seqlen,
+       const char* max_name, const char* dense_axes, const char* packed_axes) {
+    if (!starts.given()) {
+      if (max_seqlen != 0)
+        reject(max_name, " is ", max_seqlen, " but ", starts.name(), " is absent");
+      operand.expect_rank(4, dense_axes);
+      batch = operand.extent(0);
+      longest = packing.rows = operand.extent(1);
+      return;
+    }
+    starts.expect_type({kInt32});
+    starts.expect_rank(1, "(B + 1)");
+    if (starts.extent(0) == 0) reject(starts.name(), " is empty; expected B + 1 offsets");
+    operand.expect_rank(3, packed_axes);
+    packing = {starts.view({kBatch}), operand.extent(0)};
+    if (max_seqlen < 0) reject(max_name, " is ", max_seqlen, "; expected 0 or more");
+    batch = starts.extent(0) - 1;
+    longest = static_cast<int>(smaller<std::int64_t>(max_seqlen, packing.rows));
+  }
+
+  void expect_rows(const Argument& argument, int heads, int size, const char* dense_axes,
+                   const char* packed_axes) const {
+    if (packing.starts) return argument.expect_shape({packing.rows, heads, size}, packed_axes);
+    argument.expect_shape({batch, packing.rows, heads, size}, dense_axes);
+  }
+};
+
+View rows_view(const Argument& argument) { return argument.view({kBatch, kRow, kHead, kColumn}); }
+
 void read_operands(const tw_attention_args& args, Problem& problem) {
   const Argument q{"q", args.q};
   const Argument k{"k", args.k};
   const Argument v{"v", args.v};
-  const auto [out, lse] = outputs_of(args);
+  const Argument out{"out", args.out};
+  const Argument lse{"lse", args.lse};
 
   q.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64});
   k.expect_type({q.type()});
   v.expect_type({q.type()});
   out.expect_type({q.type(), kFloat32});
-  q.expect_rank(4, "(B, Sq, H, D)");
-  k.expect_rank(4, "(B, Sk, Hk, D)");
-  v.expect_rank(4, "(B, Sk, Hk, Dv)");
+  const Side queries(q, {"cu_seqlens_q", args.cu_seqlens_q}, args.max_seqlen_q, "max_seqlen_q",
+                     "(B, Sq, H, D)", "(Tq, H, D)");
+  Side keys(k, {"cu_seqlens_k", args.cu_seqlens_k}, args.max_seqlen_k, "max_seqlen_k",
+            "(B, Sk, Hk, D)", "(Tk, Hk, D)");
+  if (keys.packing.starts)
+    Argument("cu_seqlens_k", args.cu_seqlens_k).expect_shape({queries.batch + 1}, "(B + 1)");
+  keys.batch = problem.batch = queries.batch;
+  v.expect_rank(k.rank(), keys.packing.starts ? "(Tk, Hk, Dv)" : "(B, Sk, Hk, Dv)");
 
-  const int batch = problem.batch = q.extent(0);
-  const int queries = problem.queries = q.extent(1);
-  const int heads = problem.heads = q.extent(2);
-  const int head_size = problem.head_size = q.extent(3);
-  const int keys = problem.keys = k.extent(1);
-  const int kv_heads = problem.kv_heads = k.extent(2);
-  const int value_size = problem.value_size = v.extent(3);
+  const int heads = problem.heads = q.extent(q.rank() - 2);
+  const int head_size = problem.head_size = q.extent(q.rank() - 1);
+  const int kv_heads = problem.kv_heads = k.extent(k.rank() - 2);
+  const int value_size = problem.value_size = v.extent(v.rank() - 1);
   if (heads == 0) reject("q has 0 heads; expected at least 1");
   if (head_size == 0) reject("q has head size 0; expected at least 1");
   if (value_size == 0) reject("v has head size 0; expected at least 1");
   if (kv_heads == 0 || heads % kv_heads != 0) {
     reject("k has ", kv_heads, " heads; expected a divisor of q's ", heads);
   }
-  k.expect_shape({batch, keys, kv_heads, head_size}, "(B, Sk, Hk, D)");
-  v.expect_shape({batch, keys, kv_heads, value_size}, "(B, Sk, Hk, Dv)");
-  out.expect_shape({batch, queries, heads, value_size}, "(B, Sq, H, Dv)");
-  if (lse.given()) {
+  keys.expect_rows(k, kv_heads, head_size, "(B, Sk, Hk, D)", "(Tk, Hk, D)");
+  keys.expect_rows(v, kv_heads, value_size, "(B, Sk, Hk, Dv)", "(Tk, Hk, Dv)");
+  queries.expect_rows(out, heads, value_size, "(B, Sq, H, Dv)", "(Tq, H, Dv)");
+  if (lse.given() || problem.pass == Pass::kBackward) {
     lse.expect_type({q.type() == kFloat64 ? kFloat64 : kFloat32});
-    lse.expect_shape({batch, heads, queries}, "(B, H, Sq)");
+    if (queries.packing.starts) {
+      lse.expect_shape({heads, queries.packing.rows}, "(H, Tq)");
+    } else {
+      lse.expect_shape({problem.batch, heads, queries.longest}, "(B, H, Sq)");
+    }
   }
 
+  problem.queries = queries.longest;
+  problem.keys = keys.longest;
+  problem.packed_queries = queries.packing;
+  problem.packed_keys = keys.packing;
   problem.type = q.type();
   problem.out_type = out.type();
-  problem.q = q.view({kBatch, kRow, kHead, kColumn});
-  problem.k = k.view({kBatch, kRow, kHead, kColumn});
-  problem.v = v.view({kBatch, kRow, kHead, kColumn});
-  problem.out = out.view({kBatch, kRow, kHead, kColumn});
+  problem.q = rows_view(q);
+  problem.k = rows_view(k);
+  problem.v = rows_view(v);
+  problem.out = rows_view(out);
   problem.lse = lse.view({kBatch, kHead, kRow});
 }
 
@@ -177,12 +241,13 @@ void read_score_options(const tw_attention_args& args, Problem& problem) {
 
   const auto per_score = [&](const Argument& argument, std::initializer_list<DType> types) {
     if (!argument.given()) return View{};
+    if (problem.is_packed()) reject(argument.name(), " is given; expected none in a packed batch");
     argument.expect_type(types);
     argument.expect_broadcast_to({problem.batch, problem.heads, problem.queries, problem.keys});
     return problem.keys == 0 ? View{} : argument.view({kBatch, kHead, kRow, kColumn});
   };
   problem.bias = per_score({"bias", args.bias}, {problem.type, kFloat32});
-  problem.bias_type = problem.bias ? static_cast<DType>(args.bias.dtype) : kAbsent;
+  problem.bias_type = static_cast<DType>(args.bias.dtype);
   problem.mask = per_score({"mask", args.mask}, {kBool});
 }
 
@@ -199,59 +264,72 @@ void read_dropout(const tw_attention_args& args, Problem& problem) {
                      static_cast<const std::uint64_t*>(args.device_seed.data)};
 }
 
+void read_gradients(const tw_attention_args& args, const tw_gradients& gradients,
+                    Problem& problem) {
+  // The gradient, checked against the tensor that it is named for.
+  const auto like = [](const Argument& gradient, const Argument& tensor,
+                       std::initializer_list<DType> types) {
+    if (!tensor.given()) reject(gradient.name(), " is given but ", tensor.name(), " is absent");
+    gradient.expect_type(types);
+    gradient.expect_shape_of(tensor);
+    return gradient;
+  };
+  Gradients& d = problem.d;
+  d.out = rows_view(like({"d_out", gradients.d_out}, {"out", args.out}, {problem.type}));
+  const Argument d_q = like({"d_q", gradients.d_q}, {"q", args.q}, {problem.type, kFloat32});
+  d.type = d_q.type();
+  d.q = rows_view(d_q);
+  d.k = rows_view(like({"d_k", gradients.d_k}, {"k", args.k}, {d.type}));
+  d.v = rows_view(like({"d_v", gradients.d_v}, {"v", args.v}, {d.type}));
+  if (const Argument d_lse{"d_lse", gradients.d_lse}; d_lse.given()) {
+    const Argument lse{"lse", args.lse};
+    d.lse = like(d_lse, lse, {lse.type()}).view({kBatch, kHead, kRow});
+  }
+  if (const Argument d_sinks{"d_sinks", gradients.d_sinks}; d_sinks.given())
+    d.sinks = like(d_sinks, {"sinks", args.sinks}, {kFloat32}).view({kHead});
+  if (const Argument d_bias{"d_bias", gradients.d_bias}; d_bias.given()) {
+    const Argument bias{"bias", args.bias};
+    d.bias = like(d_bias, bias, {bias.type()}).view({kBatch, kHead, kRow, kColumn});
+    const auto from_last = [&](int axis) {
+      return axis <= bias.rank() ? bias.extent(bias.rank() - axis) : 1;
+    };
+    d.bias_shape = {from_last(4), from_last(3), from_last(2), from_last(1)};
+  }
+}
+
 }  // namespace
 
-Problem validate(const tw_attention_args& args, const Device& device, bool needs_data) {
+Problem validate(const Request& request, const Device& device, bool needs_data) {
+  const tw_attention_args& args = request.args;
   if ((args.flags & ~kKnownFlags) != 0) {
     reject("flags has the unknown bits 0x", std::hex, args.flags & ~kKnownFlags);
   }
   refuse_unimplemented(args);
-  const auto inputs = inputs_of(args);
-  const auto outputs = outputs_of(args);
+  const auto [inputs, outputs] = tensors_of(request);
   const tw_device home{static_cast<std::int32_t>(device.type), device.index};
   for (const Argument& input : inputs) input.check_well_formed(home, needs_data);
   for (const Argument& output : outputs) output.check_well_formed(home, needs_data);
 
-  Problem problem;
+  Problem problem{.pass = request.pass};
   read_operands(args, problem);
   read_visibility(args, problem);
   read_score_options(args, problem);
   read_dropout(args, problem);
+  if (request.pass == Pass::kBackward) read_gradients(args, request.gradients, problem);
   problem.batch_invariant = (args.flags & TW_BATCH_INVARIANT) != 0;
+  // Sums in an order left to chance would not be invariant either.
+  problem.deterministic = (args.flags & TW_DETERMINISTIC) != 0 || problem.batch_invariant;
 
-  for (const Argument& output : outputs) {
-    output.expect_distinct_elements();
-    for (const Argument& input : inputs) output.expect_apart_from(input);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i].expect_distinct_elements();
+    for (const Argument& input : inputs) outputs[i].expect_apart_from(input);
+    for (std::size_t earlier = 0; earlier < i; ++earlier)
+      outputs[i].expect_apart_from(outputs[earlier]);
   }
-  outputs[1].expect_apart_from(outputs[0]);
   return problem;
 }
 
-void check_lengths(const Problem& problem, const Platform& platform, const Launch& launch) {
-  const auto read = [&](const View& view) {
-    std::vector<int> values(view ? problem.batch : 0);
-    const std::size_t run = view.batch_stride == 1 ? values.size() : 1;
-    for (std::size_t b = 0; b < values.size(); b += run) {
-      platform.read(launch.device, launch.stream, view.at<int>(static_cast<int>(b)), &values[b],
-                    run * sizeof(int));
-    }
-    return values;
-  };
-  const auto expect_up_to = [](const char* name, const std::vector<int>& values, auto limit_of) {
-    for (std::size_t b = 0; b < values.size(); ++b) {
-      if (values[b] < 0 || values[b] > limit_of(b)) {
-        reject(name, "[", b, "] is ", values[b], "; expected 0 to ", limit_of(b));
-      }
-    }
-  };
-  const std::vector<int> kv_lengths = read(problem.kv_lengths);
-  expect_up_to("q_lengths", read(problem.q_lengths), [&](auto) { return problem.queries; });
-  expect_up_to("kv_lengths", kv_lengths, [&](auto) { return problem.keys; });
-  expect_up_to("kv_starts", read(problem.kv_starts),
-               [&](auto b) { return kv_lengths.empty() ? problem.keys : kv_lengths[b]; });
-}
-
-void check_workspace(const tw_attention_args& args, const Plan& plan, void* workspace,
+void check_workspace(const Request& request, const Plan& plan, void* workspace,
                      std::size_t workspace_bytes) {
   if (plan.workspace_bytes == 0) return;
   if (workspace == nullptr || workspace_bytes < plan.workspace_bytes) {
@@ -265,8 +343,9 @@ void check_workspace(const tw_attention_args& args, const Plan& plan, void* work
   const tw_tensor bytes{
       workspace, {}, TW_BOOL, 1, {static_cast<std::int64_t>(plan.workspace_bytes)}, {1}};
   const Argument scratch{"workspace", bytes};
-  for (const Argument& input : inputs_of(args)) scratch.expect_apart_from(input);
-  for (const Argument& output : outputs_of(args)) scratch.expect_apart_from(output);
+  const auto [inputs, outputs] = tensors_of(request);
+  for (const Argument& input : inputs) scratch.expect_apart_from(input);
+  for (const Argument& output : outputs) scratch.expect_apart_from(output);
 }
 
 }  // namespace tw

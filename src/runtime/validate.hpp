@@ -7,14 +7,18 @@
 
 namespace tw {
 
-// Reads no tensor. Planning passes needs_data = false. Throws Fault.
-Problem validate(const tw_attention_args& args, const Device& device, bool needs_data);
+// The caller's structs, at this version's full size.
+struct Request {
+  Pass pass;
+  tw_attention_args args;
+  tw_gradients gradients{};
+};
 
-// Reads the length arrays, and reports the first entry that kernels would have to clamp.
-void check_lengths(const Problem& problem, const Platform& platform, const Launch& launch);
+// Reads no tensor. Planning passes needs_data = false. Throws Fault.
+Problem validate(const Request& request, const Device& device, bool needs_data);
 
 // Checks the workspace against the plan, and against every tensor.
-void check_workspace(const tw_attention_args& args, const Plan& plan, void* workspace,
+void check_workspace(const Request& request, const Plan& plan, void* workspace,
                      std::size_t workspace_bytes);
 
 }  // namespace tw

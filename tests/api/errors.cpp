@@ -143,10 +143,6 @@ TEST_CASE("An output may interleave with an input") {
 }
 
 TEST_CASE("What no backend implements is refused by name") {
-  FAILS(TW_UNSUPPORTED, "cu_seqlens_q: ", a.cu_seqlens_q = call.ints({3}));
-  FAILS(TW_UNSUPPORTED, "cu_seqlens_k: ", a.cu_seqlens_k = call.ints({3}));
-  FAILS(TW_UNSUPPORTED, "max_seqlen_q: ", a.max_seqlen_q = 3);
-  FAILS(TW_UNSUPPORTED, "max_seqlen_k: ", a.max_seqlen_k = 3);
   FAILS(TW_UNSUPPORTED, "page_table: ", a.page_table = call.ints({2, 1}));
   FAILS(TW_UNSUPPORTED, "k: no backend takes float8_e4m3", a.k.dtype = TW_FLOAT8_E4M3);
   FAILS(TW_UNSUPPORTED, "q_scale: ", a.q_scale = call.floats({}));

@@ -47,13 +47,24 @@ int count_disagreements(support::Case spec) {
       }
       if (first == 0) wrong += contains(sequence.keys, key) != any;
     }
+    for (int row = -1; row <= kRows; ++row) {
+      bool any = false;
+      bool all = true;
+      for (int last = key; last <= kKeys; ++last) {
+        const bool seen = row >= 0 && last >= 0 && spec.in_reach(0, row, last);
+        any = any || seen;
+        all = all && seen;
+        wrong += contains(sequence.rows_seeing_any({key, last + 1}), row) != any;
+        wrong += contains(sequence.rows_seeing_all({key, last + 1}), row) != all;
+      }
+    }
   }
   return wrong;
 }
 
 }  // namespace
 
-TEST_CASE("Key intervals equal the visibility rule, for every small problem") {
+TEST_CASE("Key and row intervals equal the visibility rule, for every small problem") {
   using Value = std::optional<std::int64_t>;
   const std::vector<Value> sides{{}, 0, 1, 2, 4, 7, INT32_MAX};
   const std::vector<Value> offsets{{}, INT32_MIN, -7, -4, -1, 0, 1, 3, 6, 9, INT32_MAX};
@@ -98,6 +109,30 @@ TEST_CASE("A schedule holds every tile once") {
   }
   CHECK(schedule.size() == expected.size());
   CHECK(found == expected);
+}
+
+TEST_CASE("A key schedule holds every tile once, and each head's in order") {
+  const bool causal = GENERATE(false, true);
+  const int workers = GENERATE(1, 3, 132);
+  const int length = GENERATE(1, 129, 5000, 70000);
+  const tw::Problem problem{.batch = 13,
+                            .heads = 14,
+                            .kv_heads = 7,
+                            .queries = length,
+                            .keys = length,
+                            .head_size = 64,
+                            .value_size = 64,
+                            .window_right = causal ? 0 : tw::kUnbounded};
+  const tw::KeySchedule<unsigned> schedule(problem, 128, workers);
+  std::vector<int> next_key(13 * 7);
+  int out_of_order = 0;
+  for (unsigned i = 0; i < schedule.size(); ++i) {
+    const auto [batch, kv_head, first_key] = schedule[i];
+    out_of_order += first_key != next_key.at(batch * 7 + kv_head);
+    next_key[batch * 7 + kv_head] += 128;
+  }
+  CHECK(out_of_order == 0);
+  CHECK(next_key == std::vector(13 * 7, (length + 127) / 128 * 128));
 }
 
 TEST_CASE("Workers that take causal tiles in order finish together") {

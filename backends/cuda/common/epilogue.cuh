@@ -1,7 +1,7 @@
 // Writes an accumulator straight from registers to global memory, in whole 32-byte sectors.
 #pragma once
 
-#include "core/problem.hpp"
+#include "core/sequence.hpp"
 #include "cuda/common/accumulator.cuh"
 
 namespace tw::cuda {
@@ -22,18 +22,32 @@ TW_DEVICE uint4 gather_chunk(std::uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// How many of a row's columns exist.
-TW_DEVICE int row_width(const Problem& problem, int row) {
-  return row < problem.queries ? problem.value_size : 0;
-}
+// The part of a tensor that an accumulator may write: some rows of one head, up to some column.
+struct Destination {
+  const View& view;
+  int batch;
+  int head;
+  Interval rows;
+  Interval columns;
 
+  // `row` counts from the first of `rows`.
+  template <class T>
+  [[nodiscard]] TW_DEVICE T* at(int row) const {
+    return view.at<T>(batch, head, rows.begin + row) + columns.begin;
+  }
+  [[nodiscard]] TW_DEVICE int width(int row) const {
+    return row < rows.size() ? columns.end - columns.begin : 0;
+  }
+};
+
+// `first_row` is this lane's.
 template <class Element, class Output>
-TW_DEVICE void store_narrow_rows(Output& output, const Problem& problem, Corner at) {
+TW_DEVICE void store_narrow_rows(Output& output, const Destination& to, int first_row) {
   for_each_row<Output>([&](int r) TW_LAMBDA {
-    const int row = at.row + Output::row_offset(r);
+    const int row = first_row + Output::row_offset(r);
     const int first_column = 4 * lane_column();
-    Element* destination = problem.out.at<Element>(at.batch, at.head, row) + first_column;
-    const int width = row_width(problem, row) - first_column;
+    Element* destination = to.at<Element>(row) + first_column;
+    const int width = to.width(row) - first_column;
     TW_UNROLL
     for (int c = 0; c < Output::columns(); c += 8) {
       std::uint32_t words[4] = {};
@@ -49,11 +63,11 @@ TW_DEVICE void store_narrow_rows(Output& output, const Problem& problem, Corner 
 }
 
 template <class Output>
-TW_DEVICE void store_float_rows(Output& output, const Problem& problem, Corner at) {
+TW_DEVICE void store_float_rows(Output& output, const Destination& to, int first_row) {
   for_each_row<Output>([&](int r) TW_LAMBDA {
-    const int row = at.row + Output::row_offset(r);
-    float* destination = problem.out.at<float>(at.batch, at.head, row) + lane_column();
-    const int width = row_width(problem, row) - lane_column();
+    const int row = first_row + Output::row_offset(r);
+    float* destination = to.at<float>(row) + lane_column();
+    const int width = to.width(row) - lane_column();
     TW_UNROLL
     for (int c = 0; c < Output::columns(); c += 2) {
       const int column = Output::column_offset(c);
@@ -65,11 +79,11 @@ TW_DEVICE void store_float_rows(Output& output, const Problem& problem, Corner a
 }
 
 template <class Element, class Output>
-TW_DEVICE void store_rows(Output& output, const Problem& problem, Corner at) {
-  if (problem.out_type == DType::kFloat32) {
-    store_float_rows(output, problem, at);
+TW_DEVICE void store_rows(Output& output, DType type, const Destination& to, int first_row) {
+  if (type == DType::kFloat32) {
+    store_float_rows(output, to, first_row);
   } else {
-    store_narrow_rows<Element>(output, problem, at);
+    store_narrow_rows<Element>(output, to, first_row);
   }
 }
 

@@ -8,8 +8,8 @@
 #include "core/forward.hpp"
 #include "core/schedule.hpp"
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/launch.cuh"
 #include "cuda/common/mma_tiles.hpp"
-#include "cuda/common/platform.hpp"
 #include "cuda/common/prefetch.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -89,8 +89,9 @@ class MmaForward {
 
   TW_DEVICE MmaForward(const MmaArguments& arguments, Shared& shared)
       : problem_(arguments.problem),
+        schedule_(arguments.schedule),
         shared_(shared),
-        tile_(arguments.schedule[blockIdx.x]),
+        tile_(schedule_[blockIdx.x]),
         sequence_(Sequence::of(problem_, tile_.batch)),
         keys_(sequence_.keys_seen_by_any({tile_.first_row, tile_.first_row + Config::kQueryTile})),
         first_key_(keys_.begin + (key_tiles() - 1) * Config::kKeyTile),
@@ -99,10 +100,8 @@ class MmaForward {
   [[nodiscard]] TW_DEVICE int key_tiles() const { return ceil_div(keys_.size(), Config::kKeyTile); }
 
   [[nodiscard]] TW_DEVICE QuerySource queries() const {
-    return {problem_.q,
-            tile_.batch,
-            tile_.head,
-            {tile_.first_row, sequence_.queries},
+    const Interval rows{tile_.first_row, sequence_.queries};
+    return {problem_.q, tile_.batch, tile_.head, rows + sequence_.query_rows.begin,
             problem_.head_size};
   }
   [[nodiscard]] TW_DEVICE KeySource keys() const {
@@ -166,8 +165,14 @@ class MmaForward {
   }
 
   TW_DEVICE void write_output() {
-    normalise(output_, state_.finish(problem_, sequence_, corner(), lane_column() == 0));
-    store_rows<Element>(output_, problem_, corner());
+    // Worked out again, since the main loop has no registers to keep these in.
+    const auto [batch, head, tile_row] = schedule_[ptx::block_index_afresh()];
+    const Sequence sequence = Sequence::of(problem_, batch);
+    const Corner at{batch, head, tile_row + warp_row() + lane_row(), 0};
+    normalise(output_, state_.finish(problem_, sequence, at, lane_column() == 0));
+    store_rows<Element>(output_, problem_.out_type,
+                        {problem_.out, batch, head, sequence.query_rows, {0, problem_.value_size}},
+                        at.row);
   }
 
  private:
@@ -189,7 +194,8 @@ class MmaForward {
   }
 
   [[nodiscard]] TW_DEVICE KeySource key_source(const View& view, int columns) const {
-    return {view, tile_.batch, problem_.kv_head_of(tile_.head), {first_key_, keys_.end}, columns};
+    const Interval keys = Interval{first_key_, keys_.end} + sequence_.key_rows.begin;
+    return {view, tile_.batch, problem_.kv_head_of(tile_.head), keys, columns};
   }
 
   TW_DEVICE void load_query(Operand& query, int step) const {
@@ -214,6 +220,7 @@ class MmaForward {
   }
 
   const TypedProblem<float>& problem_;
+  const Schedule<unsigned>& schedule_;
   Shared& shared_;
   const tw::QueryTile tile_;
   const Sequence sequence_;
@@ -241,18 +248,14 @@ constexpr Kernel mma_kernel(const char* name) {
           .shared_bytes = kSharedBytes,
           .blocks_per_processor = Config::kBlocksPerProcessor,
           .teraflops = Config::kTeraflops,
-          .load = [] { load_function(reinterpret_cast<const void*>(kFunction), kSharedBytes); },
+          .load = [] { load_kernel(kFunction, kSharedBytes); },
           .launch =
               [](const Problem& problem, const Plan& plan, const Launch& launch) {
                 const int resident = launch.device.processors * Config::kBlocksPerProcessor;
-                MmaArguments arguments{TypedProblem<float>(problem),
-                                       {problem, Config::kQueryTile, resident}};
-                void* pointer = &arguments;
-                check(
-                    cudaLaunchKernel(reinterpret_cast<const void*>(kFunction),
-                                     static_cast<unsigned>(plan.blocks), Config::kThreads, &pointer,
-                                     kSharedBytes, static_cast<cudaStream_t>(launch.stream)),
-                    "launch a kernel");
+                launch_kernel(
+                    kFunction,
+                    {TypedProblem<float>(problem), {problem, Config::kQueryTile, resident}},
+                    {plan.blocks, Config::kThreads, kSharedBytes}, launch.stream);
               }};
 }
 

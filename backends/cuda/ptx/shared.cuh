@@ -12,6 +12,20 @@ struct Matrices {
   std::uint32_t pairs[4];
 };
 
+// blockIdx.x, in a way that stops the compiler from reusing what it derived from that earlier.
+TW_DEVICE unsigned block_index_afresh() {
+  unsigned index = 0;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
+// The block's dynamic shared memory.
+template <class Layout>
+TW_DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char memory[];
+  return reinterpret_cast<Layout&>(memory);
+}
+
 TW_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -47,6 +61,10 @@ TW_DEVICE void store_shared(std::uint32_t address, uint4 chunk) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x),
                "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
                : "memory");
+}
+
+TW_DEVICE void store_shared(std::uint32_t address, std::uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
 }  // namespace tw::ptx

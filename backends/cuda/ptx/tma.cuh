@@ -49,9 +49,35 @@ TW_DEVICE void tma_store(const CUtensorMap& map, BoxCorner at, std::uint32_t sou
       : "memory");
 }
 
+// Plain runs of bytes, with no map. Addresses and sizes are multiples of 16.
+TW_DEVICE void bulk_load(std::uint32_t destination, const void* source, int bytes,
+                         MBarrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
+// Adds each float to its counterpart, atomically. It counts as a store.
+TW_DEVICE void bulk_add(float* destination, std::uint32_t source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
 // Returns when this thread's stores have left shared memory.
 TW_DEVICE void tma_drain_stores() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// After that: returns when they have arrived, and orders them before its later accesses.
+TW_DEVICE void tma_complete_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;\nfence.proxy.async.global;" ::: "memory");
+}
+
+// Orders what this thread has seen of global memory before its later TMA operations.
+TW_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace tw::ptx

@@ -51,8 +51,9 @@ TW_DEVICE void pin(Matrices (&operands)[kCount]) {
     asm volatile("" : "+r"(operands[i / 4].pairs[i % 4])::"memory");
 }
 
-// wgmma<Element, kTransposeB>(d, a, b, accumulate), for N = 2 x the length of d. `a` is a
-// descriptor or registers. Untransposed, b's rows in memory run along the axis of the sum.
+// wgmma<Element, kTransposeB, kTransposeA>(d, a, b, accumulate), for N = 2 x the length of d. `a`
+// is a descriptor, or registers that cannot be transposed. Untransposed, an operand's rows in
+// memory run along the axis of the sum.
 //
 // Inline assembly must spell out every register, hence the macros.
 // clang-format off
@@ -99,14 +100,15 @@ TW_DEVICE void pin(Matrices (&operands)[kCount]) {
                : "r"(int{accumulate}), "n"(int{kTransposeB}), "l"(b), __VA_ARGS__)
 
 #define TW_OVERLOAD(N, A_TYPE, ...)                                                     \
-  template <class Element, bool kTransposeB>                                            \
+  template <class Element, bool kTransposeB, bool kTransposeA = false>                  \
   TW_DEVICE void wgmma(float (&d)[N / 2], A_TYPE a, std::uint64_t b, bool accumulate) { \
     if constexpr (std::is_same_v<Element, Half>) TW_ISSUE(N, "f16", __VA_ARGS__);       \
     else TW_ISSUE(N, "bf16", __VA_ARGS__);                                              \
   }
 
 #define TW_WGMMA(N, ACCUMULATE, TRANSPOSE, B, A0, A1, A2, A3)                                 \
-  TW_OVERLOAD(N, std::uint64_t, ACCUMULATE, A0 "," B ", accumulate, 1, 1, 0," TRANSPOSE, "l"(a)) \
+  TW_OVERLOAD(N, std::uint64_t, ACCUMULATE, A0 "," B ", accumulate, 1, 1," A1 "," TRANSPOSE,  \
+              "l"(a), "n"(int{kTransposeA}))                                                  \
   TW_OVERLOAD(N, const Matrices&, ACCUMULATE,                                                 \
               "{" A0 "," A1 "," A2 "," A3 "}," B ", accumulate, 1, 1," TRANSPOSE,              \
               "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]))

@@ -39,8 +39,7 @@ class InFlight {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
     forward_kernel(const __grid_constant__ cuda::MmaArguments arguments) {
-  extern __shared__ __align__(1024) unsigned char memory[];
-  auto& shared = reinterpret_cast<typename Config::Shared&>(memory);
+  auto& shared = ptx::shared_memory<typename Config::Shared>();
   cuda::MmaForward<Config> block(arguments, shared);
 
   if (int tiles = block.key_tiles(); tiles > 0) {

@@ -6,7 +6,7 @@
 // They meet only at the rings in ForwardShared.
 #pragma once
 
-#include "cuda/common/platform.hpp"
+#include "cuda/common/launch.cuh"
 #include "cuda/sm90/forward_consumer.cuh"
 #include "cuda/sm90/forward_producer.cuh"
 #include "cuda/sm90/launch.hpp"
@@ -16,8 +16,7 @@ namespace tw::sm90 {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArguments arguments) {
-  extern __shared__ __align__(1024) unsigned char memory[];
-  auto& shared = reinterpret_cast<ForwardShared<Config>&>(memory);
+  auto& shared = ptx::shared_memory<ForwardShared<Config>>();
 
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp == 0 && ptx::elect_one()) shared.init_barriers();
@@ -61,9 +60,11 @@ void launch_forward(const Problem& problem, const Plan& plan, const Launch& laun
       .schedule = {problem, Config::kQueryTile, blocks},
       .lift = choose_lift<Config>(problem),
       .claimed = plan.workspace_bytes == 0 ? nullptr : static_cast<unsigned*>(launch.workspace)};
-  launch_persistent(reinterpret_cast<const void*>(forward_kernel<Config>), &arguments, blocks,
-                    Config::kThreads, sizeof(ForwardShared<Config>), arguments.claimed,
-                    launch.stream);
+  const bool claims = arguments.claimed != nullptr;
+  if (claims) zero_counter(arguments.claimed, launch.stream);
+  cuda::launch_kernel(forward_kernel<Config>, arguments,
+                      {blocks, Config::kThreads, sizeof(ForwardShared<Config>), claims},
+                      launch.stream);
 }
 
 template <class Element, const Tiles& kTiles>
@@ -81,11 +82,7 @@ constexpr Kernel forward(const char* name) {
           .shared_bytes = kSharedBytes,
           .blocks_per_processor = 1,
           .teraflops = Config::kTeraflops,
-          .load =
-              [] {
-                cuda::load_function(reinterpret_cast<const void*>(forward_kernel<Config>),
-                                    kSharedBytes);
-              },
+          .load = [] { cuda::load_kernel(forward_kernel<Config>, kSharedBytes); },
           .launch = launch_forward<Config>};
 }
 

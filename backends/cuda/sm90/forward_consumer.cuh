@@ -245,7 +245,11 @@ class Consumer {
     // Jobs take ring slots in order, so a slot's parity is its job's.
     shared_.output_free[group_].wait(at.stage % 2);
     if (TW_RARELY(problem_.out_type == DType::kFloat32)) {
-      cuda::store_float_rows(output_, problem_, corner(job_at(at)));
+      const Job& job = job_at(at);
+      cuda::store_float_rows(
+          output_,
+          {problem_.out, job.batch, job.head, job.sequence.query_rows, {0, problem_.value_size}},
+          corner(job).row);
     } else {
       const std::uint32_t block = warp_block(shared_.out[group_ % Config::kOutputBuffers]);
       TW_UNROLL

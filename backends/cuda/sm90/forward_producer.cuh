@@ -44,8 +44,20 @@ class Producer {
   TW_DEVICE unsigned claim_after(unsigned index) const {
     if (arguments_.claimed == nullptr) return index + gridDim.x;
     ptx::wait_for_previous_grid();  // The one that zeroes the counter.
-    const unsigned claim = cuda::lane_index() == 0 ? atomicAdd(arguments_.claimed, 1) : 0;
-    return gridDim.x + cuda::uniform(static_cast<int>(claim));
+    do {
+      const unsigned claim = cuda::lane_index() == 0 ? atomicAdd(arguments_.claimed, 1) : 0;
+      index = gridDim.x + cuda::uniform(static_cast<int>(claim));
+    } while (index < arguments_.schedule.size() && lies_past_its_sequence(index));
+    return index;
+  }
+
+  // The schedule gives every packed sequence the tiles of the longest.
+  TW_DEVICE bool lies_past_its_sequence(unsigned index) const {
+    const Problem& problem = arguments_.problem;
+    if (!problem.packed_queries.starts) return false;
+    const QueryTile tile = arguments_.schedule[index];
+    return tile.first_row - arguments_.lift >=
+           rows_owned(problem.packed_queries, tile.batch, problem.queries).size();
   }
 
   TW_DEVICE Job describe(unsigned index) const {
@@ -93,8 +105,9 @@ class Producer {
     for_each_job([&](const Job& job) TW_LAMBDA {
       for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
         const ptx::BoxCorner at = key_corner(job, tile);
-        const int rows = larger(job.sequence.keys.end - at.row, 0);
-        const bool ragged = rows < smaller(Config::kKeyTile, arguments_.problem.keys - at.row);
+        const int rows = larger(job.sequence.key_rows.begin + job.sequence.keys.end - at.row, 0);
+        const bool ragged =
+            rows < smaller(Config::kKeyTile, arguments_.problem.packed_keys.rows - at.row);
         ptx::MBarrier& filled = shared_.v_pipeline.acquire(slot);
         load(shared_.v[slot.stage], arguments_.v, at, ragged ? shared_.ragged_v_landed : filled,
              ptx::L2Policy::kNormal);
@@ -114,7 +127,7 @@ class Producer {
          offset < Tile::kPanelBytes; offset += cuda::kWarpSize * cuda::kChunkBytes) {
       TW_UNROLL
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        ptx::store_shared(ptx::shared_address(&tile) + panel * Tile::kPanelBytes + offset, {});
+        ptx::store_shared(ptx::shared_address(&tile) + panel * Tile::kPanelBytes + offset, uint4{});
       }
     }
     ptx::fence_async_proxy();
@@ -128,29 +141,43 @@ class Producer {
       for (int group = 0; group < Config::kConsumers; ++group) {
         shared_.output_staged[group].wait(parity);
         ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
-        if (ptx::elect_one()) {
-          if (arguments_.problem.out_type != DType::kFloat32) {  // That goes out from registers.
-            const std::uint32_t tile =
-                ptx::shared_address(&shared_.out[group % Config::kOutputBuffers]);
-            for_each_panel<typename Config::OutputTile>(
-                query_corner(job, group), [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
-                  ptx::tma_store(arguments_.out, at, tile + offset);
-                });
-            ptx::tma_drain_stores();
-          }
-          shared_.output_free[(group + Config::kOutputBuffers) % Config::kConsumers].arrive();
-        }
+        // A float32 output goes out from the consumer's registers.
+        if (arguments_.problem.out_type != DType::kFloat32) store_output(job, group);
         __syncwarp();
+        shared_.output_free[(group + Config::kOutputBuffers) % Config::kConsumers].warp_arrive();
       }
       parity ^= 1;
     });
+  }
+
+  TW_DEVICE void store_output(const Job& job, int group) const {
+    using Tile = typename Config::OutputTile;
+    const Problem& problem = arguments_.problem;
+    const Tile& tile = shared_.out[group % Config::kOutputBuffers];
+    const ptx::BoxCorner corner = query_corner(job, group);
+    const int rows = job.sequence.query_rows.end - corner.row;
+    if (rows >= smaller(kGroupRows, problem.packed_queries.rows - corner.row)) {
+      if (!ptx::elect_one()) return;
+      for_each_panel<Tile>(corner, [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
+        ptx::tma_store(arguments_.out, at, ptx::shared_address(&tile) + offset);
+      });
+      return ptx::tma_drain_stores();
+    }
+    // TMA would run on into the next sequence.
+    const int chunk = cuda::lane_index();
+    if (chunk * cuda::kChunkColumns >= problem.value_size) return;
+    for (int row = 0; row < rows; ++row) {
+      reinterpret_cast<uint4*>(
+          problem.out.at<std::uint16_t>(job.batch, job.head, corner.row + row))[chunk] =
+          *reinterpret_cast<const uint4*>(tile.bytes + Tile::offset(row, chunk));
+    }
   }
 
   template <class Body>
   TW_DEVICE void for_each_job(Body body) {
     for (Cursor<kJobStages> slot;; slot.advance()) {
       shared_.job_pipeline.wait(slot);
-      const Job job = shared_.jobs[slot.stage];
+      const Job& job = shared_.jobs[slot.stage];
       if (job.key_tiles == 0) return;
       body(job);
       __syncwarp();
@@ -179,12 +206,13 @@ class Producer {
   }
 
   TW_DEVICE ptx::BoxCorner query_corner(const Job& job, int group) const {
-    return {0, job.first_row(group, arguments_.problem), job.head, job.batch};
+    return {0, job.sequence.query_rows.begin + job.first_row(group, arguments_.problem), job.head,
+            job.batch};
   }
 
   TW_DEVICE static ptx::BoxCorner key_corner(const Job& job, int tile) {
-    return {0, job.first_key + (Config::kAscends ? tile : -tile) * Config::kKeyTile, job.kv_head,
-            job.batch};
+    const int key = job.first_key + (Config::kAscends ? tile : -tile) * Config::kKeyTile;
+    return {0, job.sequence.key_rows.begin + key, job.kv_head, job.batch};
   }
 
   const ForwardArguments& arguments_;

@@ -3,14 +3,14 @@
 #include <array>
 
 #include "core/error.hpp"
-#include "cuda/common/platform.hpp"
+#include "cuda/common/launch.cuh"
 #include "cuda/common/swizzle.hpp"
 #include "cuda/ptx/barrier.cuh"
 
 namespace tw::sm90 {
 namespace {
 
-__global__ void zero_counter(unsigned* counter) {
+__global__ void zero_counter_kernel(unsigned* counter) {
   ptx::start_next_grid();
   *counter = 0;
 }
@@ -41,32 +41,21 @@ CUtensorMap encode(const View& view, const std::array<int, 4>& extents, int box_
 }  // namespace
 
 CUtensorMap query_map(const Problem& problem, const View& view, int columns, int box_rows) {
-  return encode(view, {columns, problem.queries, problem.heads, problem.batch}, box_rows);
+  return encode(view, {columns, problem.packed_queries.rows, problem.heads, problem.batch},
+                box_rows);
 }
 
 CUtensorMap key_map(const Problem& problem, const View& view, int columns, int box_rows) {
   // A map cannot be empty. With no keys every box lies outside it, so any address will do.
-  if (problem.keys == 0) return encode({problem.q.data}, {columns, 1, 1, 1}, box_rows);
-  return encode(view, {columns, problem.keys, problem.kv_heads, problem.batch}, box_rows);
+  if (problem.packed_keys.rows == 0) return encode({problem.q.data}, {columns, 1, 1, 1}, box_rows);
+  return encode(view, {columns, problem.packed_keys.rows, problem.kv_heads, problem.batch},
+                box_rows);
 }
 
-void launch_persistent(const void* kernel, void* arguments, int blocks, int threads,
-                       int shared_bytes, unsigned* counter, void* stream) {
-  cudaLaunchConfig_t config{
-      .gridDim = 1, .blockDim = 1, .stream = static_cast<cudaStream_t>(stream)};
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  if (counter != nullptr) {
-    cuda::check(cudaLaunchKernelEx(&config, zero_counter, counter), "launch a kernel");
-    config.attrs = &overlap;
-    config.numAttrs = 1;
-  }
-  config.gridDim = blocks;
-  config.blockDim = threads;
-  config.dynamicSmemBytes = shared_bytes;
-  cuda::check(cudaLaunchKernelExC(&config, kernel, &arguments), "launch a kernel");
+void zero_counter(unsigned* counter, void* stream) {
+  cuda::launch_kernel(zero_counter_kernel, counter, {1, 1}, stream);
 }
 
-void load_counter_kernel() { cuda::load_function(reinterpret_cast<const void*>(zero_counter), 0); }
+void load_counter_kernel() { cuda::load_kernel(zero_counter_kernel); }
 
 }  // namespace tw::sm90

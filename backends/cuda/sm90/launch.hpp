@@ -1,4 +1,4 @@
-// Host code that the sm_90 kernels share: tensor maps, and starting a persistent grid.
+// Host code that the sm_90 kernels share: tensor maps, and the counter of a persistent grid.
 #pragma once
 
 #include <cuda.h>
@@ -11,10 +11,8 @@ namespace tw::sm90 {
 CUtensorMap query_map(const Problem& problem, const View& view, int columns, int box_rows);
 CUtensorMap key_map(const Problem& problem, const View& view, int columns, int box_rows);
 
-// If `counter` is not null, a tiny kernel zeroes it first. The grid starts without waiting for
-// that, and must call wait_for_previous_grid before it reads the counter.
-void launch_persistent(const void* kernel, void* arguments, int blocks, int threads,
-                       int shared_bytes, unsigned* counter, void* stream);
+// Enqueues a tiny kernel, which lets the next one overlap it.
+void zero_counter(unsigned* counter, void* stream);
 
 // Loads the tiny kernel.
 void load_counter_kernel();

@@ -116,7 +116,8 @@ typedef enum tw_flag {
 } tw_flag;
 
 /* B sequences, H query heads, Hk key/value heads, Sq queries, Sk keys, head sizes D and Dv.
- * Only q, k, v and out are required. Every element of out and lse is written. */
+ * Only q, k, v and out are required. Every element of out and lse is written, apart from the rows
+ * of a packed tensor that belong to no sequence. */
 typedef struct tw_attention_args {
   size_t size;
 
@@ -149,11 +150,15 @@ typedef struct tw_attention_args {
   uint64_t seed;
   tw_tensor device_seed; /* One int64, added to `seed` when the kernel runs. */
 
-  /* Packed batches, paged caches and fp8 scales. No backend takes these yet; each is refused. */
-  tw_tensor cu_seqlens_q;
-  tw_tensor cu_seqlens_k;
+  /* Packed batches: sequence b is rows cu_seqlens[b] to cu_seqlens[b + 1] - 1, and has at most
+   * max_seqlen. With cu_seqlens_q, q and out are (Tq, H, D) and lse is (H, Tq). With cu_seqlens_k,
+   * k and v are (Tk, Hk, D). Neither goes with a bias or a mask. */
+  tw_tensor cu_seqlens_q; /* int32 (B + 1) */
+  tw_tensor cu_seqlens_k; /* int32 (B + 1) */
   int64_t max_seqlen_q;
   int64_t max_seqlen_k;
+
+  /* Paged caches and fp8 scales. No backend takes these yet; each is refused. */
   tw_tensor page_table;
   tw_tensor q_scale;
   tw_tensor k_scale;
@@ -178,6 +183,36 @@ TW_API tw_status tw_attention_forward_plan(const tw_context* context, const tw_a
  * 16 bytes, whose contents do not matter. Calls that may run at once need one each. */
 TW_API tw_status tw_attention_forward(tw_context* context, const tw_attention_args* args,
                                       void* workspace, size_t workspace_bytes, void* stream);
+
+/* ---- Gradients ------------------------------------------------------------------------------ */
+
+/* The gradients of a loss. Each has the shape and type of the tensor that it is named for, but
+ * d_out always has q's type, and d_q, d_k and d_v may all be float32 instead. Outputs are
+ * overwritten, not added to, with the same exception for packed rows. */
+typedef struct tw_gradients {
+  size_t size;
+
+  tw_tensor d_out; /* Input. */
+  tw_tensor d_q;
+  tw_tensor d_k;
+  tw_tensor d_v;
+
+  tw_tensor d_lse;   /* Optional input. */
+  tw_tensor d_bias;  /* Optional. Summed over the axes along which the bias is broadcast. */
+  tw_tensor d_sinks; /* Optional. */
+} tw_gradients;
+
+/* As tw_attention_forward_plan. */
+TW_API tw_status tw_attention_backward_plan(const tw_context* context,
+                                            const tw_attention_args* args,
+                                            const tw_gradients* gradients, tw_plan* plan);
+
+/* Computes the gradients. `args` are those of the forward call, whose out and lse are now required
+ * inputs. If they were merged from several shards of the keys, the call gives this shard's d_k and
+ * d_v, and its share of d_q. */
+TW_API tw_status tw_attention_backward(tw_context* context, const tw_attention_args* args,
+                                       const tw_gradients* gradients, void* workspace,
+                                       size_t workspace_bytes, void* stream);
 
 #ifdef __cplusplus
 }

@@ -130,8 +130,23 @@ struct Options {
   bool deterministic = false;
   bool batch_invariant = false;
   bool check_lengths = false;
-  Tensor lse;  // An output.
+  Tensor lse;  // An output of the forward pass, and an input of the backward pass.
   std::string backend = "auto";
+  Tensor cu_seqlens_q;
+  Tensor cu_seqlens_k;
+  std::int64_t max_seqlen_q = 0;
+  std::int64_t max_seqlen_k = 0;
+};
+
+// Likewise for tw_gradients. The first four are required.
+struct Gradients {
+  Tensor d_out;
+  Tensor d_q;
+  Tensor d_k;
+  Tensor d_v;
+  Tensor d_lse = {};
+  Tensor d_bias = {};
+  Tensor d_sinks = {};
 };
 
 // Where a GPU call is enqueued, and the scratch memory that it may use.
@@ -182,6 +197,23 @@ inline tw_attention_args to_args(const Tensor& q, const Tensor& k, const Tensor&
   args.dropout = options.dropout;
   args.seed = options.seed;
   args.device_seed = options.device_seed;
+  args.cu_seqlens_q = options.cu_seqlens_q;
+  args.cu_seqlens_k = options.cu_seqlens_k;
+  args.max_seqlen_q = options.max_seqlen_q;
+  args.max_seqlen_k = options.max_seqlen_k;
+  return args;
+}
+
+inline tw_gradients to_args(const Gradients& gradients) {
+  tw_gradients args{};
+  args.size = sizeof args;
+  args.d_out = gradients.d_out;
+  args.d_q = gradients.d_q;
+  args.d_k = gradients.d_k;
+  args.d_v = gradients.d_v;
+  args.d_lse = gradients.d_lse;
+  args.d_bias = gradients.d_bias;
+  args.d_sinks = gradients.d_sinks;
   return args;
 }
 
@@ -215,6 +247,27 @@ class Context {
     const tw_attention_args args = to_args(q, k, v, out, options);
     detail::check(tw_attention_forward(get(), &args, launch.workspace, launch.workspace_bytes,
                                        launch.stream));
+  }
+
+  [[nodiscard]] Plan plan_backward(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const Tensor& out, const Gradients& gradients,
+                                   const Options& options) const {
+    const tw_attention_args args = to_args(q, k, v, out, options);
+    const tw_gradients wanted = to_args(gradients);
+    tw_plan result{};
+    result.size = sizeof result;
+    detail::check(tw_attention_backward_plan(get(), &args, &wanted, &result));
+    return {result.workspace_bytes, result.backend, result.kernel};
+  }
+
+  // `out` and `options`, with options.lse, are those of the forward call.
+  void attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                          const Gradients& gradients, const Options& options,
+                          const Launch& launch = {}) const {
+    const tw_attention_args args = to_args(q, k, v, out, options);
+    const tw_gradients wanted = to_args(gradients);
+    detail::check(tw_attention_backward(get(), &args, &wanted, launch.workspace,
+                                        launch.workspace_bytes, launch.stream));
   }
 
  private:

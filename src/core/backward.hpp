@@ -1,0 +1,102 @@
+// The mathematics of the backward pass between its products. With S = Q K and dP = dO V:
+//
+//   P  = exp(logit(S) - lse)          dV = P dO
+//   dS = P (dP - delta)               dK = scale dS Q,  dQ = scale dS K
+//
+// where a row's delta is dO.O - d_lse. So no row needs a reduction across its keys, and any tile
+// can be worked on by itself, in either orientation.
+#pragma once
+
+#include "core/dropout.hpp"
+#include "core/scores.hpp"
+
+namespace tw {
+
+// All that a tile needs to know of one of its rows.
+template <class Real>
+struct RowTerms {
+  Real shift = -kInfinity<Real>;  // Minus the LSE; for plain scores, in base 2.
+  Real delta = 0;
+  std::uint64_t dropout_state = 0;
+  Real d_sink = 0;  // The row's share of that gradient.
+
+  // For any row at or after 0. `out_dot` is the row's dO.O, and is ignored if the row is not in
+  // use. Whatever a row that sees nothing holds, its weights and gradients come out as 0.
+  template <class Math>
+  TW_INLINE static RowTerms of(const Problem& problem, const Sequence& sequence, int batch,
+                               int head, int row, Real out_dot, bool modified) {
+    RowTerms terms;
+    if (row >= sequence.query_rows.size()) return terms;
+    const int stored = sequence.query_rows.begin + row;
+    const Real lse = *problem.lse.at<const Real>(batch, head, stored);
+    if (lse == -kInfinity<Real>) return terms;
+    const Real delta = (row < sequence.queries ? out_dot : 0) -
+                       (problem.d.lse ? *problem.d.lse.at<const Real>(batch, head, stored) : 0);
+    if (problem.d.sinks) {
+      const Real sink = *problem.sinks.at<const float>(0, head);
+      terms.d_sink = -delta * Math::exp2((sink - lse) * kLog2E<Real>);
+    }
+    if (sequence.keys_seen_by_any({row, row + 1}).empty()) return terms;
+    terms.shift = modified ? -lse : -lse * kLog2E<Real>;
+    terms.delta = delta;
+    if (problem.dropout.threshold != 0) {
+      terms.dropout_state =
+          dropout_row_state(dropout_head_state(problem.dropout, batch, head), row);
+    }
+    return terms;
+  }
+};
+
+// What a gradient is taken with respect to. They differ only under a softcap.
+enum class Towards : std::uint8_t { kOperands, kBias };
+
+// Turns S into P and dP into dS, in place. Afterwards dV still lacks the factor dropout_gain, and
+// dK and dQ lack typed_scale.
+//
+//   rows      has shift(r), delta(r) and dropout_state(r): the RowTerms of the fragment's rows
+//   hide()    does hide_unseen or hide_unseeing to the scores, if the tile needs it
+//   await()   is called before dP is first touched, so that its product can still be running
+//
+// Rows of q, k, v and dO that cannot matter must have entered the products as zeros.
+template <class Element, bool kModified, Towards kTowards = Towards::kOperands, class Scores,
+          class Rows, class Hide, class Await>
+TW_INLINE void differentiate_scores(Scores& scores, Scores& gradients, const Rows& rows,
+                                    const TypedProblem<typename Scores::Real>& problem,
+                                    int q_offset, Corner at, Hide hide, Await await) {
+  using Real = typename Scores::Real;
+  using Math = typename Scores::Math;
+  const Real scale = problem.scales.softmax;
+  if constexpr (!kModified) {
+    hide();
+    const Real to_log2 = scale * kLog2E<Real>;
+    for_each_element(scores, [&](Real& score, int r, int) TW_LAMBDA {
+      score = Math::exp2(score * to_log2 + rows.shift(r));
+    });
+    await();
+    for_each_element(gradients, [&](Real& gradient, int r, int c) TW_LAMBDA {
+      gradient = scores(r, c) * (gradient - rows.delta(r));
+    });
+  } else {
+    const bool drops = (problem.scales.steps & kDropoutStep) != 0;
+    const auto state_of = [&](int r) TW_LAMBDA { return rows.dropout_state(r); };
+    await();
+    if (TW_RARELY(drops))
+      drop_elements(gradients, problem.dropout, state_of, at.key, problem.dropout_gain);
+    for_each_element(gradients,
+                     [&](Real& gradient, int r, int) TW_LAMBDA { gradient -= rows.delta(r); });
+    cap_scores(scores, problem.scales, [&](Real tanh, int r, int c) TW_LAMBDA {
+      if constexpr (kTowards == Towards::kOperands) gradients(r, c) *= 1 - tanh * tanh;
+    });
+    modify_scores<Element>(scores, problem, q_offset, at);
+    hide();
+    // Under a huge bias, rounding can leave a logit far above its row's LSE.
+    for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
+      score = Math::exp2(smaller<Real>(score * scale + rows.shift(r), 0) * kLog2E<Real>);
+      gradients(r, c) *= score;
+    });
+    if (TW_RARELY(drops && kTowards == Towards::kOperands))
+      drop_elements(scores, problem.dropout, state_of, at.key);
+  }
+}
+
+}  // namespace tw
