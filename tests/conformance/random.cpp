@@ -74,18 +74,66 @@ void draw_modifiers(Dice& dice, Case& spec) {
   spec.score_layout = static_cast<Layout>(dice.between(0, static_cast<int>(Layout::kReversed)));
 }
 
+Case draw_problem(Dice& dice, Case spec, bool packed) {
+  draw_shape(dice, spec);
+  draw_visibility(dice, spec);
+  spec.sinks = dice.one_in(4);
+  if (dice.one_in(3)) spec.scale = dice.between(-2, 12) / 10.0;
+  if (dice.one_in(2)) draw_modifiers(dice, spec);
+  if (!packed) return spec;
+
+  spec.bias = spec.mask = {};
+  const auto counts = [&](int longest) {
+    std::vector<int> values(spec.batch);
+    for (int& value : values) value = dice.one_in(6) ? 0 : dice.between(1, longest);
+    return values;
+  };
+  const std::vector<int> queries = counts(spec.queries);
+  spec = spec.packed(queries, counts(spec.keys));
+  spec.spare_rows = dice.between(0, 3);
+  for (int b = 0; b < spec.batch; ++b) {
+    if (!spec.q_lengths.empty()) spec.q_lengths[b] = spec.q_length(b);
+    if (!spec.kv_lengths.empty()) spec.kv_lengths[b] = spec.kv_length(b);
+    if (!spec.kv_starts.empty()) spec.kv_starts[b] = std::min(spec.kv_starts[b], spec.kv_length(b));
+  }
+  return spec;
+}
+
+Case with_gradients(Dice& dice, Case spec) {
+  spec.backward = true;
+  spec.d_lse = dice.one_in(3);
+  spec.d_bias = !spec.bias.empty() && spec.flops() < 1e8;  // Its oracle cannot sample.
+  spec.d_sinks = spec.sinks;
+  spec.float_gradients = dice.one_in(5);
+  spec.deterministic = dice.one_in(3);
+  const auto last = static_cast<int>(target().tuned ? Layout::kSlice : Layout::kReversed);
+  for (Layout& layout : spec.gradient_layouts) {
+    layout = static_cast<Layout>(dice.one_in(2) ? 0 : dice.between(0, last));
+    if (layout == Layout::kShared) layout = Layout::kDense;
+  }
+  return spec;
+}
+
 }  // namespace
 
 TEST_CASE("Random problems") {
   for (std::uint64_t seed = 2; std::cmp_less(seed, target().size(250, 100, 100)); ++seed) {
     Dice dice(seed);
-    Case spec{.seed = seed};
-    draw_shape(dice, spec);
-    draw_visibility(dice, spec);
-    spec.sinks = dice.one_in(4);
-    if (dice.one_in(3)) spec.scale = dice.between(-2, 12) / 10.0;
-    if (dice.one_in(2)) draw_modifiers(dice, spec);
-    conform(spec);
+    conform(draw_problem(dice, {.seed = seed}, false));
+  }
+}
+
+TEST_CASE("Random packed problems", "[packed]") {
+  for (std::uint64_t seed = 1000; std::cmp_less(seed - 1000, target().size(30, 20, 15)); ++seed) {
+    Dice dice(seed);
+    conform(draw_problem(dice, {.seed = seed}, true));
+  }
+}
+
+TEST_CASE("Random problems, with gradients", "[backward]") {
+  for (std::uint64_t seed = 2000; std::cmp_less(seed - 2000, target().size(100, 60, 30)); ++seed) {
+    Dice dice(seed);
+    conform(with_gradients(dice, draw_problem(dice, {.seed = seed}, seed % 4 == 0)));
   }
 }
 

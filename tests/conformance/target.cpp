@@ -97,7 +97,8 @@ bool Target::covers(const support::Case& spec) const {
   if (std::ranges::count(types, spec.type) == 0) return false;
   if (!tuned) return largest <= 576;
   return largest <= 256 && spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
-         std::ranges::max(spec.layouts) < Layout::kMisaligned;
+         std::ranges::max(spec.layouts) < Layout::kMisaligned &&
+         std::ranges::max(spec.gradient_layouts) < Layout::kMisaligned;
 }
 
 const Target& target() { return *chosen; }
@@ -114,15 +115,21 @@ void run(support::Attention& attention) {
   static const std::shared_ptr<void> stream =
       environment("TILEWISE_SIDE_STREAM") == "1" ? support::new_stream(target().device) : nullptr;
   attention.enqueue(stream.get());
+  if (attention.spec.backward) attention.enqueue_backward(stream.get());
   attention.download();
   CHECK(attention.plan().backend == target().backend);
+  if (attention.spec.backward) CHECK(attention.backward_plan().backend == target().backend);
   CHECK(attention.guards_intact());
+  CHECK(attention.spare_rows_intact());
 }
 
 void verify(support::Attention& attention) {
   run(attention);
-  INFO(attention.spec.describe() << " by " << attention.plan().kernel);
-  const std::string violation = support::check_accuracy(attention).violation;
+  INFO(attention.spec.describe() << " by " << attention.plan().kernel << ' '
+                                 << attention.backward_plan().kernel);
+  const bool backward = attention.spec.backward;
+  std::string violation = support::check_accuracy(attention, backward ? 5e5 : 2e7).violation;
+  if (backward && violation.empty()) violation = support::check_gradients(attention).violation;
   CHECK(violation == "");  // NOLINT(readability-container-size-empty): this form prints it.
 }
 

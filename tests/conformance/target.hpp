@@ -28,7 +28,8 @@ struct Target {
 const Target& target();
 const tilewise::Context& context();
 
-// Runs the problem, fetches its outputs and checks the bytes around them.
+// Runs the problem (both passes, if it has `backward`), fetches its outputs and checks the bytes
+// around them.
 void run(support::Attention& attention);
 
 // The same, then checks the result against the oracle.

@@ -7,12 +7,17 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <span>
 
 namespace support {
 namespace {
 
 constexpr std::int64_t kGuardBytes = 256;
 constexpr std::byte kUntouched{0xFF};
+
+bool untouched(std::span<const std::byte> bytes) {
+  return std::ranges::all_of(bytes, [](std::byte b) { return b == kUntouched; });
+}
 
 struct Format {
   int fraction_bits;
@@ -212,11 +217,20 @@ void Array::download() {
   if (*this) mirror_.read(0, bytes_.data(), bytes_.size());
 }
 
+bool Array::is_untouched(const Index& index) const {
+  return untouched(std::span(bytes_).subspan(offset_of(index), bytes_of(type())));
+}
+
 bool Array::only_elements_changed() const {
+  if (!*this) return true;
+  if (std::ssize(bytes_) == size() * bytes_of(type()) + 2 * kGuardBytes) {  // It has no gaps.
+    return untouched(std::span(bytes_).first(kGuardBytes)) &&
+           untouched(std::span(bytes_).last(kGuardBytes));
+  }
   std::vector<std::byte> rest = bytes_;
   const int width = bytes_of(type());
   for_each([&](const Index& index) { std::fill_n(&rest[offset_of(index)], width, kUntouched); });
-  return std::ranges::all_of(rest, [](std::byte b) { return b == kUntouched; });
+  return untouched(rest);
 }
 
 }  // namespace support

@@ -43,6 +43,7 @@ class Array {
 
   explicit operator bool() const { return tensor_.dtype != TW_ABSENT; }
   [[nodiscard]] tw_dtype type() const { return static_cast<tw_dtype>(tensor_.dtype); }
+  [[nodiscard]] const Index& shape() const { return shape_; }  // Padded in front with ones.
   [[nodiscard]] std::int64_t size() const { return shape_[0] * shape_[1] * shape_[2] * shape_[3]; }
 
   // An index has four entries whatever the rank, and broadcasts: axes align at the last.
@@ -73,6 +74,7 @@ class Array {
   tilewise::Tensor upload(tilewise::Device device);
   void download();
 
+  [[nodiscard]] bool is_untouched(const Index& index) const;
   [[nodiscard]] bool only_elements_changed() const;
   [[nodiscard]] bool same_bytes(const Array& other) const { return bytes_ == other.bytes_; }
 

@@ -2,11 +2,53 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <sstream>
 
 namespace support {
 namespace {
+
+Rows rows_of(const std::vector<int>& starts, int b, int longest) {
+  return starts.empty() ? Rows{0, longest} : Rows{starts[b], starts[b + 1] - starts[b]};
+}
+
+Shape query_shape(const Case& spec, int size) {
+  if (spec.cu_seqlens_q.empty()) return {spec.batch, spec.queries, spec.heads, size};
+  return {spec.cu_seqlens_q.back() + spec.spare_rows, spec.heads, size};
+}
+
+Shape key_shape(const Case& spec, int size) {
+  if (spec.cu_seqlens_k.empty()) return {spec.batch, spec.keys, spec.kv_heads, size};
+  return {spec.cu_seqlens_k.back() + spec.spare_rows, spec.kv_heads, size};
+}
+
+Shape lse_shape(const Case& spec) {
+  if (spec.cu_seqlens_q.empty()) return {spec.batch, spec.heads, spec.queries};
+  return {spec.heads, spec.cu_seqlens_q.back() + spec.spare_rows};
+}
+
+void fill_row(Array& array, int b, int row, double value) {
+  for (int h = 0; h < array.shape()[2]; ++h) {
+    for (int c = 0; c < array.shape()[3]; ++c) array.set({b, row, h, c}, value);
+  }
+}
+
+// Visits the elements of a packed tensor whose rows, along `axis`, belong to no sequence.
+template <class Visit>
+void for_each_spare(const Array& array, const std::vector<int>& starts, int axis, Visit visit) {
+  if (!array || starts.empty()) return;
+  if (starts.front() == 0 && starts.back() == array.shape().at(axis)) return;
+  array.for_each([&](const Index& i) {
+    if (i.at(axis) < starts.front() || i.at(axis) >= starts.back()) visit(i);
+  });
+}
+
+Array workspace_for(const tilewise::Plan& plan) {
+  return {TW_BOOL, {static_cast<std::int64_t>(plan.workspace_bytes)}};
+}
+
+}  // namespace
 
 Array integers(const std::vector<int>& values) {
   if (values.empty()) return {};
@@ -15,13 +57,19 @@ Array integers(const std::vector<int>& values) {
   return array;
 }
 
-void fill_row(Array& array, int b, int row, int heads, int columns, double value) {
-  for (int h = 0; h < heads; ++h) {
-    for (int c = 0; c < columns; ++c) array.set({b, row, h, c}, value);
-  }
+Case Case::packed(const std::vector<int>& query_counts, const std::vector<int>& key_counts) const {
+  Case result = *this;
+  const auto pack = [&](const std::vector<int>& counts, std::vector<int>& starts, int& longest) {
+    if (counts.empty()) return;
+    result.batch = static_cast<int>(counts.size());
+    longest = std::ranges::max(counts);
+    starts = {0};
+    std::partial_sum(counts.begin(), counts.end(), std::back_inserter(starts));
+  };
+  pack(query_counts, result.cu_seqlens_q, result.queries);
+  pack(key_counts, result.cu_seqlens_k, result.keys);
+  return result;
 }
-
-}  // namespace
 
 std::string Case::describe() const {
   std::ostringstream text;
@@ -33,7 +81,7 @@ std::string Case::describe() const {
     }
   };
   const auto list = [&](const char* name, const auto& values) {
-    for (std::size_t i = 0; i < values.size(); ++i) {
+    for (std::size_t i = 0; i < std::min<std::size_t>(values.size(), 20); ++i) {
       (i == 0 ? text << ' ' << name << '=' : text << ',') << static_cast<int>(values[i]);
     }
   };
@@ -60,6 +108,16 @@ std::string Case::describe() const {
   if (layouts != decltype(layouts){}) list("layouts", layouts);
   value("score_layout", static_cast<int>(score_layout));
   if (seed != 1) value("seed", seed);
+  list("cu_seqlens_q", cu_seqlens_q);
+  list("cu_seqlens_k", cu_seqlens_k);
+  value("spare_rows", spare_rows);
+  value("backward", backward);
+  value("d_lse", d_lse);
+  value("d_bias", d_bias);
+  value("d_sinks", d_sinks);
+  value("float_gradients", float_gradients);
+  value("deterministic", deterministic);
+  if (gradient_layouts != decltype(layouts){}) list("gradient_layouts", gradient_layouts);
   return text.str();
 }
 
@@ -67,12 +125,18 @@ double Case::flops() const {
   return (causal ? 1.0 : 2.0) * batch * heads * queries * keys * (head_size + value_size);
 }
 
+double Case::score_scale() const { return scale ? *scale : 1 / std::sqrt(head_size); }
+
+Rows Case::query_rows(int b) const { return rows_of(cu_seqlens_q, b, queries); }
+
+Rows Case::key_rows(int b) const { return rows_of(cu_seqlens_k, b, keys); }
+
 int Case::q_length(int b) const {
-  return q_lengths.empty() ? queries : std::clamp(q_lengths[b], 0, queries);
+  return std::clamp(q_lengths.empty() ? queries : q_lengths[b], 0, query_rows(b).count);
 }
 
 int Case::kv_length(int b) const {
-  return kv_lengths.empty() ? keys : std::clamp(kv_lengths[b], 0, keys);
+  return std::clamp(kv_lengths.empty() ? keys : kv_lengths[b], 0, key_rows(b).count);
 }
 
 std::int64_t Case::position(int b, int row) const {
@@ -87,18 +151,17 @@ bool Case::in_reach(int b, int row, int key) const {
 
 Attention::Attention(Case specification)
     : spec(std::move(specification)),
-      q(spec.type, {spec.batch, spec.queries, spec.heads, spec.head_size}, spec.layouts[0]),
-      k(spec.type, {spec.batch, spec.keys, spec.kv_heads, spec.head_size}, spec.layouts[1]),
-      v(spec.type, {spec.batch, spec.keys, spec.kv_heads, spec.value_size}, spec.layouts[2]),
-      out(spec.float_out ? TW_FLOAT32 : spec.type,
-          {spec.batch, spec.queries, spec.heads, spec.value_size}, spec.layouts[3]),
-      lse(spec.type == TW_FLOAT64 ? TW_FLOAT64 : TW_FLOAT32,
-          {spec.batch, spec.heads, spec.queries}),
-      lengths_{integers(spec.q_offsets), integers(spec.q_lengths), integers(spec.kv_starts),
-               integers(spec.kv_lengths)} {
+      q(spec.type, query_shape(spec, spec.head_size), spec.layouts[0]),
+      k(spec.type, key_shape(spec, spec.head_size), spec.layouts[1]),
+      v(spec.type, key_shape(spec, spec.value_size), spec.layouts[2]),
+      out(spec.float_out ? TW_FLOAT32 : spec.type, query_shape(spec, spec.value_size),
+          spec.layouts[3]),
+      lse(spec.type == TW_FLOAT64 ? TW_FLOAT64 : TW_FLOAT32, lse_shape(spec)),
+      lengths_{integers(spec.q_offsets),    integers(spec.q_lengths),
+               integers(spec.kv_starts),    integers(spec.kv_lengths),
+               integers(spec.cu_seqlens_q), integers(spec.cu_seqlens_k)} {
   std::mt19937_64 random(spec.seed);
   for (Array* operand : {&q, &k, &v}) operand->randomise(random());
-  if (std::ranges::count(spec.layouts, Layout::kShared) == 0) fill_unused(std::nan(""));
   if (!spec.alibi.empty()) {
     alibi_slopes = Array(TW_FLOAT32, spec.alibi);
     alibi_slopes.generate(
@@ -120,22 +183,56 @@ Attention::Attention(Case specification)
     mask = Array(TW_BOOL, spec.mask, spec.score_layout);
     mask.generate([&](const Index&) { return random() % 4 != 0; });
   }
+  if (spec.backward) draw_gradients(~spec.seed);
+  if (std::ranges::count(spec.layouts, Layout::kShared) == 0 &&
+      spec.gradient_layouts[3] != Layout::kShared) {
+    fill_unused(std::nan(""));
+  }
+}
+
+void Attention::draw_gradients(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const tw_dtype type = spec.float_gradients ? TW_FLOAT32 : spec.type;
+  d_q = Array(type, query_shape(spec, spec.head_size), spec.gradient_layouts[0]);
+  d_k = Array(type, key_shape(spec, spec.head_size), spec.gradient_layouts[1]);
+  d_v = Array(type, key_shape(spec, spec.value_size), spec.gradient_layouts[2]);
+  d_out = Array(spec.type, query_shape(spec, spec.value_size), spec.gradient_layouts[3]);
+  d_out.randomise(random());
+  if (spec.d_lse) {
+    d_lse = Array(lse.type(), lse_shape(spec), spec.score_layout);
+    d_lse.randomise(random(), 4);
+  }
+  const Layout layout = spec.score_layout == Layout::kShared ? Layout::kDense : spec.score_layout;
+  if (spec.d_bias) d_bias = Array(bias.type(), spec.bias, layout);
+  if (spec.d_sinks) d_sinks = Array(TW_FLOAT32, {spec.heads}, layout);
 }
 
 void Attention::fill_unused(double value) {
   for (int b = 0; b < spec.batch; ++b) {
     const int rows = spec.q_length(b);
-    for (int row = rows; row < spec.queries; ++row)
-      fill_row(q, b, row, spec.heads, spec.head_size, value);
-    for (int key = 0; key < spec.keys; ++key) {
+    const Rows queries = spec.query_rows(b);
+    for (int row = queries.first + rows; row < queries.first + queries.count; ++row) {
+      fill_row(q, b, row, value);
+      fill_row(d_out, b, row, value);
+      // With a sink, the row's lse is still a function of it.
+      for (int h = 0; h < spec.heads && d_lse && !sinks; ++h) d_lse.set({0, b, h, row}, value);
+    }
+    const Rows keys = spec.key_rows(b);
+    for (int key = 0; key < keys.count; ++key) {
       // If any row sees a key, the row whose position is nearest does.
       const auto nearest = static_cast<int>(
           std::clamp<std::int64_t>(key - spec.position(b, 0), 0, std::max(rows - 1, 0)));
       if (spec.in_reach(b, nearest, key)) continue;
-      fill_row(k, b, key, spec.kv_heads, spec.head_size, value);
-      fill_row(v, b, key, spec.kv_heads, spec.value_size, value);
+      fill_row(k, b, keys.first + key, value);
+      fill_row(v, b, keys.first + key, value);
     }
   }
+  const auto fill_spare = [value](Array& array, const std::vector<int>& starts, int axis) {
+    for_each_spare(array, starts, axis, [&](const Index& i) { array.set(i, value); });
+  };
+  for (Array* array : {&q, &d_out}) fill_spare(*array, spec.cu_seqlens_q, 1);
+  for (Array* array : {&k, &v}) fill_spare(*array, spec.cu_seqlens_k, 1);
+  fill_spare(d_lse, spec.cu_seqlens_q, 3);
 }
 
 void Attention::upload(const tilewise::Context& context, tilewise::Device device,
@@ -158,12 +255,25 @@ void Attention::upload(const tilewise::Context& context, tilewise::Device device
               .mask = mask.upload(device),
               .dropout = spec.dropout,
               .seed = spec.seed,
+              .deterministic = spec.deterministic,
               .batch_invariant = spec.batch_invariant,
               .lse = lse.upload(device),
-              .backend = backend};
+              .backend = backend,
+              .cu_seqlens_q = lengths_[4].upload(device),
+              .cu_seqlens_k = lengths_[5].upload(device),
+              .max_seqlen_q = lengths_[4] ? spec.queries : 0,
+              .max_seqlen_k = lengths_[5] ? spec.keys : 0};
   plan_ = context.plan(operands_[0], operands_[1], operands_[2], operands_[3], options_);
-  workspace_ = Array(TW_BOOL, {static_cast<std::int64_t>(plan_.workspace_bytes)});
+  workspace_ = workspace_for(plan_);
   workspace_address_ = workspace_.upload(device).data;
+  if (!spec.backward) return;
+  gradients_ = {d_out.upload(device),  d_q.upload(device),   d_k.upload(device),
+                d_v.upload(device),    d_lse.upload(device), d_bias.upload(device),
+                d_sinks.upload(device)};
+  backward_plan_ = context.plan_backward(operands_[0], operands_[1], operands_[2], operands_[3],
+                                         gradients_, options_);
+  backward_workspace_ = workspace_for(backward_plan_);
+  backward_workspace_address_ = backward_workspace_.upload(device).data;
 }
 
 void Attention::enqueue(void* stream) const {
@@ -171,13 +281,36 @@ void Attention::enqueue(void* stream) const {
                              {stream, workspace_address_, plan_.workspace_bytes});
 }
 
+void Attention::enqueue_backward(void* stream) const {
+  context_.value().attention_backward(
+      operands_[0], operands_[1], operands_[2], operands_[3], gradients_, options_,
+      {stream, backward_workspace_address_, backward_plan_.workspace_bytes});
+}
+
 void Attention::download() {
-  for (Array* written : {&out, &lse, &workspace_}) written->download();
+  for (Array* written : {&out, &lse, &workspace_, &backward_workspace_}) written->download();
+  download_gradients();
+}
+
+void Attention::download_gradients() {
+  for (Array* written : {&d_q, &d_k, &d_v, &d_bias, &d_sinks}) written->download();
 }
 
 bool Attention::guards_intact() const {
-  return out.only_elements_changed() && lse.only_elements_changed() &&
-         workspace_.only_elements_changed();
+  return std::ranges::all_of(std::array{&out, &lse, &workspace_, &backward_workspace_, &d_q, &d_k,
+                                        &d_v, &d_bias, &d_sinks},
+                             &Array::only_elements_changed);
+}
+
+bool Attention::spare_rows_intact() const {
+  bool intact = true;
+  const auto check = [&](const Array& array, const std::vector<int>& starts, int axis) {
+    for_each_spare(array, starts, axis, [&](const Index& i) { intact &= array.is_untouched(i); });
+  };
+  for (const Array* array : {&out, &d_q}) check(*array, spec.cu_seqlens_q, 1);
+  for (const Array* array : {&d_k, &d_v}) check(*array, spec.cu_seqlens_k, 1);
+  check(lse, spec.cu_seqlens_q, 3);
+  return intact;
 }
 
 }  // namespace support

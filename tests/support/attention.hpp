@@ -9,6 +9,11 @@
 
 namespace support {
 
+struct Rows {
+  int first = 0;
+  int count = 0;
+};
+
 // Written with designated initialisers. Empty lists and shapes mean that an option is off.
 struct Case {
   tw_dtype type = TW_FLOAT16;
@@ -44,49 +49,84 @@ struct Case {
   Layout score_layout = Layout::kDense;  // Of the bias and the mask.
   std::uint64_t seed = 1;                // For the data and for dropout.
 
+  // Set by packed(). `queries` and `keys` are then max_seqlen.
+  std::vector<int> cu_seqlens_q{};
+  std::vector<int> cu_seqlens_k{};
+  int spare_rows = 0;  // Of a packed tensor, after its last sequence.
+
+  bool backward = false;
+  bool d_lse = false;
+  bool d_bias = false;
+  bool d_sinks = false;
+  bool float_gradients = false;
+  bool deterministic = false;
+  std::array<Layout, 4> gradient_layouts{};  // Of d_q, d_k, d_v and d_out.
+
+  // The same with sequences of these lengths end to end. A side with no list stays dense.
+  [[nodiscard]] Case packed(const std::vector<int>& query_counts,
+                            const std::vector<int>& key_counts) const;
+
   [[nodiscard]] std::string describe() const;
+  [[nodiscard]] double score_scale() const;
   [[nodiscard]] double flops() const;  // By the convention of docs/performance.md.
+
+  // The rows of the tensors that belong to a sequence.
+  [[nodiscard]] Rows query_rows(int b) const;
+  [[nodiscard]] Rows key_rows(int b) const;
 
   // The contract's visibility rule, apart from bias and mask. Bad lengths are clamped.
   [[nodiscard]] int q_length(int b) const;
+  [[nodiscard]] int kv_length(int b) const;
   [[nodiscard]] std::int64_t position(int b, int row) const;
   [[nodiscard]] bool in_reach(int b, int row, int key) const;
-
- private:
-  [[nodiscard]] int kv_length(int b) const;
 };
+
+// An int32 vector; absent if there are no values.
+Array integers(const std::vector<int>& values);
 
 class Attention {
  public:
   // Draws random inputs. Rows that the contract says cannot matter are NaN; so are the outputs.
   explicit Attention(Case specification);
 
-  // Overwrites the rows of q, k and v that cannot matter.
+  // Overwrites the rows of q, k, v, d_out and d_lse that cannot matter.
   void fill_unused(double value);
 
   // Copies everything to the device, and plans. Throws tilewise::Error.
   void upload(const tilewise::Context& context, tilewise::Device device,
               const std::string& backend);
   void enqueue(void* stream = nullptr) const;
+  void enqueue_backward(void* stream = nullptr) const;
   void download();
+  void download_gradients();
 
   [[nodiscard]] const tilewise::Plan& plan() const { return plan_; }
+  [[nodiscard]] const tilewise::Plan& backward_plan() const { return backward_plan_; }
   [[nodiscard]] tilewise::Options& options() { return options_; }
+  [[nodiscard]] tilewise::Gradients& gradients() { return gradients_; }
+  // Whether the bytes around the outputs are as they were, and the rows of no sequence.
   [[nodiscard]] bool guards_intact() const;
+  [[nodiscard]] bool spare_rows_intact() const;
 
   Case spec;
   Array q, k, v, alibi_slopes, sinks, bias, mask;
   Array out, lse;
+  Array d_out, d_lse;
+  Array d_q, d_k, d_v, d_bias, d_sinks;
 
  private:
-  std::array<Array, 4> lengths_;
-  Array workspace_;
+  void draw_gradients(std::uint64_t seed);
+
+  std::array<Array, 6> lengths_;
+  Array workspace_, backward_workspace_;
 
   std::optional<tilewise::Context> context_;
   std::array<tilewise::Tensor, 4> operands_;
   tilewise::Options options_;
-  tilewise::Plan plan_;
+  tilewise::Gradients gradients_;
+  tilewise::Plan plan_, backward_plan_;
   void* workspace_address_ = nullptr;
+  void* backward_workspace_address_ = nullptr;
 };
 
 }  // namespace support

@@ -2,20 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <numeric>
 #include <random>
 #include <sstream>
+
+#include "support/reference.hpp"
 
 namespace support {
 namespace {
 
-using Values = std::vector<double>;
-
-struct RowId {
-  int batch, head, row;
-  auto operator<=>(const RowId&) const = default;
-};
+using namespace reference;
 
 struct Row {
   Values out;
@@ -24,68 +19,15 @@ struct Row {
   double score_terms = 0;  // The largest, over keys that count, of the sum of |terms of the logit|.
 };
 
-// The kept set of this release, as docs/semantics.md defines it.
-bool is_kept(const Case& spec, RowId id, int key) {
-  const auto mix = [](std::uint64_t z) {
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBU;
-    return z ^ z >> 31;
-  };
-  constexpr std::uint64_t kWord = std::uint64_t{1} << 32;
-  const std::uint64_t head = mix(mix(spec.seed) + id.batch * kWord + id.head);
-  const std::uint64_t row = mix(head + (id.row + std::uint64_t{1}) * 0x9E3779B97F4A7C15U);
-  const std::uint64_t x = (row + key * std::uint64_t{0x9E3779B9}) % kWord;
-  const std::uint64_t product = x * (x ^ row / kWord);
-  return static_cast<double>(product % kWord ^ product / kWord) >= std::floor(spec.dropout * kWord);
-}
-
-// One head's keys or values as doubles, which the rows of that head share.
-Values decode(const Array& array, int batch, int kv_head, int keys, int columns) {
-  Values values;
-  values.reserve(static_cast<std::size_t>(keys) * columns);
-  for (int key = 0; key < keys; ++key) {
-    for (int c = 0; c < columns; ++c) values.push_back(array.get({batch, key, kv_head, c}));
-  }
-  return values;
-}
-
-// Attention for one row. Sums are taken in Sum, and each step's result is rounded to `type`: with
-// fp64 that is the oracle, and with the input's type it is the unfused baseline.
 template <class Sum>
-Row attend(const Attention& a, RowId id, const Values& k, const Values& v, tw_dtype type) {
+Row attend(const Attention& a, RowId id, const Matrix& k, const Matrix& v, tw_dtype type) {
   const Case& spec = a.spec;
   const auto rounded = [type](Sum x) { return round_to(type, static_cast<double>(x)); };
-  const double scale = spec.scale.value_or(1 / std::sqrt(spec.head_size));
-  Values q(spec.head_size);
-  for (int d = 0; d < spec.head_size; ++d) q[d] = a.q.get({id.batch, id.row, id.head, d});
-
-  struct Logit {
-    int key;
-    double value, terms;
-  };
+  const Matrix q(a.q, id.batch, id.head, {static_cast<int>(element_of(spec, id)[1]), 1},
+                 spec.head_size);
   std::vector<Logit> logits;
-  for (int key = 0; key < spec.keys; ++key) {
-    const Index at{id.batch, id.head, id.row, key};
-    const double bias = a.bias ? a.bias.get(at) : 0;
-    if (!spec.in_reach(id.batch, id.row, key) || (a.mask && a.mask.get(at) == 0) ||
-        (a.bias && bias <= lowest_of(a.bias.type()))) {
-      continue;
-    }
-    Sum dot = 0;
-    double terms = 0;
-    for (std::size_t d = 0; d < q.size(); ++d) {
-      const double element = k[key * q.size() + d];
-      dot += static_cast<Sum>(q[d]) * static_cast<Sum>(element);
-      terms += std::abs(q[d] * element * scale);
-    }
-    double s = rounded(rounded(dot) * scale);
-    if (spec.softcap != 0)
-      s = rounded(spec.softcap * rounded(std::tanh(rounded(s / spec.softcap))));
-    const auto distance = static_cast<double>(std::abs(spec.position(id.batch, id.row) - key));
-    const double alibi =
-        a.alibi_slopes ? a.alibi_slopes.get({0, 0, id.batch, id.head}) * distance : 0;
-    logits.push_back(
-        {key, rounded(rounded(s - alibi) + bias), terms + std::abs(alibi) + std::abs(bias)});
+  for (int key = 0; key < spec.key_rows(id.batch).count; ++key) {
+    if (const auto logit = logit_of<Sum>(a, id, key, q[0], k[key], type)) logits.push_back(*logit);
   }
 
   Row row{.out = Values(spec.value_size),
@@ -105,7 +47,7 @@ Row attend(const Attention& a, RowId id, const Values& k, const Values& v, tw_dt
     if (spec.dropout != 0)
       weight = is_kept(spec, id, logit.key) ? rounded(weight / (1 - spec.dropout)) : 0;
     for (std::size_t c = 0; c < sums.size(); ++c) {
-      const double element = v[logit.key * sums.size() + c];
+      const double element = v[logit.key][c];
       sums[c] += static_cast<Sum>(weight) * static_cast<Sum>(element);
       magnitudes[c] += std::abs(weight * element);
     }
@@ -116,38 +58,63 @@ Row attend(const Attention& a, RowId id, const Values& k, const Values& v, tw_dt
 }
 
 std::vector<RowId> choose_rows(const Case& spec, double budget) {
-  const std::int64_t all = std::int64_t{spec.batch} * spec.heads * spec.queries;
+  std::int64_t all = 0;
+  for (int b = 0; b < spec.batch; ++b) all += std::int64_t{spec.heads} * spec.query_rows(b).count;
   const double row_cost = (spec.keys + 1.0) * (spec.head_size + spec.value_size);
-  const auto affordable = static_cast<std::int64_t>(std::max(budget / row_cost, 8.0));
+  const double affordable = std::max(budget / row_cost, 8.0);
   std::vector<RowId> rows;
-  if (all <= affordable) {
-    for (std::int64_t i = 0; i < all; ++i) {
-      rows.push_back({static_cast<int>(i / spec.queries / spec.heads),
-                      static_cast<int>(i / spec.queries % spec.heads),
-                      static_cast<int>(i % spec.queries)});
+  if (static_cast<double>(all) <= affordable) {
+    for (RowId id{}; id.batch < spec.batch; ++id.batch) {
+      for (id.head = 0; id.head < spec.heads; ++id.head) {
+        for (id.row = 0; id.row < spec.query_rows(id.batch).count; ++id.row) rows.push_back(id);
+      }
     }
     return rows;
   }
   // Decoding a head costs as much as several rows, so rows are drawn eight to a head.
   std::mt19937 random(spec.seed);
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
-  for (int draw = 0; std::ssize(rows) < affordable; ++draw) {
+  for (int draw = 0; std::ssize(rows) < static_cast<std::int64_t>(affordable); ++draw) {
     const int batch = draw == 0 ? spec.batch - 1 : below(spec.batch);
     const int head = draw == 0 ? spec.heads - 1 : below(spec.heads);
-    if (draw < 2) rows.insert(rows.end(), {{batch, head, 0}, {batch, head, spec.queries - 1}});
-    for (int i = 0; i < 8; ++i) rows.push_back({batch, head, below(spec.queries)});
+    const int count = spec.query_rows(batch).count;
+    if (count == 0) continue;
+    if (draw < 2) rows.insert(rows.end(), {{batch, head, 0}, {batch, head, count - 1}});
+    for (int i = 0; i < 8; ++i) rows.push_back({batch, head, below(count)});
   }
   std::ranges::sort(rows);
   return rows;
 }
 
-// Equal infinities, or two NaNs, are 0 apart. Any other pair with one of them is infinitely far.
-double distance(double found, double expected) {
-  if (found == expected || (std::isnan(found) && std::isnan(expected))) return 0;
-  return std::isfinite(found - expected) ? std::abs(found - expected) : HUGE_VAL;
+// Calls visit(id, k, v). Neighbouring rows of a head share its keys and values.
+template <class Visit>
+void for_each_row(const Attention& a, const std::vector<RowId>& ids, Visit visit) {
+  const Case& spec = a.spec;
+  Matrix k;
+  Matrix v;
+  std::pair<int, int> decoded{-1, -1};
+  for (const RowId id : ids) {
+    if (const std::pair head{id.batch, id.head / (spec.heads / spec.kv_heads)}; head != decoded) {
+      decoded = head;
+      k = Matrix(a.k, id.batch, head.second, spec.key_rows(id.batch), spec.head_size);
+      v = Matrix(a.v, id.batch, head.second, spec.key_rows(id.batch), spec.value_size);
+    }
+    visit(id, k, v);
+  }
 }
 
 }  // namespace
+
+void write_exact_outputs(Attention& attention) {
+  const Case& spec = attention.spec;
+  for_each_row(attention, choose_rows(spec, HUGE_VAL),
+               [&](RowId id, const Matrix& k, const Matrix& v) {
+                 const Row row = attend<double>(attention, id, k, v, TW_FLOAT64);
+                 for (int c = 0; c < spec.value_size; ++c)
+                   attention.out.set(element_of(spec, id, c), row.out[c]);
+                 attention.lse.set(entry_of(spec, id), row.lse);
+               });
+}
 
 Accuracy check_accuracy(const Attention& attention, double budget) {
   const Case& spec = attention.spec;
@@ -156,18 +123,10 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
   Accuracy result{.rows = std::ssize(ids)};
   double baseline_lse_error = 0;
 
-  Values k;
-  Values v;
-  std::pair<int, int> decoded{-1, -1};
-  for (const RowId id : ids) {
-    if (const std::pair head{id.batch, id.head / (spec.heads / spec.kv_heads)}; head != decoded) {
-      decoded = head;
-      k = decode(attention.k, head.first, head.second, spec.keys, spec.head_size);
-      v = decode(attention.v, head.first, head.second, spec.keys, spec.value_size);
-    }
+  for_each_row(attention, ids, [&](RowId id, const Matrix& k, const Matrix& v) {
     if (spec.type == TW_FLOAT64) {
       expected.push_back(attend<long double>(attention, id, k, v, TW_FLOAT64));
-      continue;
+      return;
     }
     const Row& exact = expected.emplace_back(attend<double>(attention, id, k, v, TW_FLOAT64));
     const Row baseline = attend<float>(attention, id, k, v, spec.type);
@@ -176,7 +135,7 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
       result.baseline_error =
           std::max(result.baseline_error, distance(baseline.out[c], exact.out[c]));
     }
-  }
+  });
 
   const auto allowance = [](double baseline) { return std::isfinite(baseline) ? 2 * baseline : 0; };
   const double accumulator_epsilon = epsilon_of(attention.lse.type());
@@ -205,14 +164,14 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
                                                   : allowance(result.baseline_error) + floor +
                                                         smallest_of(attention.out.type());
     for (int c = 0; c < spec.value_size; ++c) {
-      const double found = attention.out.get({id.batch, id.row, id.head, c});
+      const double found = attention.out.get(element_of(spec, id, c));
       result.error = std::max(result.error, compare("out", id, found, row.out[c], tolerance));
     }
     // The LSE never passes through a 16-bit type, so it is held to the accumulator's precision,
     // which shows one wrong key among thousands. A GPU's tanh has only the baseline's.
     const double lse_tolerance = 4 * accumulator_epsilon * exponent_terms +
                                  (spec.softcap != 0 ? allowance(baseline_lse_error) : 0);
-    compare("lse", id, attention.lse.get({0, id.batch, id.head, id.row}), row.lse, lse_tolerance);
+    compare("lse", id, attention.lse.get(entry_of(spec, id)), row.lse, lse_tolerance);
   }
   return result;
 }

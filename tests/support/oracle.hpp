@@ -19,4 +19,16 @@ struct Accuracy {
 // corners and a seeded sample.
 Accuracy check_accuracy(const Attention& attention, double budget = 2e7);
 
+// Results that meet the floor alone pass without the baseline, which costs more than the oracle.
+enum class Baseline : std::uint8_t { kIfNeeded, kAlways };
+
+// The same for the gradients, which must be finite. `error` is the largest in d_q, d_k and d_v.
+// With d_bias, everything is checked whatever the budget.
+Accuracy check_gradients(const Attention& attention, double budget = 1e7,
+                         Baseline baseline = Baseline::kIfNeeded);
+
+// The oracle's own results, rounded to the outputs' types. The second needs the first.
+void write_exact_outputs(Attention& attention);
+void write_exact_gradients(Attention& attention);
+
 }  // namespace support
