@@ -1,0 +1,69 @@
+# The conformance suite on a model of an NVIDIA GPU. The program is the library's runtime and the
+# whole of backends/cuda, compiled for the CPU with replacements/ ahead on the include path. It needs
+# no CUDA.
+#
+#   cmake --preset warp -DTILEWISE_KERNELS=sm90 && cmake --build --preset warp && build/warp/tests/test_warp sm90.model
+#
+# The targets are sm90.model, sm80.model, sm80.99k.model and sm75.model, and Catch2's arguments may
+# follow. TILEWISE_MODEL_SEED=<number> gives the warps and the copies another order.
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  message(FATAL_ERROR "The warp model's fibers are written for Linux on x86-64")
+endif()
+if(TARGET tilewise_cuda)
+  message(FATAL_ERROR "The warp model takes the place of CUDA, so it needs TILEWISE_CUDA=OFF")
+endif()
+
+set(root ${PROJECT_SOURCE_DIR})
+
+# A report gives a lane's place in the source from its frame pointers and the line tables.
+add_library(tilewise_warp_settings INTERFACE)
+target_include_directories(tilewise_warp_settings INTERFACE replacements .. ${root}/src/include)
+target_compile_options(tilewise_warp_settings INTERFACE
+  -g1 -fno-omit-frame-pointer -fno-strict-aliasing -ffp-contract=fast -Wno-psabi)
+target_link_libraries(tilewise_warp_settings INTERFACE tilewise_internal)
+
+add_library(tilewise_warp_model OBJECT
+  accesses.cpp barriers.cpp copies.cpp exchange.cpp report.cpp runtime.cpp scheduler.cpp
+  settings.cpp shared_memory.cpp tensor_cores.cpp tensor_map.cpp ../wavefront/fibers.cpp)
+# The switch between fibers returns to another stack, which a shadow stack would forbid.
+target_compile_options(tilewise_warp_model PRIVATE -O3 -march=native -fcf-protection=none)
+target_link_libraries(tilewise_warp_model PRIVATE tilewise_warp_settings)
+
+# The library and the tests' support again, with the model as their only backend.
+file(GLOB host_sources CONFIGURE_DEPENDS
+  ${root}/src/core/*.cpp ${root}/src/runtime/*.cpp ${root}/backends/cuda/*/*.cpp
+  ${root}/tests/support/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX gpu_driver)
+add_library(tilewise_warp_host OBJECT ${host_sources})
+target_compile_definitions(tilewise_warp_host PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}"
+  TILEWISE_HAS_CUDA TILEWISE_HAS_SM90 TILEWISE_HAS_SM80 TILEWISE_HAS_SM75)
+target_link_libraries(tilewise_warp_host PRIVATE tilewise_warp_settings)
+
+file(GLOB device_sources CONFIGURE_DEPENDS ${root}/backends/cuda/*/*.cu)
+set_source_files_properties(${device_sources} PROPERTIES LANGUAGE CXX)
+add_library(tilewise_warp_device OBJECT ${device_sources})
+foreach(backend sm90 sm80 sm75)
+  add_library(tilewise_${backend} OBJECT)
+  tilewise_generate_kernels(${backend} cuda/${backend} cpp)
+endforeach()
+
+# ASan bounds the kernels' plain accesses to global and shared memory. Their stacks are registers.
+set(device_targets tilewise_warp_device tilewise_sm90 tilewise_sm80 tilewise_sm75)
+foreach(target IN LISTS device_targets)
+  target_compile_options(${target} PRIVATE -O1 -march=x86-64-v3 -include cuda_runtime.h
+    -fsanitize=address,alignment --param=asan-stack=0 -fno-sanitize-recover=all
+    -Wno-maybe-uninitialized)
+  target_link_libraries(${target} PRIVATE tilewise_warp_settings)
+endforeach()
+
+add_executable(test_warp $<TARGET_OBJECTS:tilewise_conformance> $<TARGET_OBJECTS:tilewise_test_main>)
+target_link_libraries(test_warp PRIVATE
+  tilewise_warp_model tilewise_warp_host ${device_targets} Catch2::Catch2)
+target_link_options(test_warp PRIVATE -fsanitize=address,undefined)
+set_target_properties(test_warp PROPERTIES
+  LINKER_LANGUAGE CXX RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+foreach(target sm90 sm80 sm80.99k sm75)
+  add_test(NAME warp.${target} COMMAND test_warp ${target}.model)
+  set_tests_properties(warp.${target} PROPERTIES LABELS warp COST 100)
+endforeach()

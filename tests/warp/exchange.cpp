@@ -1,0 +1,92 @@
+// Instructions in which the lanes of a warp trade registers.
+
+#include <cstring>
+
+#include "warp/machine.hpp"
+
+namespace warp {
+namespace {
+
+void check_mask(unsigned mask) {
+  if (mask != kAllLanes) violate("the model takes only the mask of a whole warp");
+}
+
+// Each lane's word, to all.
+const std::array<std::uint64_t, kLanes>& publish(const char* instruction, std::uint64_t word) {
+  Exchange& exchange = this_warp().exchange;
+  exchange.words_in[this_lane().index] = word;
+  if (converge(instruction)) exchange.words_out = exchange.words_in;
+  return exchange.words_out;
+}
+
+}  // namespace
+
+void sync_warp(unsigned mask) {
+  check_mask(mask);
+  converge("__syncwarp");
+}
+
+bool elect() { return converge("elect.sync"); }
+
+std::uint64_t shuffle(unsigned mask, std::uint64_t value, unsigned source_lane) {
+  check_mask(mask);
+  const std::uint32_t live = this_warp().live;
+  const std::uint64_t word = publish("shfl.sync", value)[source_lane];
+  return (live >> source_lane & 1) != 0 ? word : ~std::uint64_t{0};
+}
+
+unsigned ballot(unsigned mask, bool flag) {
+  check_mask(mask);
+  Warp& warp = this_warp();
+  Exchange& exchange = warp.exchange;
+  exchange.words_in[this_lane().index] = flag ? 1 : 0;
+  if (converge("vote.sync")) {
+    std::uint64_t votes = 0;
+    for (int lane = 0; lane < kLanes; ++lane) votes |= (exchange.words_in[lane] & 1) << lane;
+    exchange.words_out[0] = votes & warp.live;
+  }
+  return static_cast<unsigned>(exchange.words_out[0]);
+}
+
+void load_matrices(std::uint32_t (&pairs)[4], Address row, bool transposed) {
+  Warp& warp = this_warp();
+  Exchange& exchange = warp.exchange;
+  const int lane = this_lane().index;
+  exchange.words_in[lane] = row;
+  if (converge_all("ldmatrix", transposed ? 1 : 0)) {
+    for (int l = 0; l < kLanes; ++l) {
+      const auto address = static_cast<Address>(exchange.words_in[l]);
+      std::memcpy(exchange.matrices_out.row(l),
+                  warp.block.shared.read(address, kChunkBytes, warp.index, warp.clock),
+                  kChunkBytes);
+    }
+  }
+  for (int m = 0; m < 4; ++m) {
+    pairs[m] = exchange.matrices_out.at(m, lane, 0, transposed) |
+               std::uint32_t{exchange.matrices_out.at(m, lane, 1, transposed)} << 16;
+  }
+}
+
+void store_matrices(const std::uint32_t (&pairs)[4], Address row, bool transposed) {
+  Warp& warp = this_warp();
+  Exchange& exchange = warp.exchange;
+  const int lane = this_lane().index;
+  exchange.words_in[lane] = row;
+  for (int i = 0; i < 8; ++i) {
+    exchange.matrices_in.at(i / 2, lane, i % 2, transposed) =
+        static_cast<std::uint16_t>(pairs[i / 2] >> i % 2 * 16);
+  }
+  if (!converge_all("stmatrix", transposed ? 1 : 0)) return;
+  for (int l = 0; l < kLanes; ++l) {
+    const auto address = static_cast<Address>(exchange.words_in[l]);
+    std::memcpy(warp.block.shared.write(address, kChunkBytes, warp.index, warp.clock),
+                exchange.matrices_in.row(l), kChunkBytes);
+  }
+}
+
+void set_registers(int count) {
+  if (count < 24 || count > 256 || count % 8 != 0) violate("setmaxnreg is given ", count);
+  if (converge_all("setmaxnreg", count)) this_warp().registers = count;
+}
+
+}  // namespace warp

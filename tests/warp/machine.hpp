@@ -1,0 +1,138 @@
+// The state of a running grid, and how a lane gives way to others. Instructions are written on
+// this.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "warp/barriers.hpp"
+#include "warp/copies.hpp"
+#include "warp/shared_memory.hpp"
+#include "warp/tensor_cores.hpp"
+
+namespace warp {
+
+inline constexpr int kGroupWarps = 4;
+inline constexpr std::uint32_t kAllLanes = ~0U;
+
+struct Block;
+
+// For the masked bits of a word to have some value.
+struct Wait {
+  const unsigned* word = nullptr;
+  unsigned mask = 0;
+  unsigned value = 0;
+  std::string (*describe)(const Block& block, const Wait& wait) = nullptr;
+  unsigned subject = 0;  // For `describe`.
+
+  [[nodiscard]] bool is_over() const { return (*word & mask) == value; }
+};
+
+struct Lane {
+  int index = 0;
+  const void* frame = nullptr;  // Where it stopped.
+  Wait wait;
+  Index thread;
+
+  std::vector<ChunkCopy> copies;
+  std::vector<BulkStore> stores;
+  int copy_groups = 0;
+  int store_groups = 0;
+  int barriers_met = 0;
+};
+
+// Four 8x8 matrices. Untransposed, lane l has the two elements 2 l and 2 l + 1 of each.
+struct Matrices {
+  std::uint16_t elements[4][64];
+
+  std::uint16_t& at(int matrix, int lane, int half, bool transposed) {
+    return elements[matrix][transposed ? (lane % 4 * 2 + half) * 8 + lane / 4 : 2 * lane + half];
+  }
+  std::uint16_t* row(int lane) { return &elements[lane / 8][lane % 8 * 8]; }
+};
+
+// What lanes bring to an instruction, and take from it. The first lane may bring the next
+// instruction's inputs before the last has taken its outputs.
+struct Exchange {
+  std::array<std::uint64_t, kLanes> words_in;
+  std::array<std::uint64_t, kLanes> words_out;
+  Matrices matrices_in;
+  Matrices matrices_out;
+};
+
+struct Warp {
+  Warp(Block& owner, int warp_index, int fiber)
+      : block(owner), index(static_cast<Agent>(warp_index)), first_fiber(fiber) {
+    tick();
+  }
+
+  [[nodiscard]] std::uint32_t bit() const { return 1U << index; }
+  [[nodiscard]] Time now() const { return clock.seen[index]; }
+  // What it does from here on is not covered by what it has told others.
+  void tick() { ++clock.seen[index]; }
+
+  Block& block;
+  const Agent index;
+  const int first_fiber;
+
+  // A bit for each lane. A live lane is running, or in one of the other three.
+  std::uint32_t live = 0;
+  std::uint32_t ready = 0;
+  std::uint32_t blocked = 0;
+  std::uint32_t gathered = 0;
+  const char* instruction = nullptr;  // At which they are gathered.
+  int uniform_operand = 0;
+  bool needs_leader = false;
+
+  int registers = 0;  // 0 until it sets them.
+  Clock clock;
+  Exchange exchange{};
+  TensorCore core{};
+  std::array<Lane, kLanes> lanes;
+};
+
+struct Grid {
+  bool waited_for_previous = false;
+  std::vector<BulkStore> stores;  // That no thread saw to their end.
+};
+
+struct Block {
+  Grid& grid;
+  std::int64_t index;
+  SharedMemory shared;
+  Index position;
+  std::deque<Warp> warps;
+  int live_warps = 0;
+  std::array<NamedBarrier, 16> named_barriers;
+  std::deque<MBarrier> mbarriers;
+  std::vector<BulkLoad> loads;
+};
+
+struct Running {
+  Warp* warp;
+  Lane* lane;
+};
+
+inline constinit Running running{};
+
+inline Lane& this_lane() { return *running.lane; }
+inline Warp& this_warp() { return *running.warp; }
+inline Block& this_block() { return running.warp->block; }
+
+// Waits for all the warp's live lanes to come to this instruction, with this operand. Returns true
+// in the one that goes on first, which must carry out the instruction for all.
+bool converge(const char* instruction, int uniform_operand = 0);
+
+// The same where no lane may have ended.
+inline bool converge_all(const char* instruction, int uniform_operand = 0) {
+  if (!converge(instruction, uniform_operand)) return false;
+  if (this_warp().live != kAllLanes) violate(instruction, " needs all the lanes of a warp");
+  return true;
+}
+
+void wait_until(const Wait& wait);
+
+}  // namespace warp

@@ -1,0 +1,246 @@
+// mma and wgmma, with the layouts of the PTX manual.
+
+#include "warp/tensor_cores.hpp"
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "warp/machine.hpp"
+
+namespace warp {
+namespace {
+
+// ---- Arithmetic ----
+
+using Floats = float __attribute__((vector_size(sizeof(Column)), may_alias));
+using Words = std::uint32_t __attribute__((vector_size(sizeof(Column)), may_alias));
+using Halves = std::uint16_t __attribute__((vector_size(sizeof(Column) / 2)));
+
+// The eight elements of a chunk.
+void widen(tw::DType type, const void* chunk, float* values) {
+  const __m128i bits = _mm_loadu_si128(static_cast<const __m128i*>(chunk));
+  _mm256_storeu_ps(values, type == tw::DType::kFloat16 ? _mm256_cvtph_ps(bits)
+                                                       : _mm256_castsi256_ps(_mm256_slli_epi32(
+                                                             _mm256_cvtepu16_epi32(bits), 16)));
+}
+
+void widen(tw::DType type, const OperandA& a, Column (&columns)[kDepth]) {
+  for (int k = 0; k < kDepth; ++k) {
+    const Words words = *reinterpret_cast<const Words*>(a.pairs[k / 2]) >> (k % 2 * 16);
+    const Halves halves = __builtin_convertvector(words, Halves);
+    widen(type, &halves, columns[k].rows);
+    widen(type, reinterpret_cast<const std::byte*>(&halves) + kChunkBytes, columns[k].rows + 8);
+  }
+}
+
+// d = a b + c for eight columns. b is 8 x 16, or if kTransposed, 16 x 8.
+template <bool kTransposed>
+void multiply(const Column (&a)[kDepth], const float* b, const Column* c, Column* d) {
+  Floats sums[8];
+#pragma GCC unroll 8
+  for (int n = 0; n < 8; ++n) sums[n] = *reinterpret_cast<const Floats*>(&c[n]);
+  for (int k = 0; k < kDepth; ++k) {
+    const Floats column = *reinterpret_cast<const Floats*>(&a[k]);
+#pragma GCC unroll 8
+    for (int n = 0; n < 8; ++n) sums[n] += column * b[kTransposed ? 8 * k + n : kDepth * n + k];
+  }
+#pragma GCC unroll 8
+  for (int n = 0; n < 8; ++n) *reinterpret_cast<Floats*>(&d[n]) = sums[n];
+}
+
+// ---- Registers ----
+
+void gather_a(OperandA& a, int lane, const std::uint32_t* registers) {
+  for (int i = 0; i < 4; ++i) a.pairs[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = registers[i];
+}
+
+// What a lane has in register i of an accumulator.
+float& element(Column* columns, unsigned lane, unsigned i) {
+  static const unsigned trade = sabotage() == Sabotage::kLayout ? 8 : 0;
+  return columns[i / 4 * 8 + lane % 4 * 2 + i % 2].rows[(lane / 4 + i / 2 % 2 * 8) ^ trade];
+}
+
+constexpr std::uint32_t kHeldBits = 0x7FC0'BAD0;  // A NaN.
+
+HeldAccumulator& hold(TensorCore& core, const Wgmma& operands) {
+  HeldAccumulator* spare = nullptr;
+  for (HeldAccumulator& held : core.accumulators) {
+    if (held.products == 0) {
+      spare = &held;
+    } else if (held.registers[0] == core.registers[0] && held.columns == operands.columns) {
+      return held;
+    } else if (held.registers[0] < core.registers[0] + operands.columns / 2 &&
+               core.registers[0] < held.registers[0] + held.columns / 2) {
+      violate("wgmmas of different shapes share registers");
+    }
+  }
+  if (!core.fenced) violate("a wgmma takes registers with no wgmma.fence since the last wait");
+  HeldAccumulator& held = spare != nullptr ? *spare : core.accumulators.emplace_back();
+  held.registers = core.registers;
+  held.columns = operands.columns;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float* registers = held.registers[lane];
+    for (int i = 0; operands.accumulate && i < held.columns / 2; i += 4) {
+      for (int j = 0; j < 4; ++j) element(held.sums + 2 * i, lane, j) = registers[i + j];
+    }
+    std::fill_n(registers, held.columns / 2, std::bit_cast<float>(kHeldBits));
+  }
+  return held;
+}
+
+void give_back(HeldAccumulator& held) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float* registers = held.registers[lane];
+    std::uint32_t changes = 0;
+    for (int i = 0; i < held.columns / 2; ++i)
+      changes |= std::bit_cast<std::uint32_t>(registers[i]) ^ kHeldBits;
+    if (changes != 0) violate("an accumulator was written while a wgmma held it");
+    for (int i = 0; i < held.columns / 2; i += 4) {
+      for (int j = 0; j < 4; ++j) registers[i + j] = element(held.sums + 2 * i, lane, j);
+    }
+  }
+}
+
+// ---- Operands in shared memory ----
+
+// It is made of core matrices: 8 rows of one chunk. Untransposed, a chunk runs along the sum.
+class SharedOperand {
+ public:
+  SharedOperand(std::uint64_t descriptor, bool transposed, const Product& product)
+      : start_(field(descriptor, 0)),
+        leading_(field(descriptor, 16)),
+        stride_(field(descriptor, 32)),
+        width_(descriptor >> 62 == 0 ? kChunkBytes : 256 >> (descriptor >> 62)),
+        transposed_(transposed),
+        product_(product) {
+    if ((descriptor & 0x3FFF'C000'C000'C000) != 0)
+      violate("a descriptor has a base offset, or a field has overflowed");
+  }
+
+  // Elements 8 block to 8 block + 7 along M or N, by all 16 along the sum; laid out for multiply.
+  void read(unsigned block, float (&values)[8 * kDepth]) const {
+    for (unsigned half = 0; half < 2; ++half) {
+      const Address first = core_matrix(block, half);
+      for (unsigned row = 0; row < 8; ++row) {
+        const std::byte* chunk = warp_.block.shared.read_async(
+            swizzled(first + row * width_, width_), warp_.index, product_.issued, warp_.now());
+        widen(product_.operands.type, chunk,
+              &values[8 * (transposed_ ? 8 * half + row : 2 * row + half)]);
+      }
+    }
+  }
+
+ private:
+  static Address field(std::uint64_t descriptor, int first_bit) {
+    return (descriptor >> first_bit & 0x3FFF) * kChunkBytes;
+  }
+
+  [[nodiscard]] Address core_matrix(unsigned block, unsigned half) const {
+    if (width_ == kChunkBytes) return start_ + block * stride_ + half * leading_;
+    if (!transposed_) return start_ + block * stride_ + half * kChunkBytes;
+    const unsigned chunks = width_ / kChunkBytes;
+    return start_ + block / chunks * leading_ + block % chunks * kChunkBytes + half * stride_;
+  }
+
+  Address start_;
+  Address leading_;
+  Address stride_;
+  unsigned width_;
+  bool transposed_;
+  const Product& product_;
+  Warp& warp_ = this_warp();
+};
+
+void carry_out(const Product& product) {
+  const Wgmma& operands = product.operands;
+  alignas(64) float values[8 * kDepth];
+  Column a[kDepth];
+  if (product.a_in_registers) {
+    widen(operands.type, product.a, a);
+  } else {
+    const SharedOperand source(operands.a, operands.transpose_a, product);
+    for (int half = 0; half < 2; ++half) {
+      source.read(this_warp().index % kGroupWarps * 2 + half, values);
+      for (int i = 0; i < 8 * kDepth; ++i) {
+        const int k = operands.transpose_a ? i / 8 : i % kDepth;
+        a[k].rows[8 * half + (operands.transpose_a ? i % 8 : i / kDepth)] = values[i];
+      }
+    }
+  }
+
+  static constexpr Column kZeros[8]{};
+  const SharedOperand b(operands.b, operands.transpose_b, product);
+  for (int block = 0; block < operands.columns / 8; ++block) {
+    Column* d = product.accumulator->sums + 8 * block;
+    b.read(block, values);
+    (operands.transpose_b ? multiply<true> : multiply<false>)(a, values,
+                                                              operands.accumulate ? d : kZeros, d);
+  }
+}
+
+}  // namespace
+
+void mma(tw::DType type, float* d, const std::uint32_t (&a)[4], std::uint32_t b0,
+         std::uint32_t b1) {
+  Mma& staged = this_warp().core.mma;
+  const int lane = this_lane().index;
+  gather_a(staged.a, lane, a);
+  staged.b[lane / 4][lane % 4] = b0;
+  staged.b[lane / 4][lane % 4 + 4] = b1;
+  for (int i = 0; i < 4; ++i) element(staged.c, lane, i) = d[i];
+  if (converge_all("mma")) {
+    Column columns[kDepth];
+    alignas(64) float b[8 * kDepth];
+    widen(type, staged.a, columns);
+    for (int i = 0; i < 16; ++i) widen(type, &staged.b[i / 2][i % 2 * 4], &b[8 * i]);
+    multiply<false>(columns, b, staged.c, staged.d);
+  }
+  for (int i = 0; i < 4; ++i) d[i] = element(staged.d, lane, i);
+}
+
+void wgmma(const Wgmma& operands, float* d, const std::uint32_t* a_registers) {
+  Warp& warp = this_warp();
+  TensorCore& core = warp.core;
+  const int lane = this_lane().index;
+  core.operands[lane] = &operands;
+  core.registers[lane] = d;
+  if (a_registers != nullptr) gather_a(core.mma.a, lane, a_registers);
+  if (!converge_all("wgmma")) return;
+
+  for (const Wgmma* other : core.operands) {
+    if (*other != operands) violate("the lanes of a warp give a wgmma different operands");
+  }
+  HeldAccumulator& held = hold(core, operands);
+  ++held.products;
+  core.products.push_back(
+      {operands, a_registers != nullptr, core.groups, &held, core.mma.a, warp.clock});
+  warp.tick();
+  for (const std::uint64_t word : {operands.a, operands.b, std::uint64_t{operands.accumulate}})
+    core.history = (core.history + word + 1) * 0x9E37'79B9'7F4A'7C15;
+}
+
+void wgmma_fence() {
+  if (converge_all("wgmma.fence")) this_warp().core.fenced = true;
+}
+
+void wgmma_commit() {
+  if (converge_all("wgmma.commit_group")) ++this_warp().core.groups;
+}
+
+void wgmma_wait(int still_running) {
+  if (!converge_all("wgmma.wait_group", still_running)) return;
+  if (sabotage() == Sabotage::kWait) ++still_running;
+  TensorCore& core = this_warp().core;
+  while (!core.products.empty() && core.products.front().group < core.groups - still_running) {
+    const Product& product = core.products.front();
+    carry_out(product);
+    if (--product.accumulator->products == 0) give_back(*product.accumulator);
+    core.products.pop_front();
+    core.fenced = false;
+  }
+}
+
+}  // namespace warp
