@@ -8,6 +8,7 @@
 
 #include "core/forward.hpp"
 #include "core/schedule.hpp"
+#include "kokkos/block.hpp"
 
 namespace tw::kokkos {
 
@@ -18,13 +19,18 @@ TW_INLINE void attend(Tiles& tiles, const TypedProblem<typename Tiles::Real>& pr
   constexpr int kKeyTile = Tiles::kKeyTile;
 
   const Sequence sequence = Sequence::of(problem, tile.batch);
-  const Interval keys = sequence.keys_seen_by_any(tiles.start(tile));
+  const Block queries = Block::of_rows(sequence, tile.batch, tile.head,
+                                       Interval{0, tiles.tile_rows()} + tile.first_row);
+  if (queries.owned.empty()) return;
+  tiles.start(queries);
+  const Interval keys = sequence.keys_seen_by_any(queries.owned);
+  const int kv_head = problem.kv_head_of(tile.head);
   State states[Tiles::kMostBlocks];
 
   // Key tiles start at multiples of their size, so a row's bits do not depend on its query tile.
   for (int first = keys.begin / kKeyTile * kKeyTile; first < keys.end; first += kKeyTile) {
     const Interval staged = keys.within({first, first + kKeyTile});
-    tiles.stage(staged);
+    tiles.stage(Block::of_keys(sequence, tile.batch, kv_head, staged));
     for (int block = 0; block < tiles.blocks(); ++block) {
       const Interval rows = tiles.rows_of(block);
       const Interval seen = staged.within(sequence.keys_seen_by_any(rows));

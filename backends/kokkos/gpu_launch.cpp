@@ -5,6 +5,8 @@
 
 #include "kokkos/forward.hpp"
 #include "kokkos/gpu_space.hpp"
+#include "kokkos/gradient_stages.hpp"
+#include "kokkos/register_gradient_tiles.hpp"
 #include "kokkos/register_tiles.hpp"
 
 namespace tw::kokkos {
@@ -24,38 +26,58 @@ struct WarpLanes {
   }
 };
 
-template <class Element, int kWidth>
-class Forward {
- public:
-  static constexpr int kGroups = 8;
-  using Policy = Kokkos::TeamPolicy<GpuSpace, Kokkos::LaunchBounds<kGroups * WarpLanes::kLanes, 2>>;
-  using Team = typename Policy::member_type;
-  using Tiles = RegisterTiles<Element, Team, WarpLanes, kGroups, kWidth>;
+using GpuTeam = Kokkos::TeamPolicy<GpuSpace>::member_type;
+
+// Launches work(team, scratch) with the threads and the scratch that its Tiles need.
+template <class Work>
+struct League {
+  using Tiles = typename Work::Tiles;
   using Scratch = typename Tiles::Scratch;
   static constexpr int kScratchBytes = sizeof(Scratch) + alignof(Scratch);
   static_assert(kScratchBytes <= 40000, "more than Kokkos grants on CUDA");
 
-  static std::int64_t teams(const Problem& problem) {
-    return Schedule<unsigned>::count(problem, Tiles::kQueryTile) *
-           ceil_div(problem.value_size, kWidth);
-  }
+  Work work;
 
-  static void launch(const Problem& problem, const GpuSpace& space, int processors) {
+  void launch(const char* label, const GpuSpace& space, std::int64_t teams) const {
+    if (teams == 0) return;
+    using Bounds = Kokkos::LaunchBounds<Tiles::kThreads, Work::kTeamsPerProcessor>;
     // Without the hint, a functor of this size is staged with a wait on the host.
     const auto policy = Kokkos::Experimental::require(
-        Policy(space, static_cast<int>(teams(problem)), Tiles::kThreads)
+        Kokkos::TeamPolicy<GpuSpace, Bounds>(space, static_cast<int>(teams), Tiles::kThreads)
             .set_scratch_size(0, Kokkos::PerTeam(kScratchBytes)),
         Kokkos::Experimental::WorkItemProperty::HintLightWeight);
-    Kokkos::parallel_for("tilewise::forward", policy, Forward(problem, 2 * processors));
+    Kokkos::parallel_for(label, policy, *this);
   }
 
-  TW_INLINE void operator()(const Team& team) const {
+  TW_INLINE void operator()(const GpuTeam& team) const {
     void* scratch = team.team_scratch(0).get_shmem_aligned(sizeof(Scratch), alignof(Scratch));
 #ifdef __CUDA_ARCH__
     __builtin_assume(__isShared(scratch));  // Otherwise every access is a slower generic one.
 #endif
+    work(team, *static_cast<Scratch*>(scratch));
+  }
+};
+
+template <class Element, int kWidth>
+class Forward {
+ public:
+  using Tiles = RegisterTiles<Element, GpuTeam, WarpLanes, 8, kWidth>;
+  static constexpr int kTeamsPerProcessor = 2;
+
+  static Plan plan(const Problem& problem) {
+    return {.name = kWidth == 64 ? "kokkos_forward_gpu_d64" : "kokkos_forward_gpu_d128",
+            .blocks = Schedule<unsigned>::count(problem, Tiles::kQueryTile) *
+                      ceil_div(problem.value_size, kWidth)};
+  }
+
+  static void launch(const Problem& problem, const Launch& launch, const GpuSpace& space) {
+    const League<Forward> league{Forward(problem, kTeamsPerProcessor * launch.device.processors)};
+    league.launch("tilewise::forward", space, plan(problem).blocks);
+  }
+
+  TW_INLINE void operator()(const GpuTeam& team, typename Tiles::Scratch& scratch) const {
     const int slice = team.league_rank() % slices_;
-    Tiles tiles(team, problem_, slice * kWidth, *static_cast<Scratch*>(scratch));
+    Tiles tiles(team, problem_, slice * kWidth, scratch);
     attend(tiles, problem_, schedule_[team.league_rank() / slices_]);
   }
 
@@ -70,27 +92,59 @@ class Forward {
   int slices_;
 };
 
+template <class Element, Stage kStage>
+struct GradientStage {
+  using Tiles = RegisterGradientTiles<Element, GpuTeam, WarpLanes>;
+  static constexpr int kTeamsPerProcessor = 1;
+
+  GradientStages<Tiles> stages;
+
+  TW_INLINE void operator()(const GpuTeam& team, typename Tiles::Scratch& scratch) const {
+    stages.template run<kStage>(team, team.league_rank(), scratch);
+  }
+};
+
 namespace {
 
+template <class Element>
+struct AllStages {
+  using Stages = GradientStages<RegisterGradientTiles<Element, GpuTeam, WarpLanes>>;
+
+  static Plan plan(const Problem& problem) {
+    Plan plan{.name = "kokkos_backward_gpu", .workspace_bytes = Stages::workspace_bytes(problem)};
+    const Stages stages(problem, nullptr, 1);
+    for_each_stage([&](Stage stage) { plan.blocks = larger(plan.blocks, stages.teams(stage)); });
+    return plan;
+  }
+
+  static void launch(const Problem& problem, const Launch& launch, const GpuSpace& space) {
+    const Stages stages(problem, launch.workspace, launch.device.processors);
+    for_each_stage([&](auto stage) {
+      const League<GradientStage<Element, decltype(stage)::value>> league{{stages}};
+      league.launch("tilewise::backward", space, stages.teams(stage));
+    });
+  }
+};
+
 struct GpuKernel {
-  const char* name;
-  std::int64_t (*teams)(const Problem& problem);
-  void (*launch)(const Problem& problem, const GpuSpace& space, int processors);
+  Plan (*plan)(const Problem& problem);
+  void (*launch)(const Problem& problem, const Launch& launch, const GpuSpace& space);
 };
 
 template <class Element>
-GpuKernel kernel_for(int value_size) {
-  if (value_size <= 64)
-    return {"kokkos_forward_gpu_d64", Forward<Element, 64>::teams, Forward<Element, 64>::launch};
-  return {"kokkos_forward_gpu_d128", Forward<Element, 128>::teams, Forward<Element, 128>::launch};
+GpuKernel typed_kernel_for(const Problem& problem) {
+  if (problem.pass == Pass::kBackward)
+    return {AllStages<Element>::plan, AllStages<Element>::launch};
+  if (problem.value_size <= 64) return {Forward<Element, 64>::plan, Forward<Element, 64>::launch};
+  return {Forward<Element, 128>::plan, Forward<Element, 128>::launch};
 }
 
 GpuKernel kernel_for(const Problem& problem) {
   switch (problem.type) {
-    case DType::kFloat16: return kernel_for<Half>(problem.value_size);
-    case DType::kBFloat16: return kernel_for<BFloat16>(problem.value_size);
-    case DType::kFloat32: return kernel_for<float>(problem.value_size);
-    default: return kernel_for<double>(problem.value_size);
+    case DType::kFloat16: return typed_kernel_for<Half>(problem);
+    case DType::kBFloat16: return typed_kernel_for<BFloat16>(problem);
+    case DType::kFloat32: return typed_kernel_for<float>(problem);
+    default: return typed_kernel_for<double>(problem);
   }
 }
 
@@ -98,18 +152,16 @@ GpuKernel kernel_for(const Problem& problem) {
 
 Verdict plan_on_gpu(const Problem& problem, const Device& device) {
   if (device.type != kGpuType) return Refusal{text("this Kokkos was built for ", GpuSpace::name())};
-  const GpuKernel kernel = kernel_for(problem);
-  const std::int64_t teams = kernel.teams(problem);
-  if (teams > std::numeric_limits<int>::max())
-    return Refusal{text("q has ", teams, " tiles; the limit is 2^31")};
-  return Plan{.name = kernel.name, .blocks = teams};
+  const Plan plan = kernel_for(problem).plan(problem);
+  if (plan.blocks > std::numeric_limits<int>::max())
+    return Refusal{text("the problem has ", plan.blocks, " tiles; the limit is 2^31")};
+  return plan;
 }
 
 void launch_on_gpu(const Problem& problem, const Plan& /*plan*/, const Launch& launch) {
-  GpuSpaces::run(launch.device.index, static_cast<Stream>(launch.stream),
-                 [&](const GpuSpace& space) {
-                   kernel_for(problem).launch(problem, space, launch.device.processors);
-                 });
+  GpuSpaces::run(
+      launch.device.index, static_cast<Stream>(launch.stream),
+      [&](const GpuSpace& space) { kernel_for(problem).launch(problem, launch, space); });
 }
 
 void prepare_gpu(const Device& device, void* stream) {

@@ -1,21 +1,14 @@
-// The common algorithm compiled for each CPU instruction set, and the choice among them.
+// The common algorithm on the CPU, compiled for each instruction set.
 #pragma once
 
-#include <cstddef>
-
-#include "core/schedule.hpp"
+#include "core/backend.hpp"
 
 namespace tw::kokkos {
 
-struct HostKernel {
-  const char* name;
-  int block_rows;  // A query tile is a multiple of this,
-  int most_rows;   // up to this.
-  std::size_t (*scratch_bytes)(const Problem& problem, int tile_rows);
-  void (*attend)(const Problem& problem, QueryTile tile, int tile_rows, void* scratch);
-};
+Plan plan_forward_on_host(const Problem& problem);
+void run_forward_on_host(const Problem& problem, int threads);
 
-// The widest that the processor has and the environment variable TILEWISE_CPU_ISA allows.
-const HostKernel& host_kernel(DType type);
+Plan plan_backward_on_host(const Problem& problem);
+void run_backward_on_host(const Problem& problem, int threads, void* workspace);
 
 }  // namespace tw::kokkos

@@ -4,6 +4,7 @@
 #include "kokkos/host_launch.hpp"
 
 #include <Kokkos_Core.hpp>
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -71,8 +72,14 @@ int host_concurrency(int limit) {
   return limit == 0 ? available : std::min(limit, available);
 }
 
-void run_host_teams(const char* label, int teams, std::size_t scratch_bytes,
-                    const std::function<void(void*)>& body) {
+void run_host_tasks(const char* label, std::int64_t tasks, int threads, std::size_t scratch_bytes,
+                    const std::function<void(std::int64_t, void*)>& task) {
+  if (tasks == 0) return;
+  const auto teams = static_cast<int>(std::min<std::int64_t>(threads, tasks));
+  std::atomic<std::int64_t> next = 0;
+  const auto body = [&](void* scratch) {
+    for (std::int64_t index = next++; index < tasks; index = next++) task(index, scratch);
+  };
   // One team needs no launcher, which also lets single-threaded callers run side by side.
   if (teams > 1 && kokkos_has_every_core()) {
     run_with_kokkos(label, teams, scratch_bytes, body);

@@ -1,105 +1,121 @@
 // The register-blocked tile product for CPUs, in the compiler's generic vectors.
 //
-// Both products of attention are done transposed, so that a vector's lanes are query rows:
-//
-//   S'[key][row]    = sum over d   of K[key][d]      * Q'[d][row]
-//   O'[column][row] = sum over key of V[key][column] * P'[key][row]
-//
-// Then K and V are only ever broadcast, one element at a time, and need no transposing; the two
-// products are one routine; and softmax has no reduction across lanes.
+// One operand is read a vector at a time. The other is only ever broadcast, one element at a time,
+// and so serves transposed as well as not. Every product of both passes is this routine.
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstring>
 #include <type_traits>
 
-#include "core/portability.hpp"
+#include "kokkos/simd_matrix.hpp"
 
 namespace tw::kokkos {
 
-// An instruction set, as the shape of the accumulator that fills its registers.
-template <int kBytes, int kVectorsPerLine>
-struct SimdShape {
-  static constexpr int kVectorBytes = kBytes;
-  static constexpr int kVectors = kVectorsPerLine;
-  static constexpr int kLines = 6;
+template <class Real>
+struct Broadcast {
+  const Real* data;
+  int line_stride;
+  int sum_stride;
 };
 
-using Avx512 = SimdShape<64, 4>;
-using Avx2 = SimdShape<32, 2>;
-#ifdef __aarch64__
-using Portable = SimdShape<16, 4>;
-#else
-using Portable = SimdShape<16, 2>;
-#endif
+template <class Real>
+TW_INLINE Broadcast<Real> straight(Matrix<Real> matrix) {
+  return {matrix.data, matrix.pitch, 1};
+}
+
+template <class Real>
+TW_INLINE Broadcast<Real> transposed(Matrix<Real> matrix) {
+  return {matrix.data, 1, matrix.pitch};
+}
+
+struct Extents {
+  int lines;    // Of the result.
+  int columns;  // Of the result. They are rounded up to whole vectors.
+  int depth;    // The terms in each sum: at least one.
+};
 
 template <class Real, class Shape>
 class SimdProduct {
  public:
-  // A line holds one value for each query row of a block.
-  static constexpr int kRows = Shape::kVectors * Shape::kVectorBytes / sizeof(Real);
+  static constexpr int kLanes = Shape::kVectorBytes / sizeof(Real);
+  static constexpr int kPanel = Shape::kVectors * kLanes;  // The columns that registers hold.
 
-  struct Broadcast {
-    const Real* data;
-    int line_stride;
-    int sum_stride;
-  };
-
-  // result[i] = sum over k < depth of a(i, k) * b[k], for i < lines, where result[i] and b[k] are
-  // lines. With `keep`, also a line, result[i] * keep is added.
-  TW_INLINE static void multiply(Real* result, int lines, Broadcast a, const Real* b, int depth,
-                                 const Real* keep) {
-    if constexpr (std::is_same_v<Real, double>) {
-      // A long chain of additions loses digits, and here no wider type hides that.
-      Real all[kRows];
-      std::fill_n(all, kRows, 1);
-      for (int k = 0; k < depth; k += kShortChain, a.data += kShortChain * a.sum_stride) {
-        strips<Shape::kLines>(result, lines, a, b + k * kRows, smaller(kShortChain, depth - k),
-                              k == 0 ? keep : all);
+  // result = a b. With `keep`, which has a factor for each column of a panel, the old result times
+  // that is added.
+  static void multiply(Matrix<Real> result, Broadcast<Real> a, Matrix<Real> b, Extents size,
+                       const Real* keep = nullptr) {
+    Shape::run([=]() TW_LAMBDA {
+      // In fp64 no wider type hides the error of a long chain of additions.
+      const int chain = std::is_same_v<Real, double> ? 16 : size.depth;
+      for (int k = 0; k < size.depth; k += chain) {
+        panels<Shape::kVectors>(result, {a.data + k * a.sum_stride, a.line_stride, a.sum_stride},
+                                b.from(k),
+                                {size.lines, size.columns, smaller(chain, size.depth - k)},
+                                k == 0 ? keep : kOnes.data());
       }
-    } else {
-      strips<Shape::kLines>(result, lines, a, b, depth, keep);
-    }
+    });
+  }
+
+  // result += a b
+  static void add(Matrix<Real> result, Broadcast<Real> a, Matrix<Real> b, Extents size) {
+    multiply(result, a, b, size, kOnes.data());
   }
 
  private:
-  static constexpr int kShortChain = 16;
-
   using Vector [[gnu::vector_size(Shape::kVectorBytes), gnu::may_alias]] = Real;
 
-  // As many strips of kLines as fit, then shorter ones for the rest.
-  template <int kLines>
-  TW_INLINE static void strips(Real* result, int lines, Broadcast a, const Real* b, int depth,
+  static constexpr auto kOnes = [] {
+    std::array<Real, kPanel> ones{};
+    ones.fill(1);
+    return ones;
+  }();
+
+  // As many panels of kVectors as fit, then narrower ones for the rest.
+  template <int kVectors>
+  TW_INLINE static void panels(Matrix<Real> result, Broadcast<Real> a, Matrix<Real> b, Extents size,
                                const Real* keep) {
-    for (; lines >= kLines; lines -= kLines) {
-      strip<kLines>(reinterpret_cast<Vector*>(result), a, reinterpret_cast<const Vector*>(b), depth,
-                    keep);
-      result += kLines * kRows;
+    for (; size.columns > (kVectors - 1) * kLanes; size.columns -= kVectors * kLanes) {
+      strips<Shape::kLines, kVectors>(result, a, b, size, keep);
+      result.data += kVectors * kLanes;
+      b.data += kVectors * kLanes;
+    }
+    if constexpr (kVectors > 1) panels<kVectors / 2>(result, a, b, size, keep);
+  }
+
+  // Likewise for strips of kLines.
+  template <int kLines, int kVectors>
+  TW_INLINE static void strips(Matrix<Real> result, Broadcast<Real> a, Matrix<Real> b, Extents size,
+                               const Real* keep) {
+    for (; size.lines >= kLines; size.lines -= kLines) {
+      strip<kLines, kVectors>(result, a, b, size.depth, keep);
+      result = result.from(kLines);
       a.data += kLines * a.line_stride;
     }
     if constexpr (kLines > 1)
-      strips<kLines == 6 ? 4 : kLines / 2>(result, lines, a, b, depth, keep);
+      strips<kLines == 6 ? 4 : kLines / 2, kVectors>(result, a, b, size, keep);
   }
 
-  template <int kLines>
-  TW_INLINE static void strip(Vector* result, Broadcast a, const Vector* b, int depth,
+  template <int kLines, int kVectors>
+  TW_INLINE static void strip(Matrix<Real> result, Broadcast<Real> a, Matrix<Real> b, int depth,
                               const Real* keep) {
-    constexpr int kVectors = Shape::kVectors;
     Vector sums[kLines * kVectors] = {};
-    for (int k = 0; k < depth; ++k, b += kVectors, a.data += a.sum_stride) {
+    for (int k = 0; k < depth; ++k, b = b.from(1), a.data += a.sum_stride) {
 #pragma GCC unroll 24
       for (int i = 0; i < kLines * kVectors; ++i) {
-        sums[i] += a.data[i / kVectors * a.line_stride] * b[i % kVectors];
+        sums[i] += a.data[i / kVectors * a.line_stride] *
+                   reinterpret_cast<const Vector*>(b.data)[i % kVectors];
       }
     }
 #pragma GCC unroll 24
     for (int i = 0; i < kLines * kVectors; ++i) {
+      Vector& target = reinterpret_cast<Vector*>(result[i / kVectors])[i % kVectors];
       if (keep != nullptr) {
         Vector factor;
-        std::memcpy(&factor, keep + i % kVectors * (kRows / kVectors), sizeof factor);
-        sums[i] += result[i] * factor;
+        std::memcpy(&factor, keep + i % kVectors * kLanes, sizeof factor);
+        sums[i] += target * factor;
       }
-      result[i] = sums[i];
+      target = sums[i];
     }
   }
 };

@@ -1,0 +1,102 @@
+// The CPU instruction sets, and the choice among them.
+//
+// Code is compiled for one by being inlined into its run(). Compiling a file with -mavx512f instead
+// would let the linker pick an AVX-512 copy of some inline function for the whole library.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+
+#include "core/error.hpp"
+#include "core/numbers.hpp"
+
+namespace tw::kokkos {
+
+// The shape of the accumulator that fills an instruction set's registers.
+template <int kBytes, int kVectorsPerLine>
+struct SimdShape {
+  static constexpr int kVectorBytes = kBytes;
+  static constexpr int kVectors = kVectorsPerLine;
+  static constexpr int kLines = 6;
+};
+
+#ifdef __x86_64__
+struct Avx512 : SimdShape<64, 4> {
+  static constexpr const char* kForwardName = "kokkos_forward_avx512";
+  static constexpr const char* kBackwardName = "kokkos_backward_avx512";
+
+  template <class Body>
+  [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"), gnu::noinline]] static void run(
+      Body body) {
+    body();
+  }
+};
+
+struct Avx2 : SimdShape<32, 2> {
+  static constexpr const char* kForwardName = "kokkos_forward_avx2";
+  static constexpr const char* kBackwardName = "kokkos_backward_avx2";
+
+  template <class Body>
+  [[gnu::target("avx2,fma"), gnu::noinline]] static void run(Body body) {
+    body();
+  }
+};
+#endif
+
+#ifdef __aarch64__
+using PortableShape = SimdShape<16, 4>;
+#else
+using PortableShape = SimdShape<16, 2>;
+#endif
+
+struct Portable : PortableShape {
+  static constexpr const char* kForwardName = "kokkos_forward_portable";
+  static constexpr const char* kBackwardName = "kokkos_backward_portable";
+
+  template <class Body>
+  [[gnu::noinline]] static void run(Body body) {
+    body();
+  }
+};
+
+enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512 };
+
+// The widest that the processor has and the environment variable TILEWISE_CPU_ISA allows.
+inline Isa find_isa() {
+  const char* setting = std::getenv("TILEWISE_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view limit = setting == nullptr || *setting == '\0' ? "avx512" : setting;
+  if (limit != "avx512" && limit != "avx2" && limit != "portable") {
+    reject("TILEWISE_CPU_ISA is \"", limit, "\"; expected avx512, avx2 or portable");
+  }
+#ifdef __x86_64__
+  if (limit == "avx512" && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return Isa::kAvx512;
+  }
+  if (limit != "portable" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    return Isa::kAvx2;
+#endif
+  return Isa::kPortable;
+}
+
+// Returns use(Element{}, Shape{}) for a type and the instruction set in use.
+template <class Use>
+auto with_simd_types(DType type, Use use) {
+  [[maybe_unused]] static const Isa isa = find_isa();
+  const auto with_shape = [&](auto element) {
+#ifdef __x86_64__
+    if (isa == Isa::kAvx512) return use(element, Avx512{});
+    if (isa == Isa::kAvx2) return use(element, Avx2{});
+#endif
+    return use(element, Portable{});
+  };
+  switch (type) {
+    case DType::kFloat16: return with_shape(Half{});
+    case DType::kBFloat16: return with_shape(BFloat16{});
+    case DType::kFloat32: return with_shape(float{});
+    default: return with_shape(double{});
+  }
+}
+
+}  // namespace tw::kokkos
