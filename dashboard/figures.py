@@ -19,7 +19,7 @@ from .recorder.build import cache_entry
 
 KERNEL_OBJECTS = "backends/**/kernels/*.cu.o"
 # One source stands for each backend, since compiling them all again would take minutes.
-TIMED_SOURCES = re.compile(r"/(\w+_forward_f16_d128_plain\.\w+|kokkos/host_kernels\.cpp)$")
+TIMED_SOURCES = re.compile(r"/(\w+_forward_f16_d128_plain\.\w+|kokkos/host_forward\.cpp)$")
 
 
 def output_of(*command: str | Path, folder: Path | None = None) -> str:
