@@ -5,16 +5,20 @@ set(tilewise_sm75_types f16)
 set(tilewise_sm75_forward_tiles
   d64_plain d128_plain d256_plain
   d64_modified d128_modified d256_modified)
+set(tilewise_sm75_backward_tiles ${tilewise_sm75_forward_tiles})
 
 set(tilewise_sm80_types f16 bf16)
 set(tilewise_sm80_forward_tiles
   d64_plain d128_plain d128_99k_plain d256_plain d256_99k_plain
   d64_modified d128_modified d256_modified)
+set(tilewise_sm80_backward_tiles ${tilewise_sm80_forward_tiles})
 
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles
   d64_short_plain d64_plain d96_plain d128_plain d192_plain d256_plain
   d64_modified d128_modified d256_modified)
+set(tilewise_sm90_backward_tiles
+  d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
 
 set(tilewise_hip_types f16 bf16)
 set(tilewise_hip_forward_tiles

@@ -23,21 +23,28 @@ if(TILEWISE_STRICT)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
 endif()
 
+function(tilewise_compile_for target)
+  # ccache takes the short form, -gencode, for a debug flag, and then shares nothing between folders.
+  list(TRANSFORM ARGN PREPEND --generate-code= OUTPUT_VARIABLE codes)
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:${codes};-Xfatbin=-compress-all>"
+    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TILEWISE_STRICT}>>:-Xptxas=-v;-Werror=all-warnings>")
+endfunction()
+
 # The runtime is linked statically and the driver found at run time, so the library loads anywhere.
-add_library(tilewise_cuda OBJECT common/platform.cpp)
+add_library(tilewise_cuda OBJECT
+  common/backward_rows.cu common/bias_gradient.cu common/platform.cpp)
+tilewise_compile_for(tilewise_cuda arch=compute_75,code=sm_75 arch=compute_80,code=sm_80
+  arch=compute_90,code=sm_90 arch=compute_80,code=compute_80)
 target_link_libraries(tilewise_cuda PRIVATE tilewise_internal CUDA::cudart_static)
 target_link_libraries(tilewise PRIVATE tilewise_cuda)
 target_compile_definitions(tilewise PRIVATE TILEWISE_HAS_CUDA)
 
 function(tilewise_add_cuda_backend name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;GENCODE")
-  # ccache takes the short form, -gencode, for a debug flag, and then shares nothing between folders.
-  list(TRANSFORM arg_GENCODE PREPEND --generate-code=)
   add_library(tilewise_${name} OBJECT ${arg_SOURCES})
   tilewise_generate_kernels(${name} cuda/${name} cu)
-  target_compile_options(tilewise_${name} PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:${arg_GENCODE};-Xfatbin=-compress-all>"
-    "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${TILEWISE_STRICT}>>:-Xptxas=-v;-Werror=all-warnings>")
+  tilewise_compile_for(tilewise_${name} ${arg_GENCODE})
   target_link_libraries(tilewise_${name} PRIVATE CUDA::cudart_static)
   tilewise_add_backend(${name})
 endfunction()

@@ -60,6 +60,10 @@ struct Accumulator {
     return __int_as_float(max(even, odd));
   }
 
+  TW_DEVICE void scale(float factor) {
+    for_each_element(*this, [&](float& x, int, int) TW_LAMBDA { x *= factor; });
+  }
+
   // Columns 16 step to 16 step + 15 of a block, rounded. With no shuffle at all, that is the A
   // operand of the next product, and what stmatrix takes.
   template <class Element>
@@ -72,6 +76,22 @@ struct Accumulator {
     }
     return result;
   }
+};
+
+// An accumulator whose rows are keys and whose columns are query rows, as a fragment of scores.
+template <class Held>
+struct Transposed {
+  using Real = float;
+  using Math = ptx::Math;
+  static constexpr int kRows = 4 * Held::kSteps;
+
+  Held held;
+
+  TW_DEVICE static constexpr int columns() { return Held::kRows; }
+  TW_DEVICE static constexpr int row_offset(int r) { return Held::column_offset(r); }
+  TW_DEVICE static constexpr int column_offset(int c) { return Held::row_offset(c); }
+  TW_DEVICE float& operator()(int r, int c) { return held(c, r); }
+  TW_DEVICE static bool any(bool flag) { return Held::any(flag); }
 };
 
 }  // namespace tw::cuda

@@ -1,7 +1,7 @@
 // Writes an accumulator straight from registers to global memory, in whole 32-byte sectors.
 #pragma once
 
-#include "core/sequence.hpp"
+#include "core/scores.hpp"
 #include "cuda/common/accumulator.cuh"
 
 namespace tw::cuda {
@@ -85,6 +85,23 @@ TW_DEVICE void store_rows(Output& output, DType type, const Destination& to, int
   } else {
     store_narrow_rows<Element>(output, to, first_row);
   }
+}
+
+// Applies the last factors to a warp's dK and dV, and writes them. `key` is the warp's first within
+// the KeyJob.
+template <class Element, bool kModified, class Sums, class Job>
+TW_DEVICE void store_key_gradients(Sums& d_keys, Sums& d_values, const TypedProblem<float>& problem,
+                                   const Job& job, int key, int first_column) {
+  const auto write = [&](Sums& sums, const View& view, int columns) TW_LAMBDA {
+    store_rows<Element>(
+        sums, problem.d.type,
+        {view, job.batch, job.kv_head, job.sequence.key_rows, {first_column, columns}},
+        job.first_key + key + lane_row());
+  };
+  if constexpr (kModified) d_values.scale(problem.dropout_gain);
+  write(d_values, problem.d.v, problem.value_size);
+  d_keys.scale(problem.typed_scale);
+  write(d_keys, problem.d.k, problem.head_size);
 }
 
 }  // namespace tw::cuda

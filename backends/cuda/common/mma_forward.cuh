@@ -9,9 +9,10 @@
 #include "core/schedule.hpp"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/launch.cuh"
+#include "cuda/common/mma_product.cuh"
 #include "cuda/common/mma_tiles.hpp"
 #include "cuda/common/prefetch.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/common/tile_source.cuh"
 
 namespace tw::cuda {
 
@@ -36,47 +37,6 @@ struct MmaArguments {
   Schedule<unsigned> schedule;
 };
 
-// One thread's share of a tile in global memory. What lies past the rows in use, or past the head
-// size, reads as zeros; so a stray NaN never reaches a product.
-template <class Tile, int kThreads>
-class TileSource {
- public:
-  using Pattern = CopyPattern<Tile, kThreads>;
-
-  TW_DEVICE TileSource(const View& view, int batch, int head, Interval rows, int columns)
-      : stride_(view.row_stride),
-        first_(view.at<const std::uint16_t>(batch, head, rows.begin + row()) + column()),
-        rows_left_(rows.end - rows.begin - row()),
-        columns_left_(columns - column()) {}
-
-  // Calls visit(move, source, exists) for each of this thread's chunks, then steps one tile back.
-  template <class Visit>
-  TW_DEVICE void take(Visit visit) {
-    TW_UNROLL
-    for (int move = 0; move < Pattern::kMoves; ++move) {
-      const int rows = Pattern::rows(move);
-      const int columns = Pattern::chunks(move) * kChunkColumns;
-      visit(move, first_ + rows * stride_ + columns, rows < rows_left_ && columns < columns_left_);
-    }
-    first_ -= Tile::kRows * stride_;
-    rows_left_ = Tile::kRows;  // Only the last tile can be short, so main loops test no row.
-  }
-
-  TW_DEVICE static std::uint32_t destination(const Tile& tile, int move) {
-    return ptx::shared_address(&tile) + Pattern::offset(thread(), move);
-  }
-
- private:
-  TW_DEVICE static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
-  TW_DEVICE static int row() { return Pattern::first_row(thread()); }
-  TW_DEVICE static int column() { return Pattern::first_chunk(thread()) * kChunkColumns; }
-
-  std::int64_t stride_;
-  const std::uint16_t* first_;
-  int rows_left_;
-  int columns_left_;
-};
-
 // A thread's state, and the steps of the algorithm. Key tiles are visited last to first.
 template <class Config>
 class MmaForward {
@@ -84,8 +44,8 @@ class MmaForward {
   using Shared = typename Config::Shared;
   using QueryTile = typename Shared::QueryTile;
   using KeyTile = typename Shared::KeyTile;
-  using QuerySource = TileSource<QueryTile, Config::kThreads>;
-  using KeySource = TileSource<KeyTile, Config::kThreads>;
+  using QuerySource = TileSeries<QueryTile, Config::kThreads>;
+  using KeySource = TileSeries<KeyTile, Config::kThreads>;
 
   TW_DEVICE MmaForward(const MmaArguments& arguments, Shared& shared)
       : problem_(arguments.problem),
@@ -94,8 +54,7 @@ class MmaForward {
         tile_(schedule_[blockIdx.x]),
         sequence_(Sequence::of(problem_, tile_.batch)),
         keys_(sequence_.keys_seen_by_any({tile_.first_row, tile_.first_row + Config::kQueryTile})),
-        first_key_(keys_.begin + (key_tiles() - 1) * Config::kKeyTile),
-        unmasked_(sequence_.keys_seen_by_all({first_row(), first_row() + Config::kWarpRows})) {}
+        first_key_(keys_.begin + (key_tiles() - 1) * Config::kKeyTile) {}
 
   [[nodiscard]] TW_DEVICE int key_tiles() const { return ceil_div(keys_.size(), Config::kKeyTile); }
 
@@ -115,58 +74,48 @@ class MmaForward {
   TW_DEVICE void take_queries() {
     if constexpr (Config::kQueryInRegisters) {
       TW_UNROLL
-      for (int step = 0; step < kHeadSteps; ++step) load_query(query_[step], step);
+      for (int step = 0; step < kHeadSteps; ++step) query_[step] = load_query(step);
     }
   }
 
   // S = Q K
   TW_DEVICE void multiply_keys() {
-    const std::uint32_t block = KeyTile::row_major_block(0, lane_index());
     scores_ = {};
-    TW_UNROLL
-    for (int step = 0; step < kHeadSteps; ++step) {
-      Operand& query = query_[Config::kQueryInRegisters ? step : 0];
-      if constexpr (!Config::kQueryInRegisters) load_query(query, step);
-      TW_UNROLL
-      for (int keys = 0; keys < Scores::kSteps; ++keys) {
-        const std::uint32_t offset = KeyTile::step(block, 16 * keys, 2 * step);
-        multiply(scores_, keys, query,
-                 ptx::load_matrices(ptx::shared_address(&shared_.k) + offset));
-      }
-    }
+    Products::with_rows(
+        scores_,
+        [&](int step) TW_LAMBDA {
+          if constexpr (Config::kQueryInRegisters) {
+            return query_[step];
+          } else {
+            return load_query(step);
+          }
+        },
+        shared_.k);
   }
 
   // S becomes P, and O is rescaled if need be.
   TW_DEVICE void weigh() {
     if (Config::kModified && first_key_ > keys_.begin) prefetch_entries<Scores>(problem_, corner());
     typename State::Rows rescale;
-    const bool moved =
-        state_.weigh(scores_, problem_, sequence_, {first_key_, first_key_ + Config::kKeyTile},
-                     unmasked_, corner(), rescale);
+    // Counted from this tile, so that it takes no registers between tiles.
+    const Interval unmasked = sequence_.from(corner().row, first_key_)
+                                  .keys_seen_by_all(Interval{0, Config::kWarpRows} + -lane_row());
+    const bool moved = state_.weigh(scores_, problem_, sequence_, {0, Config::kKeyTile}, unmasked,
+                                    corner(), rescale);
     if (TW_RARELY(moved)) scale_rows(output_, rescale);
     first_key_ -= Config::kKeyTile;
   }
 
   // O += P V
   TW_DEVICE void accumulate_values() {
-    const std::uint32_t block = KeyTile::column_major_block(0, lane_index());
-    TW_UNROLL
-    for (int step = 0; step < Scores::kSteps; ++step) {
-      Operand weights;
-      TW_UNROLL
-      for (int b = 0; b < kBlocks; ++b) weights[b] = scores_.template packed<Element>(b, step);
-      TW_UNROLL
-      for (int columns = 0; columns < kHeadSteps; ++columns) {
-        const std::uint32_t offset = KeyTile::step(block, 16 * step, 2 * columns);
-        multiply(output_, columns, weights,
-                 ptx::load_matrices_transposed(ptx::shared_address(&shared_.v) + offset));
-      }
-    }
+    Products::with_columns(
+        output_, [&](int step) TW_LAMBDA { return Left::template round<Element>(scores_, step); },
+        shared_.v);
   }
 
   TW_DEVICE void write_output() {
     // Worked out again, since the main loop has no registers to keep these in.
-    const auto [batch, head, tile_row] = schedule_[ptx::block_index_afresh()];
+    const auto [batch, head, tile_row] = schedule_[blockIdx.x];
     const Sequence sequence = Sequence::of(problem_, batch);
     const Corner at{batch, head, tile_row + warp_row() + lane_row(), 0};
     normalise(output_, state_.finish(problem_, sequence, at, lane_column() == 0));
@@ -182,7 +131,8 @@ class MmaForward {
   using Scores = Accumulator<kBlocks, Config::kKeyTile>;
   using Output = Accumulator<kBlocks, Config::kHeadSize>;
   using State = RowState<Element, Scores, Config::kModified>;
-  using Operand = ptx::Matrices[kBlocks];  // 16 columns of all the warp's rows.
+  using Left = Operand<kBlocks>;
+  using Products = Product<Element, typename Config::Mma>;
 
   TW_DEVICE static int warp_row() {
     return static_cast<int>(threadIdx.x / kWarpSize) * Config::kWarpRows;
@@ -198,25 +148,8 @@ class MmaForward {
     return {view, tile_.batch, problem_.kv_head_of(tile_.head), keys, columns};
   }
 
-  TW_DEVICE void load_query(Operand& query, int step) const {
-    const std::uint32_t block = QueryTile::column_major_block(warp_row(), lane_index());
-    TW_UNROLL
-    for (int b = 0; b < kBlocks; ++b) {
-      query[b] = ptx::load_matrices(ptx::shared_address(&shared_.q) +
-                                    QueryTile::step(block, 16 * b, 2 * step));
-    }
-  }
-
-  // Adds a * b to columns 16 step to 16 step + 15.
-  template <class Sum>
-  TW_DEVICE static void multiply(Sum& sum, int step, const Operand& a, const ptx::Matrices& b) {
-    TW_UNROLL
-    for (int i = 0; i < 2 * kBlocks; ++i) {
-      const int block = i / 2;
-      const int half = i % 2;
-      Config::Mma::template multiply<Element>(&sum.blocks[block][8 * step + 4 * half], a[block],
-                                              b.pairs[2 * half], b.pairs[2 * half + 1]);
-    }
+  [[nodiscard]] TW_DEVICE Left load_query(int step) const {
+    return Left::load(shared_.q, warp_row(), step);
   }
 
   const TypedProblem<float>& problem_;
@@ -226,10 +159,9 @@ class MmaForward {
   const Sequence sequence_;
   const Interval keys_;
   int first_key_;
-  const Interval unmasked_;
 
   State state_;
-  Operand query_[Config::kQueryInRegisters ? kHeadSteps : 1];
+  Left query_[Config::kQueryInRegisters ? kHeadSteps : 1];
   Scores scores_;
   Output output_{};
 };

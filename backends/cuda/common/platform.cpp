@@ -1,6 +1,7 @@
 #include "cuda/common/platform.hpp"
 
 #include "core/error.hpp"
+#include "cuda/common/workspace.hpp"
 
 namespace tw {
 namespace cuda {
@@ -83,6 +84,16 @@ void load_kernels(KernelTable kernels, const Device& device) {
   for (const Kernel* kernel : kernels) {
     if (kernel->shared_bytes <= device.shared_bytes) kernel->load();
   }
+  load_row_kernels();
+  load_bias_kernels();
+}
+
+Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device) {
+  if (auto refusal = refuse_untuned(problem)) return *refusal;
+  Verdict verdict = choose_kernel(kernels, problem, device);
+  if (Plan* plan = std::get_if<Plan>(&verdict); plan != nullptr && problem.pass == Pass::kBackward)
+    plan->workspace_bytes = Workspace(problem, *plan->kernel, nullptr).bytes();
+  return verdict;
 }
 
 // Loading again costs a fraction of a microsecond, and is right even after cudaDeviceReset.

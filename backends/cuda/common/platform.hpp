@@ -34,6 +34,9 @@ void load_function(const void* function, int shared_bytes);
 // Loads those of a table's kernels that fit the device.
 void load_kernels(KernelTable kernels, const Device& device);
 
+// Chooses from the table, and sizes a backward pass's workspace.
+Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device);
+
 // Backend::launch for any backend that plans from a KernelTable.
 void launch_planned(const Problem& problem, const Plan& plan, const Launch& launch);
 

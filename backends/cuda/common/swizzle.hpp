@@ -38,10 +38,10 @@ struct alignas(1024) SharedTile {
            chunks / kPanelChunks * kPanelBytes;
   }
 
-  // The address that a lane gives to ldmatrix or stmatrix for the 16x16 block at (row, 0), with
-  // its quadrants in column-major order: that of an A operand, and of a transposed B.
-  TW_INLINE static constexpr std::uint32_t column_major_block(int row, int lane) {
-    return offset(row + lane % 16, lane / 16);
+  // The address that a lane gives to ldmatrix or stmatrix for the 16x16 block at (row, column),
+  // with its quadrants in column-major order: that of an A operand, and of a transposed B.
+  TW_INLINE static constexpr std::uint32_t column_major_block(int row, int lane, int column = 0) {
+    return offset(row + lane % 16, column / kChunkColumns + lane / 16);
   }
 
   // The same in row-major order: that of a B operand whose rows run along the axis of the sum.
@@ -52,21 +52,46 @@ struct alignas(1024) SharedTile {
   unsigned char bytes[kBytes];
 };
 
+// A tile that warps hand to each other, kept as they hold it: each 8x8 matrix is 128 consecutive
+// bytes, which is one pass over the banks both for a warp's store and for ldmatrix.
+template <int kRows, int kColumns>
+struct alignas(128) HandedTile {
+  // Of the 16x16 block at (row, column).
+  TW_INLINE static constexpr std::uint32_t block(int row, int column) {
+    return (row / 16 * (kColumns / 16) + column / 16) * 512;
+  }
+  // From there: a lane's word of one of the four matrices, and the address that it gives ldmatrix.
+  TW_INLINE static constexpr std::uint32_t word(int matrix, int lane) {
+    return matrix * 128 + lane * 4;
+  }
+  TW_INLINE static constexpr std::uint32_t matrix_row(int lane) { return lane * kChunkBytes; }
+
+  unsigned char bytes[kRows * kColumns * 2];
+};
+
 // How a block's threads share the filling of a tile, 16 bytes at a time. Eight threads take one
 // row of a panel, which is one line of global memory and one pass over the banks.
 template <class Tile, int kThreads>
 struct CopyPattern {
-  static constexpr int kRowsPerPass = kThreads / kPanelChunks;
-  static constexpr int kPasses = Tile::kRows / kRowsPerPass;
-  static constexpr int kMoves = kPasses * Tile::kPanels;  // For each thread.
-  static_assert(Tile::kRows % kRowsPerPass == 0);
+  static constexpr int kLines = kThreads / kPanelChunks;
+  static constexpr int kRowsPerPass = smaller(kLines, Tile::kRows);
+  static constexpr int kPanelsPerPass = kLines / kRowsPerPass;
+  static constexpr int kAcross = Tile::kPanels / kPanelsPerPass;
+  static constexpr int kMoves = Tile::kRows / kRowsPerPass * kAcross;  // For each thread.
+  static_assert(kMoves * kThreads * kChunkBytes == Tile::kBytes);
 
-  TW_INLINE static constexpr int first_row(int thread) { return thread / kPanelChunks; }
-  TW_INLINE static constexpr int first_chunk(int thread) { return thread % kPanelChunks; }
+  TW_INLINE static constexpr int first_row(int thread) {
+    return thread / kPanelChunks % kRowsPerPass;
+  }
+  TW_INLINE static constexpr int first_chunk(int thread) {
+    return thread / kPanelChunks / kRowsPerPass * kPanelChunks + thread % kPanelChunks;
+  }
 
   // How far a move lies from the thread's first.
-  TW_INLINE static constexpr int rows(int move) { return move / Tile::kPanels * kRowsPerPass; }
-  TW_INLINE static constexpr int chunks(int move) { return move % Tile::kPanels * kPanelChunks; }
+  TW_INLINE static constexpr int rows(int move) { return move / kAcross * kRowsPerPass; }
+  TW_INLINE static constexpr int chunks(int move) {
+    return move % kAcross * kPanelsPerPass * kPanelChunks;
+  }
 
   TW_INLINE static constexpr std::uint32_t offset(int thread, int move) {
     return Tile::step(Tile::offset(first_row(thread), first_chunk(thread)), rows(move),

@@ -10,12 +10,12 @@ TW_DEVICE void add_global(float* sum, float term) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(term) : "memory");
 }
 
-// Returns when the counter has this value, and sees all that was done before it got there.
+// Returns when the counter has reached this value, and sees all that was done before it got there.
 TW_DEVICE void wait_for_count(const unsigned* counter, unsigned value) {
   unsigned found = 0;
   do {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
-  } while (found != value);
+  } while (found < value);
 }
 
 TW_DEVICE void raise_count(unsigned* counter) {

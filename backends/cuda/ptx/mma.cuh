@@ -36,11 +36,15 @@ struct MmaK16 {
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b0), "r"(b1))
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+    __trap();  // In a file that is compiled for every card. The planner never sends Turing here.
+#else
     if constexpr (std::is_same_v<Element, Half>) {
       TW_MMA("f16");
     } else {
       TW_MMA("bf16");
     }
+#endif
 #undef TW_MMA
   }
 };

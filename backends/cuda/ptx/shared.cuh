@@ -12,13 +12,6 @@ struct Matrices {
   std::uint32_t pairs[4];
 };
 
-// blockIdx.x, in a way that stops the compiler from reusing what it derived from that earlier.
-TW_DEVICE unsigned block_index_afresh() {
-  unsigned index = 0;
-  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
-  return index;
-}
-
 // The block's dynamic shared memory.
 template <class Layout>
 TW_DEVICE Layout& shared_memory() {

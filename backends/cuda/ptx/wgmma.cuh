@@ -24,6 +24,14 @@ class Descriptor {
     return std::uint64_t{kHigh} << 32 | (low_ + (offset_bytes >> 4));
   }
 
+  // For an operand that never changes. Hoisted out of a loop, the descriptors of all its steps
+  // would take registers that the sums need.
+  [[nodiscard]] TW_DEVICE Descriptor afresh() const {
+    Descriptor copy = *this;
+    asm volatile("" : "+r"(copy.low_));
+    return copy;
+  }
+
  private:
   static constexpr std::uint32_t kHigh = 1U << 30 | 1024 >> 4;  // The swizzle; eight rows' bytes.
   std::uint32_t low_;

@@ -13,8 +13,7 @@ Verdict plan(const Problem& problem, const Device& device) {
   if (auto refusal = cuda::refuse_device(device, 75, cuda::kAnyNewer)) return *refusal;
   if (problem.type == DType::kBFloat16)
     return Refusal{"q is bfloat16; Turing's tensor cores take only float16"};
-  if (auto refusal = refuse_untuned(problem)) return *refusal;
-  return choose_kernel(kernels(), problem, device);
+  return cuda::plan_kernel(kernels(), problem, device);
 }
 
 void prepare(const Device& device, void* /*stream*/) {

@@ -10,31 +10,10 @@
 #pragma once
 
 #include "cuda/common/mma_forward.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/sm75/in_flight.cuh"
 #include "cuda/sm75/tiles.hpp"
 
 namespace tw::sm75 {
-
-// A thread's share of a tile on its way to shared memory.
-template <class Source>
-class InFlight {
- public:
-  TW_DEVICE void request(Source& source) {
-    source.take([&](int move, const void* chunk, bool exists)
-                    TW_LAMBDA { chunks_[move] = ptx::load_global(chunk, exists); });
-  }
-
-  template <class Tile>
-  TW_DEVICE void store(Tile& tile) const {
-    TW_UNROLL
-    for (int move = 0; move < kMoves; ++move)
-      ptx::store_shared(Source::destination(tile, move), chunks_[move]);
-  }
-
- private:
-  static constexpr int kMoves = Source::Pattern::kMoves;
-  uint4 chunks_[kMoves];
-};
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)

@@ -1,4 +1,4 @@
-// Tile policies of the sm_75 forward kernel. cmake/Kernels.cmake lists which are compiled.
+// Tile policies of the sm_75 kernels. cmake/Kernels.cmake lists which are compiled.
 #pragma once
 
 #include "cuda/common/mma_tiles.hpp"
@@ -6,6 +6,7 @@
 namespace tw::sm75 {
 
 using Tiles = cuda::MmaTiles;
+using BackwardTiles = cuda::MmaBackwardTiles;
 
 inline constexpr int kSharedLimit = 64 * 1024;
 
@@ -22,4 +23,18 @@ inline constexpr Tiles d256_modified {true,   256,   4,   16,  16,   false,  1, 
 // clang-format on
 
 }  // namespace tiles
+
+namespace backward_tiles {
+
+// clang-format off
+//                                            modified head warps keys sharers rows stages blocks
+inline constexpr BackwardTiles d64_plain     {false,   64,   4,   32,    1,    32,   1,    2,   220};
+inline constexpr BackwardTiles d128_plain    {false,  128,   4,   16,    1,    32,   1,    2,   180};
+inline constexpr BackwardTiles d256_plain    {false,  256,   4,   16,    2,    16,   1,    1,   100};
+inline constexpr BackwardTiles d64_modified  {true,    64,   8,   16,    1,    32,   1,    1,   150};
+inline constexpr BackwardTiles d128_modified {true,   128,   4,   16,    1,    32,   1,    2,   150};
+inline constexpr BackwardTiles d256_modified {true,   256,   4,   16,    2,    16,   1,    1,    90};
+// clang-format on
+
+}  // namespace backward_tiles
 }  // namespace tw::sm75

@@ -11,8 +11,7 @@ namespace {
 
 Verdict plan(const Problem& problem, const Device& device) {
   if (auto refusal = cuda::refuse_device(device, 80, cuda::kAnyNewer)) return *refusal;
-  if (auto refusal = refuse_untuned(problem)) return *refusal;
-  return choose_kernel(kernels(), problem, device);
+  return cuda::plan_kernel(kernels(), problem, device);
 }
 
 void prepare(const Device& device, void* /*stream*/) {

@@ -8,23 +8,10 @@
 #pragma once
 
 #include "cuda/common/mma_forward.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/sm80/copies.cuh"
 #include "cuda/sm80/tiles.hpp"
 
 namespace tw::sm80 {
-
-template <class Tile, class Source>
-TW_DEVICE void start_copy(Tile& tile, Source& source) {
-  source.take([&](int move, const void* chunk, bool exists)
-                  TW_LAMBDA { ptx::copy_async(Source::destination(tile, move), chunk, exists); });
-  ptx::commit_copies();
-}
-
-template <int kStillInFlight>
-TW_DEVICE void finish_copies() {
-  ptx::wait_for_copies<kStillInFlight>();
-  __syncthreads();
-}
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)

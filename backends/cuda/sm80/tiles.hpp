@@ -1,4 +1,4 @@
-// Tile policies of the sm_80 forward kernel. cmake/Kernels.cmake lists which are compiled.
+// Tile policies of the sm_80 kernels. cmake/Kernels.cmake lists which are compiled.
 //
 // An A100 has 163 KB of shared memory for a multiprocessor's blocks. sm_86, sm_89 and sm_120 have
 // 99 KB, and get the policies that keep eight warps resident within that.
@@ -9,6 +9,7 @@
 namespace tw::sm80 {
 
 using Tiles = cuda::MmaTiles;
+using BackwardTiles = cuda::MmaBackwardTiles;
 
 inline constexpr int kSharedLimit = 163 * 1024;
 
@@ -27,4 +28,20 @@ inline constexpr Tiles d256_modified  {true,   256,   8,   16,  32,   false,  1,
 // clang-format on
 
 }  // namespace tiles
+
+namespace backward_tiles {
+
+// clang-format off
+//                                             modified head warps keys sharers rows stages blocks
+inline constexpr BackwardTiles d64_plain      {false,   64,   4,   32,    1,    32,   2,    2,   300};
+inline constexpr BackwardTiles d128_plain     {false,  128,   8,   16,    1,    64,   2,    1,   300};
+inline constexpr BackwardTiles d128_99k_plain {false,  128,   8,   16,    1,    16,   2,    1,   220};
+inline constexpr BackwardTiles d256_plain     {false,  256,   8,   16,    2,    32,   2,    1,   220};
+inline constexpr BackwardTiles d256_99k_plain {false,  256,   8,   16,    4,    16,   2,    1,   120};
+inline constexpr BackwardTiles d64_modified   {true,    64,   8,   16,    1,    64,   2,    1,   200};
+inline constexpr BackwardTiles d128_modified  {true,   128,   8,   16,    1,    16,   2,    1,   180};
+inline constexpr BackwardTiles d256_modified  {true,   256,   8,   16,    4,    16,   2,    1,   110};
+// clang-format on
+
+}  // namespace backward_tiles
 }  // namespace tw::sm80

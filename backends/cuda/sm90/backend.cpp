@@ -15,8 +15,11 @@ constexpr int kArchitecture = 90;
 
 std::optional<Refusal> refuse_strides(const Problem& problem) {
   constexpr std::int64_t kLongestStride = std::int64_t{1} << 39;  // TMA's 2^40 bytes.
-  for (const auto& [name, view] :
-       {std::pair{"q", &problem.q}, {"k", &problem.k}, {"v", &problem.v}, {"out", &problem.out}}) {
+  for (const auto& [name, view] : {std::pair{"q", &problem.q},
+                                   {"k", &problem.k},
+                                   {"v", &problem.v},
+                                   {"out", &problem.out},
+                                   {"d_out", &problem.d.out}}) {
     if (larger(larger(view->batch_stride, view->head_stride), view->row_stride) >= kLongestStride) {
       return Refusal{text(name, " has a stride of 2^40 bytes or more")};
     }
@@ -26,14 +29,14 @@ std::optional<Refusal> refuse_strides(const Problem& problem) {
 
 Verdict plan(const Problem& problem, const Device& device) {
   if (auto refusal = cuda::refuse_device(device, kArchitecture, kArchitecture)) return *refusal;
-  if (auto refusal = refuse_untuned(problem)) return *refusal;
   if (auto refusal = refuse_strides(problem)) return *refusal;
-  Verdict verdict = choose_kernel(kernels(), problem, device);
+  Verdict verdict = cuda::plan_kernel(kernels(), problem, device);
   if (Plan* plan = std::get_if<Plan>(&verdict);
       plan != nullptr && plan->blocks > device.processors) {
     plan->blocks = device.processors;
     // Tiles of unequal length are claimed from a counter.
-    plan->workspace_bytes = problem.is_uniform() ? 0 : sizeof(unsigned);
+    if (problem.pass == Pass::kForward && !problem.is_uniform())
+      plan->workspace_bytes = sizeof(unsigned);
   }
   return verdict;
 }

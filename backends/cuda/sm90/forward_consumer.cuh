@@ -27,7 +27,7 @@ class Consumer {
       : problem_(arguments.problem), shared_(shared), group_(group) {}
 
   TW_DEVICE void run() {
-    if (group_ == Config::kConsumers - 1) pass_turn();
+    if (group_ == Config::kConsumers - 1) pass_turn(group_, Config::kConsumers);
     take_job();  // Every block has a first job.
     first_step();
     for (;;) {
@@ -76,9 +76,9 @@ class Consumer {
 
   TW_DEVICE void first_step() {
     shared_.k_pipeline.wait(key_slot_);
-    wait_turn();
+    wait_turn(group_);
     issue_scores();
-    pass_turn();
+    pass_turn(group_, Config::kConsumers);
     collect_scores<0>();
     weigh_first_tile();
     round_weights();
@@ -119,10 +119,6 @@ class Consumer {
 
   TW_DEVICE const QueryTile& query_buffer() const { return shared_.q[group_][query_slot_.stage]; }
 
-  TW_DEVICE static int warp_row() {
-    return static_cast<int>(threadIdx.x % kGroupThreads / cuda::kWarpSize * 16);
-  }
-
   // Where this lane points ldmatrix or stmatrix, in a tile of the warpgroup's rows.
   template <class Tile>
   TW_DEVICE static std::uint32_t warp_block(const Tile& tile) {
@@ -136,25 +132,16 @@ class Consumer {
 
   // ---- The tensor cores ----
 
-  // Taking turns keeps one warpgroup's products together, so that its softmax falls under the next
-  // one's products. Barrier 1 + g joins warpgroup g with the one before it.
-  TW_DEVICE void wait_turn() const { ptx::barrier_sync(1 + group_, 2 * kGroupThreads); }
-
-  TW_DEVICE void pass_turn() const {
-    const int next = group_ + 1 == Config::kConsumers ? 0 : group_ + 1;
-    ptx::barrier_arrive(1 + next, 2 * kGroupThreads);
-  }
-
   TW_DEVICE void issue_both_products() {
     shared_.k_pipeline.wait(key_slot_);
-    wait_turn();
+    wait_turn(group_);
     issue_scores();
     // The second product could not start yet anyway.
     if (Config::kModified && tiles_left_ > 1)
       cuda::prefetch_entries<Scores>(problem_, corner(job_at(job_slot_)));
     shared_.v_pipeline.wait(value_slot_);
     issue_output();
-    pass_turn();
+    pass_turn(group_, Config::kConsumers);
   }
 
   TW_DEVICE void issue_scores() {

@@ -2,8 +2,8 @@
 // buffers, so a wait for one never delays another. The K warp also decides what to do next.
 #pragma once
 
-#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/forward_state.cuh"
+#include "cuda/sm90/tile_moves.cuh"
 
 namespace tw::sm90 {
 
@@ -90,15 +90,11 @@ class Producer {
   TW_DEVICE void prefetch_queries(const Job& job) const {
     if (!ptx::elect_one()) return;
     for (int group = 0; group < Config::kConsumers; ++group) {
-      for_each_panel<typename Config::QueryTile>(
-          query_corner(job, group),
-          [&](ptx::BoxCorner at, int) TW_LAMBDA { ptx::tma_prefetch(arguments_.q, at); });
+      prefetch_tile<typename Config::QueryTile>(arguments_.q, query_corner(job, group));
     }
   }
 
-  // TMA stops at the end of the tensor, not of the sequence. Stray keys are harmless, as their
-  // scores are replaced; but a weight of 0 times a stray NaN in V is NaN. So those rows are zeroed
-  // here, before the consumers hear of the tile.
+  // Stray keys are harmless, as their scores are replaced; stray values are not.
   TW_DEVICE void load_values() {
     Cursor<Config::kStages> slot;
     std::uint32_t ragged_parity = 0;
@@ -114,24 +110,11 @@ class Producer {
         if (ragged) {
           shared_.ragged_v_landed.wait(ragged_parity);
           ragged_parity ^= 1;
-          zero_rows_from(shared_.v[slot.stage], rows);
+          zero_rows(shared_.v[slot.stage], {rows, Config::kKeyTile});
           filled.warp_arrive();
         }
       }
     });
-  }
-
-  template <class Tile>
-  TW_DEVICE static void zero_rows_from(Tile& tile, int first_row) {
-    for (int offset = first_row * cuda::kPanelRowBytes + cuda::lane_index() * cuda::kChunkBytes;
-         offset < Tile::kPanelBytes; offset += cuda::kWarpSize * cuda::kChunkBytes) {
-      TW_UNROLL
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        ptx::store_shared(ptx::shared_address(&tile) + panel * Tile::kPanelBytes + offset, uint4{});
-      }
-    }
-    ptx::fence_async_proxy();
-    __syncwarp();
   }
 
   // Outputs are stored in a fixed order, so a buffer passes to whichever warpgroup is next in it.
@@ -190,19 +173,9 @@ class Producer {
                              ptx::MBarrier& landed, ptx::L2Policy policy) {
     if (ptx::elect_one()) {
       landed.arrive_expecting(Tile::kBytes);
-      for_each_panel<Tile>(corner, [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
-        ptx::tma_load(ptx::shared_address(&tile) + offset, map, at, landed, policy);
-      });
+      start_load(tile, map, corner, landed, policy);
     }
     __syncwarp();
-  }
-
-  template <class Tile, class Move>
-  TW_DEVICE static void for_each_panel(ptx::BoxCorner at, Move move) {
-    TW_UNROLL
-    for (int panel = 0; panel < Tile::kPanels; ++panel, at.column += cuda::kPanelColumns) {
-      move(at, panel * Tile::kPanelBytes);
-    }
   }
 
   TW_DEVICE ptx::BoxCorner query_corner(const Job& job, int group) const {

@@ -5,17 +5,12 @@
 
 #include "core/forward.hpp"
 #include "core/schedule.hpp"
-#include "cuda/common/accumulator.cuh"
 #include "cuda/common/swizzle.hpp"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tiles.hpp"
+#include "cuda/sm90/warpgroup.cuh"
 
 namespace tw::sm90 {
-
-inline constexpr int kGroupWarps = 4;
-inline constexpr int kGroupThreads = kGroupWarps * cuda::kWarpSize;
-inline constexpr int kGroupRows = 64;
-inline constexpr int kSharedLimit = 227 * 1024;
 
 template <class ElementType, const Tiles& kTiles>
 struct ForwardConfig {

@@ -26,10 +26,10 @@ struct Pipeline {
   ptx::MBarrier filled[kStages];   // The slot's contents may be read.
   ptx::MBarrier drained[kStages];  // Every reader has finished; it may be overwritten.
 
-  TW_DEVICE void init(int reading_warps) {
+  TW_DEVICE void init(int reading_warps, int writing_warps = 1) {
     TW_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(writing_warps);
       drained[stage].init(reading_warps);
     }
   }

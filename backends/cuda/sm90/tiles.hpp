@@ -1,4 +1,4 @@
-// Tile policies of the sm_90 forward kernel. cmake/Kernels.cmake lists which are compiled.
+// Tile policies of the sm_90 kernels. cmake/Kernels.cmake lists which are compiled.
 #pragma once
 
 namespace tw::sm90 {
@@ -36,4 +36,31 @@ inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  2,  1,  fals
 // clang-format on
 
 }  // namespace tiles
+
+struct BackwardTiles {
+  bool modified;
+  int head_size;
+  int row_tile;
+  // With 128, each of the two consumers has 64 keys. With 64 they share them, and split the rows of
+  // S and dP, and the columns of dK and dV.
+  int key_tile;
+  int stages;   // Buffers for Q and dO.
+  bool defers;  // Whether dQ is taken a step late, so that neither consumer waits for the other.
+  bool takes_turns;
+  int teraflops;
+};
+
+namespace backward_tiles {
+
+// clang-format off
+//                                           modified head  rows  keys stages defers turns
+inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,   true,  true,  600};
+inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,   true,  true,  660};
+inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,   false, false, 450};
+inline constexpr BackwardTiles d64_modified {true,    64,  128,  128,   3,   true,  true,  300};
+inline constexpr BackwardTiles d128_modified{true,   128,   64,  128,   3,   true,  true,  450};
+inline constexpr BackwardTiles d256_modified{true,   256,   64,   64,   2,   false, false, 400};
+// clang-format on
+
+}  // namespace backward_tiles
 }  // namespace tw::sm90

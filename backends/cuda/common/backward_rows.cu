@@ -1,0 +1,199 @@
+// The kernels before and after a backward pass's main one. They run at the speed of memory: a warp
+// takes a strip of 16 rows, and neighbouring warps take neighbouring heads.
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/workspace.hpp"
+#include "cuda/ptx/copy.cuh"
+
+namespace tw::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+
+struct Strip {
+  bool exists;
+  int batch;
+  int head;
+  int first_row;
+  std::int64_t share;  // Its index among the sink shares.
+
+  TW_DEVICE static Strip of_this_warp(const Backward& pass) {
+    const Problem& problem = pass.problem;
+    const std::int64_t warp = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+    const int strips = larger(pass.workspace.padded_strips(), 1);
+    const auto head = static_cast<int>(warp % problem.heads);
+    const std::int64_t strip = warp / problem.heads;
+    const std::int64_t per_head = std::int64_t{problem.batch} * pass.workspace.padded_strips();
+    return {strip < per_head, static_cast<int>(strip / strips), head,
+            static_cast<int>(strip % strips) * kStripRows, head * per_head + strip};
+  }
+};
+
+Grid grid_of_strips(const Backward& pass) {
+  const std::int64_t strips =
+      std::int64_t{pass.problem.batch} * pass.problem.heads * pass.workspace.padded_strips();
+  return {ceil_div<std::int64_t>(strips, kWarps), kThreads};
+}
+
+TW_DEVICE float sum_across_lanes(float x, int lanes) {
+  TW_UNROLL
+  for (int bit = 1; bit < lanes; bit *= 2) x += __shfl_xor_sync(kWholeWarp, x, bit);
+  return x;
+}
+
+// Eight elements, or zeros.
+template <class T>
+struct Eight {
+  T elements[8];
+
+  TW_DEVICE static Eight load(const T* first, bool exists) {
+    struct {
+      uint4 chunks[sizeof(T) / 2];
+    } raw;
+    TW_UNROLL
+    for (unsigned i = 0; i < sizeof(T) / 2; ++i)
+      raw.chunks[i] = ptx::load_global(reinterpret_cast<const uint4*>(first) + i, exists);
+    return bit_cast<Eight>(raw);
+  }
+};
+
+// dO.O. Eight lanes share four rows; lane i of them ends up with the sum for row i % 4.
+template <class Element, class Out>
+TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Sequence& sequence) {
+  const int first_row = strip.first_row + lane_index() / 8 * 4;
+  float dots[4] = {};
+  for (int column = lane_index() % 8 * 8; column < problem.value_size; column += 64) {
+    Eight<Out> out[4];
+    Eight<Element> d_out[4];
+    TW_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const int row = sequence.query_rows.begin + first_row + r;
+      const bool in_use = first_row + r < sequence.queries;
+      out[r] = Eight<Out>::load(problem.out.at<const Out>(strip.batch, strip.head, row) + column,
+                                in_use);
+      d_out[r] = Eight<Element>::load(
+          problem.d.out.at<const Element>(strip.batch, strip.head, row) + column, in_use);
+    }
+    TW_UNROLL
+    for (int i = 0; i < 4 * 8; ++i) {
+      dots[i / 8] += ptx::Math::widen(out[i / 8].elements[i % 8]) *
+                     ptx::Math::widen(d_out[i / 8].elements[i % 8]);
+    }
+  }
+  float mine = 0;
+  TW_UNROLL
+  for (int r = 0; r < 4; ++r) {
+    const float dot = sum_across_lanes(dots[r], 8);
+    mine = lane_index() % 4 == r ? dot : mine;
+  }
+  return mine;
+}
+
+template <class Element, class Out>
+__global__ void __launch_bounds__(kThreads) open_kernel(const __grid_constant__ Backward pass) {
+  const Problem& problem = pass.problem;
+  const Workspace& workspace = pass.workspace;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.claimed() = 0;
+  const Strip strip = Strip::of_this_warp(pass);
+  if (!strip.exists) return;
+
+  const Sequence sequence = Sequence::of(problem, strip.batch);
+  const Workspace::Place place{strip.batch, strip.head, sequence.query_rows.begin, strip.first_row};
+  if (strip.first_row < sequence.query_rows.size()) {
+    auto* sums = reinterpret_cast<uint4*>(workspace.sums(place));
+    for (int i = lane_index(); i < workspace.strip_floats() / 4; i += kWarpSize) sums[i] = {};
+  }
+
+  const float dot = dot_rows<Element, Out>(problem, strip, sequence);
+  const int row = strip.first_row + lane_index() / 8 * 4 + lane_index() % 4;
+  const int row_in_tile = row & (workspace.tile_rows() - 1);
+  RowTerms<float> terms;
+  if (lane_index() % 8 < 4 && row - row_in_tile < sequence.query_rows.size()) {
+    terms = RowTerms<float>::of<ptx::Math>(problem, sequence, strip.batch, strip.head, row, dot,
+                                           pass.modified);
+    const TermsAt stored = workspace.terms(place).from(row_in_tile);
+    *stored.shifts = terms.shift;
+    *stored.deltas = terms.delta;
+    if (pass.modified) *stored.dropout_states = terms.dropout_state;
+    if (row_in_tile == 0) *workspace.turn(place) = 0;
+  }
+  if (problem.d.sinks) {
+    const float share = sum_across_lanes(terms.d_sink, kWarpSize);
+    if (lane_index() == 0) workspace.sink_shares()[strip.share] = share;
+  }
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads) close_kernel(const __grid_constant__ Backward pass) {
+  constexpr int kWidth = 64;
+  const TypedProblem<float>& problem = pass.problem;
+  const Strip strip = Strip::of_this_warp(pass);
+  if (!strip.exists) return;
+  const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
+  if (strip.first_row >= rows.size()) return;
+
+  const float* piece = pass.workspace.sums({strip.batch, strip.head, rows.begin, strip.first_row});
+  for (int column = 0; column < problem.head_size; column += kWidth) {
+    Accumulator<1, kWidth> sums;
+    TW_UNROLL
+    for (int i = 0; i < kWidth / 2; i += 4, piece += kPieceFloats) {
+      const float* lane = piece + lane_index();
+      const float4 four = pass.order == PieceOrder::kByLane
+                              ? reinterpret_cast<const float4*>(piece)[lane_index()]
+                              : float4{lane[0], lane[32], lane[64], lane[96]};
+      sums.blocks[0][i] = four.x;
+      sums.blocks[0][i + 1] = four.y;
+      sums.blocks[0][i + 2] = four.z;
+      sums.blocks[0][i + 3] = four.w;
+    }
+    sums.scale(problem.typed_scale);
+    store_rows<Element>(sums, problem.d.type,
+                        {problem.d.q, strip.batch, strip.head, rows, {column, problem.head_size}},
+                        strip.first_row + lane_row());
+  }
+}
+
+// One warp adds up one head's shares, always in the same order.
+__global__ void __launch_bounds__(kWarpSize) sinks_kernel(const __grid_constant__ Backward pass) {
+  const auto head = static_cast<int>(blockIdx.x);
+  const std::int64_t count = std::int64_t{pass.problem.batch} * pass.workspace.padded_strips();
+  const float* shares = pass.workspace.sink_shares() + head * count;
+  float sum = 0;
+  for (std::int64_t i = lane_index(); i < count; i += kWarpSize) sum += shares[i];
+  sum = sum_across_lanes(sum, kWarpSize);
+  if (lane_index() == 0) *pass.problem.d.sinks.at<float>(0, head) = sum;
+}
+
+using Function = void (*)(Backward);
+
+// By whether q is bfloat16, and then by whether out is float32.
+constexpr Function kOpen[2][2]{{open_kernel<Half, Half>, open_kernel<Half, float>},
+                               {open_kernel<BFloat16, BFloat16>, open_kernel<BFloat16, float>}};
+constexpr Function kClose[2]{close_kernel<Half>, close_kernel<BFloat16>};
+
+}  // namespace
+
+void open_backward(const Backward& pass, void* stream) {
+  const Problem& problem = pass.problem;
+  Grid grid = grid_of_strips(pass);
+  grid.blocks = larger<std::int64_t>(grid.blocks, 1);  // With no rows, there is still the counter.
+  launch_kernel(kOpen[problem.type == DType::kBFloat16][problem.out_type == DType::kFloat32], pass,
+                grid, stream);
+}
+
+void close_backward(const Backward& pass, void* stream) {
+  const Problem& problem = pass.problem;
+  launch_kernel(kClose[problem.type == DType::kBFloat16], pass, grid_of_strips(pass), stream);
+  if (problem.d.sinks) launch_kernel(sinks_kernel, pass, {problem.heads, kWarpSize}, stream);
+  if (problem.d.bias) differentiate_bias(pass, stream);
+}
+
+void load_row_kernels() {
+  for (const Function kernel :
+       {kOpen[0][0], kOpen[0][1], kOpen[1][0], kOpen[1][1], kClose[0], kClose[1], &sinks_kernel})
+    load_kernel(kernel);
+}
+
+}  // namespace tw::cuda

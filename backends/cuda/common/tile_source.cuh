@@ -1,0 +1,85 @@
+// One thread's share of a tile in global memory. What lies outside the rows in use, or past the
+// head size, reads as zeros; so a stray NaN never reaches a product.
+//
+// take(visit) calls visit(move, source, exists) for each of the thread's chunks.
+#pragma once
+
+#include "core/sequence.hpp"
+#include "cuda/common/swizzle.hpp"
+#include "cuda/ptx/shared.cuh"
+
+namespace tw::cuda {
+
+template <class Tile, int kThreads>
+class TileShare {
+ public:
+  using Pattern = CopyPattern<Tile, kThreads>;
+
+  TW_DEVICE static std::uint32_t destination(const Tile& tile, int move) {
+    return ptx::shared_address(&tile) + Pattern::offset(thread(), move);
+  }
+
+ protected:
+  TW_DEVICE TileShare(const View& view, int batch, int head, int first_row, int columns)
+      : stride_(view.row_stride),
+        first_(view.at<const std::uint16_t>(batch, head, first_row + row()) + column()),
+        columns_left_(columns - column()) {}
+
+  // in_use(rows) says whether to read that many rows below the thread's first.
+  template <class Visit, class InUse>
+  TW_DEVICE void visit_chunks(Visit visit, InUse in_use) const {
+    TW_UNROLL
+    for (int move = 0; move < Pattern::kMoves; ++move) {
+      const int rows = Pattern::rows(move);
+      const int columns = Pattern::chunks(move) * kChunkColumns;
+      visit(move, first_ + rows * stride_ + columns, in_use(rows) && columns < columns_left_);
+    }
+  }
+
+  TW_DEVICE static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
+  TW_DEVICE static int row() { return Pattern::first_row(thread()); }
+  TW_DEVICE static int column() { return Pattern::first_chunk(thread()) * kChunkColumns; }
+
+  std::int64_t stride_;
+  const std::uint16_t* first_;
+  int columns_left_;
+};
+
+// A run of tiles, last to first. The first that is taken holds `rows`.
+template <class Tile, int kThreads>
+class TileSeries : public TileShare<Tile, kThreads> {
+ public:
+  TW_DEVICE TileSeries(const View& view, int batch, int head, Interval rows, int columns)
+      : TileShare<Tile, kThreads>(view, batch, head, rows.begin, columns),
+        rows_left_(rows.end - rows.begin - this->row()) {}
+
+  template <class Visit>
+  TW_DEVICE void take(Visit visit) {
+    this->visit_chunks(visit, [&](int rows) TW_LAMBDA { return rows < rows_left_; });
+    this->first_ -= Tile::kRows * this->stride_;
+    rows_left_ = Tile::kRows;  // Only the last tile can be short, so main loops test no row.
+  }
+
+ private:
+  int rows_left_;
+};
+
+// A single tile, which may be cut at both ends. Rows count from `origin`.
+template <class Tile, int kThreads>
+class SingleTile : public TileShare<Tile, kThreads> {
+ public:
+  TW_DEVICE SingleTile(const View& view, int batch, int head, int origin, int first_row,
+                       Interval used, int columns)
+      : TileShare<Tile, kThreads>(view, batch, head, origin + first_row, columns),
+        used_(used + -(first_row + this->row())) {}
+
+  template <class Visit>
+  TW_DEVICE void take(Visit visit) const {
+    this->visit_chunks(visit, [&](int rows) TW_LAMBDA { return used_.contains({rows, rows + 1}); });
+  }
+
+ private:
+  Interval used_;
+};
+
+}  // namespace tw::cuda

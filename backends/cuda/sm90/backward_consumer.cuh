@@ -1,0 +1,284 @@
+// A consumer warpgroup of the backward kernel: 64 keys, with their dK and dV in its registers.
+//
+// Scores are computed transposed, so P and dS are already the operands for dV and dK. Only dQ sums
+// over both warpgroups' keys. For that they exchange dS, and each takes half of the product:
+//
+//   tensor cores   S = K Q(i)   dP = V dO(i)                 dQ(i-1) = dS K   dV += P dO, dK += dS
+//   Q other units                 S -> P         dP -> dS(i)                    stage dQ(i-1)
+//
+// The other warpgroup's products fill the gap. Taking dQ a step late lets it run that far behind.
+#pragma once
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/backward_state.cuh"
+
+namespace tw::sm90 {
+
+template <class Config>
+class BackwardConsumer {
+ public:
+  TW_DEVICE BackwardConsumer(const BackwardArguments& arguments, BackwardShared<Config>& shared,
+                             int group)
+      : problem_(arguments.pass.problem), shared_(shared), group_(group) {}
+
+  TW_DEVICE void run() {
+    if (group_ == Config::kConsumers - 1) end_products();
+    for (Cursor<kKeyJobStages> slot;; slot.advance()) {
+      shared_.job_pipeline.wait(slot);
+      const Job& job = shared_.jobs[slot.stage];
+      if (cuda::uniform(job.batch) == kNoJob) return;
+      d_keys_ = {};
+      d_values_ = {};
+      if (const int steps = cuda::uniform(job.steps()); steps > 0) take_steps(job, steps);
+      cuda::store_key_gradients<Element, Config::kModified>(
+          d_keys_, d_values_, problem_, job, group_key() + warp_row(), group_column());
+      __syncwarp();
+      shared_.job_pipeline.release(slot);
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Job = typename Config::Job;
+  using KeyTile = typename Config::KeyTile;
+  using RowTile = typename Config::RowTile;
+  using ScoreTile = typename Config::ScoreTile;
+  static constexpr bool kShares = Config::kSharesKeys;
+  static constexpr int kRows = Config::kRowTile / (kShares ? 2 : 1);
+  static constexpr int kColumns = Config::kHeadSize / (kShares ? 2 : 1);
+  // The warpgroups split dQ by rows if there are enough, and otherwise by columns.
+  static constexpr bool kSplitsRows = Config::kRowTile == 2 * kGroupRows;
+  static constexpr int kShareColumns = Config::kHeadSize / (kSplitsRows ? 1 : 2);
+  using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
+  using Rounded = ptx::Matrices[kRows / 16];
+  using Sums = cuda::Accumulator<1, kColumns>;
+  using Share = cuda::Accumulator<1, kShareColumns>;
+
+  // The buffers of one step.
+  struct Slots {
+    Cursor<Config::kStages> rows;
+    Cursor<Config::kScoreStages> scores;
+
+    TW_DEVICE void advance() {
+      rows.advance();
+      scores.advance();
+    }
+  };
+
+  TW_DEVICE void take_steps(const Job& job, int steps) {
+    const Interval all =
+        job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key + group_key());
+    const Interval unmasked{cuda::uniform(all.begin), cuda::uniform(all.end)};
+    cuda::Step step = job.first_step();
+    shared_.key_pipeline.wait(key_slot_);
+    for (int taken = 0; taken < steps; ++taken, step = job.after(step)) {
+      differentiate(job, step, unmasked);
+      Share share;
+      begin_products();
+      if constexpr (!Config::kDefers) {
+        issue_d_keys();
+        issue_d_queries(share);
+        end_products();
+        collect_d_keys<1>();
+        collect_d_queries<0>(share);
+      } else if (taken > 0) {
+        issue_d_queries(share);
+        issue_d_keys();
+        end_products();
+        collect_d_queries<1>(share);
+        collect_d_keys<0>();
+      } else {
+        issue_d_keys();
+        end_products();
+        collect_d_keys<0>();
+      }
+    }
+    if constexpr (Config::kDefers) {
+      Share share;
+      issue_d_queries(share);
+      collect_d_queries<0>(share);
+    }
+    shared_.key_pipeline.release(key_slot_);
+    key_slot_.advance();
+  }
+
+  [[nodiscard]] TW_DEVICE int group_key() const { return kShares ? 0 : group_ * kGroupRows; }
+  [[nodiscard]] TW_DEVICE int group_row() const { return kShares ? group_ * kRows : 0; }
+  [[nodiscard]] TW_DEVICE int group_column() const { return kShares ? group_ * kColumns : 0; }
+  [[nodiscard]] TW_DEVICE int share_row() const { return kSplitsRows ? group_ * kGroupRows : 0; }
+  [[nodiscard]] TW_DEVICE int share_column() const {
+    return kSplitsRows ? 0 : group_ * kShareColumns;
+  }
+
+  TW_DEVICE void begin_products() const {
+    if constexpr (Config::kTakesTurns) wait_turn(group_);
+  }
+  TW_DEVICE void end_products() const {
+    if constexpr (Config::kTakesTurns) pass_turn(group_, Config::kConsumers);
+  }
+
+  // The part of a tile that starts at this row, and at this column of a whole panel.
+  template <class Tile>
+  TW_DEVICE static ptx::Descriptor operand(const Tile& tile, int row, int column) {
+    return {ptx::shared_address(&tile) + row * cuda::kPanelRowBytes +
+                column / cuda::kPanelColumns * Tile::kPanelBytes,
+            Tile::kPanelBytes};
+  }
+
+  // ---- P and dS ----
+
+  TW_DEVICE void differentiate(const Job& job, cuda::Step step, Interval unmasked) {
+    const int stage = current_.rows.stage;
+    Scores scores;
+    Scores gradients;
+    shared_.row_pipeline.wait(current_.rows);
+    begin_products();
+    issue_scores(scores, shared_.k, shared_.rows[stage].q);
+    issue_scores(gradients, shared_.v, shared_.rows[stage].d_out);
+    end_products();
+    ptx::wgmma_wait<1>();
+    ptx::pin(scores.held.blocks[0]);
+
+    const Interval rows = Interval{0, kRows} + step.first_row + group_row();
+    const Corner at{job.batch, step.head, rows.begin + cuda::lane_column(),
+                    job.first_key + group_key() + warp_row() + cuda::lane_row()};
+    const cuda::TermsOf<Scores> terms{shared_.terms[stage].from(group_row() + cuda::lane_column())};
+    const auto hide = [&]() TW_LAMBDA {
+      if (TW_RARELY(!unmasked.contains(rows))) hide_unseeing(scores, job.sequence, at);
+    };
+    const auto await = [&]() TW_LAMBDA {
+      ptx::pin(scores.held.blocks[0]);
+      ptx::wgmma_wait<0>();
+      ptx::pin(gradients.held.blocks[0]);
+    };
+    differentiate_scores<Element, Config::kModified>(scores, gradients, terms, problem_,
+                                                     job.sequence.q_offset, at, hide, await);
+
+    TW_UNROLL
+    for (int i = 0; i < kRows / 16; ++i) {
+      weights_[i] = scores.held.template packed<Element>(0, i);
+      gradients_[i] = gradients.held.template packed<Element>(0, i);
+    }
+    ptx::MBarrier& handed = shared_.score_pipeline.acquire(current_.scores);
+    hand_over(shared_.scores[current_.scores.stage], gradients_);
+    if constexpr (kShares) hand_over(shared_.scores[1], weights_);
+    ptx::fence_async_proxy();
+    __syncwarp();
+    handed.warp_arrive();
+  }
+
+  TW_DEVICE void issue_scores(Scores& scores, const KeyTile& keys, const RowTile& rows) const {
+    const ptx::Descriptor a = operand(keys, group_key(), 0).afresh();
+    const ptx::Descriptor b = operand(rows, group_row(), 0);
+    ptx::wgmma_fence();
+    TW_UNROLL
+    for (int step = 0; step < Config::kHeadSize / 16; ++step) {
+      ptx::wgmma<Element, false>(scores.held.blocks[0], a.at(KeyTile::offset(0, 2 * step)),
+                                 b.at(RowTile::offset(0, 2 * step)), step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  TW_DEVICE void hand_over(ScoreTile& tile, const Rounded& rounded) const {
+    const std::uint32_t block =
+        ptx::shared_address(&tile) +
+        ScoreTile::column_major_block(group_key() + warp_row(), cuda::lane_index(), group_row());
+    TW_UNROLL
+    for (int i = 0; i < kRows / 16; ++i)
+      ptx::store_matrices(ScoreTile::step(block, 0, 2 * i), rounded[i]);
+  }
+
+  // ---- dK and dV ----
+
+  TW_DEVICE void issue_d_keys() {
+    const auto& [q, d_out] = shared_.rows[current_.rows.stage];
+    if constexpr (kShares) {
+      shared_.score_pipeline.wait(current_.scores);
+    } else {
+      ptx::pin(weights_);
+      ptx::pin(gradients_);
+    }
+    ptx::pin(d_values_.blocks[0]);
+    ptx::pin(d_keys_.blocks[0]);
+    ptx::wgmma_fence();
+    add_product(d_values_, weights_, shared_.scores[1], d_out);
+    add_product(d_keys_, gradients_, shared_.scores[0], q);
+    ptx::wgmma_commit();
+  }
+
+  // The left operand is this warpgroup's own, or what the sharers handed over.
+  TW_DEVICE void add_product(Sums& sums, const Rounded& own, const ScoreTile& handed,
+                             const RowTile& rows) const {
+    const ptx::Descriptor right = operand(rows, 0, group_column());
+    TW_UNROLL
+    for (int step = 0; step < Config::kRowTile / 16; ++step) {
+      const std::uint64_t b = right.at(RowTile::offset(16 * step, 0));
+      if constexpr (kShares) {
+        const std::uint64_t a = operand(handed, 0, 0).at(ScoreTile::offset(0, 2 * step));
+        ptx::wgmma<Element, true>(sums.blocks[0], a, b, true);
+      } else {
+        ptx::wgmma<Element, true>(sums.blocks[0], own[step], b, true);
+      }
+    }
+  }
+
+  template <int kStillRunning>
+  TW_DEVICE void collect_d_keys() {
+    ptx::wgmma_wait<kStillRunning>();
+    ptx::pin(d_values_.blocks[0]);
+    ptx::pin(d_keys_.blocks[0]);
+    shared_.rows_read[current_.rows.stage].warp_arrive();
+    current_.advance();
+  }
+
+  // ---- dQ ----
+
+  TW_DEVICE void issue_d_queries(Share& share) {
+    const ptx::Descriptor a = operand(shared_.scores[owed_.scores.stage], 0, share_row());
+    const ptx::Descriptor b = operand(shared_.k, 0, share_column()).afresh();
+    if constexpr (!kShares) shared_.score_pipeline.wait(owed_.scores);
+    ptx::wgmma_fence();
+    TW_UNROLL
+    for (int step = 0; step < Config::kKeyTile / 16; ++step) {
+      ptx::wgmma<Element, true, true>(share.blocks[0], a.at(ScoreTile::offset(16 * step, 0)),
+                                      b.at(KeyTile::offset(16 * step, 0)), step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int kStillRunning>
+  TW_DEVICE void collect_d_queries(Share& share) {
+    ptx::wgmma_wait<kStillRunning>();
+    ptx::pin(share.blocks[0]);
+    shared_.score_pipeline.release(owed_.scores);
+    shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
+    const int first = (share_row() + warp_row()) * Config::kHeadSize +
+                      share_column() * cuda::kStripRows + 4 * cuda::lane_index();
+    const std::uint32_t piece = ptx::shared_address(&shared_.rows[owed_.rows.stage]) + 4 * first;
+    TW_UNROLL
+    for (int i = 0; i < kShareColumns / 8; ++i) {
+      const float* four = &share.blocks[0][4 * i];
+      ptx::store_shared(piece + i * cuda::kPieceFloats * 4,
+                        bit_cast<uint4>(float4{four[0], four[1], four[2], four[3]}));
+    }
+    __syncwarp();
+    shared_.d_q_staged[owed_.rows.stage].warp_arrive();
+    owed_.advance();
+  }
+
+  const TypedProblem<float>& problem_;
+  BackwardShared<Config>& shared_;
+  const int group_;
+
+  Cursor<1> key_slot_;
+  Slots current_;
+  Slots owed_;  // Of the earliest step whose dQ has not been staged.
+
+  Rounded weights_;
+  Rounded gradients_;
+  Sums d_keys_;
+  Sums d_values_;
+};
+
+}  // namespace tw::sm90

@@ -1,0 +1,51 @@
+// What a producer warp does with whole tiles.
+#pragma once
+
+#include "core/sequence.hpp"
+#include "cuda/common/accumulator.cuh"
+#include "cuda/common/swizzle.hpp"
+#include "cuda/ptx/tma.cuh"
+
+namespace tw::sm90 {
+
+template <class Tile, class Move>
+TW_DEVICE void for_each_panel(ptx::BoxCorner at, Move move) {
+  TW_UNROLL
+  for (int panel = 0; panel < Tile::kPanels; ++panel, at.column += cuda::kPanelColumns) {
+    move(at, panel * Tile::kPanelBytes);
+  }
+}
+
+// By one thread. The barrier must expect the bytes.
+template <class Tile>
+TW_DEVICE void start_load(Tile& tile, const CUtensorMap& map, ptx::BoxCorner corner,
+                          ptx::MBarrier& landed, ptx::L2Policy policy) {
+  for_each_panel<Tile>(corner, [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
+    ptx::tma_load(ptx::shared_address(&tile) + offset, map, at, landed, policy);
+  });
+}
+
+// Into L2, by one thread.
+template <class Tile>
+TW_DEVICE void prefetch_tile(const CUtensorMap& map, ptx::BoxCorner corner) {
+  for_each_panel<Tile>(corner,
+                       [&](ptx::BoxCorner at, int) TW_LAMBDA { ptx::tma_prefetch(map, at); });
+}
+
+// TMA stops at the end of the tensor, not of the sequence, and 0 times a stray NaN is NaN. So rows
+// that cannot matter are zeroed before the consumers hear of a tile. By a whole warp.
+template <class Tile>
+TW_DEVICE void zero_rows(Tile& tile, Interval rows) {
+#pragma unroll 1
+  for (int offset = rows.begin * cuda::kPanelRowBytes + cuda::lane_index() * cuda::kChunkBytes;
+       offset < rows.end * cuda::kPanelRowBytes; offset += cuda::kWarpSize * cuda::kChunkBytes) {
+    TW_UNROLL
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      ptx::store_shared(ptx::shared_address(&tile) + panel * Tile::kPanelBytes + offset, uint4{});
+    }
+  }
+  ptx::fence_async_proxy();
+  __syncwarp();
+}
+
+}  // namespace tw::sm90
