@@ -28,7 +28,7 @@ void check_alignment(const void* global, int bytes) {
 }
 
 void fence_async_proxy() {
-  if (sabotage() == Sabotage::kFence) return;
+  if (sabotage == Sabotage::kFence) return;
   Warp& warp = this_warp();
   std::copy_n(warp.clock.seen.begin(), kMostWarps, warp.clock.fenced.begin());
   warp.tick();

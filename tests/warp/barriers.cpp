@@ -29,7 +29,7 @@ void arrive_at(int id, int threads, bool waits) {
 
 void wait_at(int id) {
   const NamedBarrier& barrier = this_block().named_barriers[id];
-  wait_until({&barrier.waiting, this_warp().bit(), 0,
+  wait_until({&barrier.waiting, this_warp().bit(), 0, 0,
               [](const Block& block, const Wait& wait) {
                 const NamedBarrier& awaited = block.named_barriers[wait.subject];
                 return tw::text("barrier ", wait.subject, ", which ",
@@ -58,7 +58,7 @@ void release_if_complete(Block& block, NamedBarrier& barrier) {
 }
 
 void sync_threads() {
-  if (sabotage() == Sabotage::kBarrier && ++this_lane().barriers_met == 2) return;
+  if (sabotage == Sabotage::kBarrier && ++this_lane().barriers_met == 2) return;
   if (converge("__syncthreads")) arrive_at(0, NamedBarrier::kWholeBlock, true);
   wait_at(0);
 }
@@ -132,8 +132,8 @@ void mbarrier_wait(Address barrier, unsigned parity) {
   Warp& warp = this_warp();
   MBarrier& state = mbarrier_at(warp.block, barrier);
   if (parity > 1) violate("waits for parity ", parity);
-  if (state.arrivals_left == 0 && sabotage() == Sabotage::kMBarrier) return;
-  wait_until({&state.phase, 1, parity ^ 1, describe_mbarrier,
+  if (state.arrivals_left == 0 && sabotage == Sabotage::kMBarrier) return;
+  wait_until({&state.phase, 1, parity ^ 1, parity ^ 1, describe_mbarrier,
               static_cast<unsigned>(state.agent - kMostWarps)});
   if ((state.informed & warp.bit()) == 0) warp.clock.join(state.completed);
   state.informed |= warp.bit();
@@ -142,8 +142,8 @@ void mbarrier_wait(Address barrier, unsigned parity) {
 // ---- Between blocks ----
 
 void wait_for_count(const unsigned* counter, unsigned value) {
-  wait_until({counter, ~0U, value, [](const Block&, const Wait& wait) {
-                return tw::text("a counter to be ", wait.value, ", which is ", *wait.word);
+  wait_until({counter, ~0U, value, ~0U, [](const Block&, const Wait& wait) {
+                return tw::text("a counter to reach ", wait.least, ", which is ", *wait.word);
               }});
 }
 

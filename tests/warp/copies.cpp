@@ -115,7 +115,7 @@ void commit_copies() { ++this_lane().copy_groups; }
 void wait_for_copies(int still_in_flight) {
   Warp& warp = this_warp();
   Lane& lane = this_lane();
-  if (sabotage() == Sabotage::kWait) ++still_in_flight;
+  if (sabotage == Sabotage::kWait) ++still_in_flight;
   std::erase_if(lane.copies, [&](const ChunkCopy& copy) {
     if (copy.group >= lane.copy_groups - still_in_flight) return false;
     std::memcpy(warp.block.shared.end_write(copy.destination, kChunkBytes, warp.now()),

@@ -20,15 +20,16 @@ inline constexpr std::uint32_t kAllLanes = ~0U;
 
 struct Block;
 
-// For the masked bits of a word to have some value.
+// For the masked bits of a word to lie in a range.
 struct Wait {
   const unsigned* word = nullptr;
   unsigned mask = 0;
-  unsigned value = 0;
+  unsigned least = 0;
+  unsigned most = 0;
   std::string (*describe)(const Block& block, const Wait& wait) = nullptr;
   unsigned subject = 0;  // For `describe`.
 
-  [[nodiscard]] bool is_over() const { return (*word & mask) == value; }
+  [[nodiscard]] bool is_over() const { return (*word & mask) - least <= most - least; }
 };
 
 struct Lane {

@@ -199,7 +199,6 @@ void run_grid(const Launch& launch, const std::function<void()>& kernel) {
   const Index grid = launch.grid_size;
   if (volume(grid) == 0 || grid.x >= 1U << 31 || std::max(grid.y, grid.z) > 65535)
     violate("a grid of ", grid.x, " x ", grid.y, " x ", grid.z, " blocks");
-  sabotage();  // A bad setting is reported before any lane runs.
   Scheduler(launch, kernel).run();
 }
 

@@ -36,10 +36,7 @@ std::uint64_t parse_seed(std::string_view digits) {
 
 }  // namespace
 
-Sabotage sabotage() {
-  static const Sabotage chosen = parse_fault(environment("TILEWISE_MODEL_FAULT"));
-  return chosen;
-}
+const Sabotage sabotage = parse_fault(environment("TILEWISE_MODEL_FAULT"));
 
 unsigned random_below(std::size_t bound) {
   static std::mt19937_64 engine(parse_seed(environment("TILEWISE_MODEL_SEED")));

@@ -23,7 +23,7 @@ enum class Sabotage : std::uint8_t {
   kFence,     // fence.proxy.async does nothing.
 };
 
-Sabotage sabotage();
+extern const Sabotage sabotage;
 
 // Below `bound`. Every choice of order comes from here, and so from TILEWISE_MODEL_SEED.
 unsigned random_below(std::size_t bound);

@@ -59,7 +59,7 @@ void gather_a(OperandA& a, int lane, const std::uint32_t* registers) {
 
 // What a lane has in register i of an accumulator.
 float& element(Column* columns, unsigned lane, unsigned i) {
-  static const unsigned trade = sabotage() == Sabotage::kLayout ? 8 : 0;
+  const unsigned trade = sabotage == Sabotage::kLayout ? 8 : 0;
   return columns[i / 4 * 8 + lane % 4 * 2 + i % 2].rows[(lane / 4 + i / 2 % 2 * 8) ^ trade];
 }
 
@@ -232,7 +232,7 @@ void wgmma_commit() {
 
 void wgmma_wait(int still_running) {
   if (!converge_all("wgmma.wait_group", still_running)) return;
-  if (sabotage() == Sabotage::kWait) ++still_running;
+  if (sabotage == Sabotage::kWait) ++still_running;
   TensorCore& core = this_warp().core;
   while (!core.products.empty() && core.products.front().group < core.groups - still_running) {
     const Product& product = core.products.front();

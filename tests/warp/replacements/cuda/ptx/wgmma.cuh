@@ -17,6 +17,8 @@ class Descriptor {
     return std::uint64_t{kHigh} << 32 | (low_ + (offset_bytes >> 4));
   }
 
+  [[nodiscard]] Descriptor afresh() const { return *this; }
+
  private:
   static constexpr std::uint32_t kHigh = 1U << 30 | 1024 >> 4;
   std::uint32_t low_;
