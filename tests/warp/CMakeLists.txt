@@ -52,7 +52,7 @@ set(device_targets tilewise_warp_device tilewise_sm90 tilewise_sm80 tilewise_sm7
 foreach(target IN LISTS device_targets)
   target_compile_options(${target} PRIVATE -O1 -march=x86-64-v3 -include cuda_runtime.h
     -fsanitize=address,alignment --param=asan-stack=0 -fno-sanitize-recover=all
-    -Wno-maybe-uninitialized)
+    -Wno-maybe-uninitialized -Wno-unknown-pragmas)
   target_link_libraries(${target} PRIVATE tilewise_warp_settings)
 endforeach()
 
