@@ -10,6 +10,7 @@ add_library(tilewise SHARED
   src/runtime/api.cpp
   src/runtime/dispatch.cpp
   src/runtime/lengths.cpp
+  src/runtime/merge.cpp
   src/runtime/tensor.cpp
   src/runtime/validate.cpp)
 add_library(tilewise::tilewise ALIAS tilewise)

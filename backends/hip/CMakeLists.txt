@@ -55,6 +55,7 @@ target_compile_options(tilewise_hip PRIVATE
   "$<$<COMPILE_LANGUAGE:HIP>:-O3;-mcumode;-Wall;-Wextra;-Wshadow>"
   "$<$<AND:$<COMPILE_LANGUAGE:HIP>,$<BOOL:${TILEWISE_STRICT}>>:-Werror>")
 target_link_libraries(tilewise_hip PRIVATE tilewise_hip_runtime)
+target_sources(tilewise_hip PRIVATE merge.hip)
 tilewise_add_backend(hip)
 
 # CMake assumes that the loader searches any folder that a compiler does, which ROCm's need not be.

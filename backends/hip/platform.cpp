@@ -89,6 +89,7 @@ void launch_in_slices(const void* function, void* arguments, unsigned& first_wor
 
 }  // namespace hip
 
-extern const Platform kHipPlatform{hip::count_devices, hip::describe_device, hip::read_device};
+extern const Platform kHipPlatform{hip::count_devices, hip::describe_device, hip::read_device,
+                                   hip::launch_merge, hip::load_merge};
 
 }  // namespace tw

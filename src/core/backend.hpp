@@ -23,12 +23,17 @@ struct Device {
   int shared_bytes = 0;  // The most that one thread block may use.
 };
 
+struct Merge;
+
 struct Platform {
   int (*count)();
   Device (*describe)(int index);
   // Copies to the host once the stream's earlier work is done.
   void (*read)(const Device& device, void* stream, const void* source, void* host,
                std::size_t bytes);
+  // Merging belongs to no backend. The second does ahead of time what the first call would.
+  void (*merge)(const Merge& merge, const Device& device, void* stream);
+  void (*prepare_merge)(const Device& device);
 };
 
 struct Kernel;

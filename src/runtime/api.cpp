@@ -14,6 +14,7 @@
 #include "core/error.hpp"
 #include "runtime/dispatch.hpp"
 #include "runtime/lengths.hpp"
+#include "runtime/merge.hpp"
 #include "runtime/tensor.hpp"
 #include "runtime/validate.hpp"
 
@@ -114,6 +115,14 @@ void run_request(const tw_context* context, const Request& request, void* worksp
     backend->launch(problem, plan, launch);
 }
 
+void run_merge(const tw_context* context, const tw_merge_args* args,
+               const tw_merge_gradients* gradients, void* stream) {
+  const Device& device = required(context, "context").device;
+  const Merge merge =
+      validate_merge(read_sized(args, "args", offsetof(tw_merge_args, lse)), gradients, device);
+  platform_of(device.type)->merge(merge, device, stream);
+}
+
 const Platform* find_platform(std::int32_t type) {
   return type < TW_CPU || type > TW_HIP ? nullptr : platform_of(static_cast<DeviceType>(type));
 }
@@ -178,6 +187,7 @@ tw_status tw_context_prepare(tw_context* context, void* stream) {
   return guarded([&] {
     const Device& device = required(context, "context").device;
     for (const Backend* backend : backends()) backend->prepare(device, stream);
+    platform_of(device.type)->prepare_merge(device);
   });
 }
 
@@ -206,5 +216,17 @@ tw_status tw_attention_backward(tw_context* context, const tw_attention_args* ar
                                 size_t workspace_bytes, void* stream) {
   return guarded([&] {
     run_request(context, read_request(args, gradients), workspace, workspace_bytes, stream);
+  });
+}
+
+tw_status tw_merge(tw_context* context, const tw_merge_args* args, void* stream) {
+  return guarded([&] { run_merge(context, args, nullptr, stream); });
+}
+
+tw_status tw_merge_backward(tw_context* context, const tw_merge_args* args,
+                            const tw_merge_gradients* gradients, void* stream) {
+  return guarded([&] {
+    const auto wanted = read_sized(gradients, "gradients", offsetof(tw_merge_gradients, d_lse));
+    run_merge(context, args, &wanted, stream);
   });
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/error.hpp"
+#include "runtime/merge.hpp"
 
 namespace tw {
 
@@ -44,6 +45,8 @@ constexpr Platform kHostPlatform{
     .describe = [](int) { return Device{.name = "CPU"}; },
     .read = [](const Device&, void*, const void* source, void* host,
                std::size_t bytes) { std::memcpy(host, source, bytes); },
+    .merge = merge_on_host,
+    .prepare_merge = [](const Device&) {},
 };
 
 }  // namespace

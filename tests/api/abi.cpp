@@ -66,6 +66,17 @@ FIELD(tw_gradients, d_v, 272, 88);
 FIELD(tw_gradients, d_lse, 360, 88);
 FIELD(tw_gradients, d_bias, 448, 88);
 FIELD(tw_gradients, d_sinks, 536, 88);
+FIELD(tw_merge_args, size, 0, 8);
+FIELD(tw_merge_args, count, 8, 8);
+FIELD(tw_merge_args, outs, 16, 8);
+FIELD(tw_merge_args, lses, 24, 8);
+FIELD(tw_merge_args, out, 32, 88);
+FIELD(tw_merge_args, lse, 120, 88);
+FIELD(tw_merge_gradients, size, 0, 8);
+FIELD(tw_merge_gradients, d_out, 8, 88);
+FIELD(tw_merge_gradients, d_outs, 96, 8);
+FIELD(tw_merge_gradients, d_lses, 104, 8);
+FIELD(tw_merge_gradients, d_lse, 112, 88);
 FIELD(tw_plan, size, 0, 8);
 FIELD(tw_plan, workspace_bytes, 8, 8);
 FIELD(tw_plan, backend, 16, 8);
@@ -74,6 +85,7 @@ FIELD(tw_plan, kernel, 24, 8);
 static_assert(TW_OK == 0 && TW_INVALID_ARGUMENT == 1 && TW_UNSUPPORTED == 2 &&
               TW_WORKSPACE_TOO_SMALL == 3 && TW_DEVICE_ERROR == 4 && TW_OUT_OF_MEMORY == 5 &&
               TW_INTERNAL_ERROR == 6);
+static_assert(TW_MAX_PARTS >= 16);
 static_assert(TW_CPU == 0 && TW_CUDA == 1 && TW_HIP == 2);
 static_assert(TW_ABSENT == 0 && TW_FLOAT16 == 1 && TW_BFLOAT16 == 2 && TW_FLOAT32 == 3 &&
               TW_FLOAT64 == 4 && TW_FLOAT8_E4M3 == 5 && TW_INT32 == 6 && TW_INT64 == 7 &&

@@ -37,6 +37,10 @@ void load_kernels(KernelTable kernels, const Device& device);
 // Chooses from the table, and sizes a backward pass's workspace.
 Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device);
 
+// The Platform's merge and prepare_merge.
+void launch_merge(const Merge& merge, const Device& device, void* stream);
+void load_merge(const Device& device);
+
 // Backend::launch for any backend that plans from a KernelTable.
 void launch_planned(const Problem& problem, const Plan& plan, const Launch& launch);
 

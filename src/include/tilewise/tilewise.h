@@ -214,6 +214,39 @@ TW_API tw_status tw_attention_backward(tw_context* context, const tw_attention_a
                                        const tw_gradients* gradients, void* workspace,
                                        size_t workspace_bytes, void* stream);
 
+/* ---- Merging -------------------------------------------------------------------------------- */
+
+#define TW_MAX_PARTS 16
+
+/* The results of the same queries for disjoint sets of keys, and the result for their union. Where
+ * a part's lse is -inf, its out is not read. At most one part may have had the sinks. */
+typedef struct tw_merge_args {
+  size_t size;
+
+  int64_t count;         /* 1 to TW_MAX_PARTS. To merge more, merge in groups, in float32. */
+  const tw_tensor* outs; /* `count` of one type and shape: (B, Sq, H, Dv) or (Tq, H, Dv). */
+  const tw_tensor* lses; /* Likewise: (B, H, Sq) or (H, Tq), float32; float64 when outs are. */
+
+  tw_tensor out; /* Of the parts' type or float32. If they are float32, also of a 16-bit type. */
+  tw_tensor lse; /* Optional. */
+} tw_merge_args;
+
+/* Computes out and lse. It needs no workspace. On the CPU it runs on the calling thread. */
+TW_API tw_status tw_merge(tw_context* context, const tw_merge_args* args, void* stream);
+
+typedef struct tw_merge_gradients {
+  size_t size;
+
+  tw_tensor d_out;         /* Input, of any type that out may have. */
+  const tw_tensor* d_outs; /* `count` outputs, of the parts' type. 0 where a part is empty. */
+  const tw_tensor* d_lses; /* Likewise. */
+  tw_tensor d_lse;         /* Optional input. */
+} tw_merge_gradients;
+
+/* Computes the gradients of the parts. It ignores args->out and args->lse. */
+TW_API tw_status tw_merge_backward(tw_context* context, const tw_merge_args* args,
+                                   const tw_merge_gradients* gradients, void* stream);
+
 #ifdef __cplusplus
 }
 #endif

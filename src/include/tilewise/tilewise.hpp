@@ -149,6 +149,12 @@ struct Gradients {
   Tensor d_sinks = {};
 };
 
+// What attention gives, for all of the keys or for some; or the gradients of the two.
+struct Result {
+  Tensor out;
+  Tensor lse = {};
+};
+
 // Where a GPU call is enqueued, and the scratch memory that it may use.
 struct Launch {
   void* stream = nullptr;
@@ -270,7 +276,53 @@ class Context {
                                         launch.workspace_bytes, launch.stream));
   }
 
+  // From the results for disjoint sets of keys, that for their union. whole.lse is optional.
+  void merge(const std::vector<Result>& parts, const Result& whole, void* stream = nullptr) const {
+    const Lists lists(parts);
+    const tw_merge_args args = lists.to_args(whole);
+    detail::check(tw_merge(get(), &args, stream));
+  }
+
+  void merge_backward(const std::vector<Result>& parts, const Result& d_whole,
+                      const std::vector<Result>& d_parts, void* stream = nullptr) const {
+    if (d_parts.size() != parts.size()) {
+      throw Error(TW_INVALID_ARGUMENT, "d_parts has " + std::to_string(d_parts.size()) +
+                                           " entries; expected " + std::to_string(parts.size()));
+    }
+    const Lists lists(parts);
+    const Lists d_lists(d_parts);
+    const tw_merge_args args = lists.to_args({});
+    tw_merge_gradients gradients{};
+    gradients.size = sizeof gradients;
+    gradients.d_out = d_whole.out;
+    gradients.d_lse = d_whole.lse;
+    gradients.d_outs = d_lists.outs.data();
+    gradients.d_lses = d_lists.lses.data();
+    detail::check(tw_merge_backward(get(), &args, &gradients, stream));
+  }
+
  private:
+  struct Lists {
+    std::vector<tw_tensor> outs, lses;
+
+    explicit Lists(const std::vector<Result>& results) {
+      for (const Result& result : results) {
+        outs.push_back(result.out);
+        lses.push_back(result.lse);
+      }
+    }
+    [[nodiscard]] tw_merge_args to_args(const Result& whole) const {
+      tw_merge_args args{};
+      args.size = sizeof args;
+      args.count = static_cast<std::int64_t>(outs.size());
+      args.outs = outs.data();
+      args.lses = lses.data();
+      args.out = whole.out;
+      args.lse = whole.lse;
+      return args;
+    }
+  };
+
   std::shared_ptr<tw_context> handle_;
 };
 
