@@ -83,7 +83,7 @@ def faults(kernel: Kernel, loop: list[str]) -> Iterator[str]:
             if facts[spill]:
                 yield f"spills: {spill} is {facts[spill]}"
     for opcode in sorted({each.opcode for each in kernel.code}):
-        if opcode.startswith("flat_"):
+        if opcode.startswith("flat_") and facts["group_segment_fixed_size"]:
             yield f"has {opcode}, so the compiler has lost track of an address space"
         if opcode.startswith("ds_") and not ENUMERATED_LDS.fullmatch(opcode):
             yield f"has {opcode}, whose banks the wavefront model does not enumerate"

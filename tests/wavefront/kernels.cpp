@@ -3,6 +3,7 @@
 #include <array>
 
 #include "hip/forward.cuh"
+#include "hip/merge.hip"
 
 namespace tw::hip {
 
