@@ -35,6 +35,33 @@ void check_views() {
   }
   CHECK(wrong == 0);
   CHECK_THROWS_AS(tilewise::attention(Space(), q, kv, v, out), tilewise::Error);
+
+  using View = Kokkos::View<T****, Layout, Space>;
+  const View d_out("d_out", 2, kLength, 4, 8);
+  const View d_q("d_q", 2, kLength, 4, 8);
+  const View d_k("d_k", 2, kLength, 2, 8);
+  const View d_v("d_v", 2, kLength, 2, 8);
+  for (const View& gradient : {d_q, d_k, d_v}) Kokkos::deep_copy(gradient, 7);
+  for (int i = 0; i < kLength; ++i) {
+    d_out(1, i, 3, 5) = 1;
+    k(1, i, 1, 2) = static_cast<T>(i);
+  }
+  const auto tensor = [](const View& view) { return tilewise::tensor(Space(), view); };
+  const tilewise::Gradients gradients{tensor(d_out), tensor(d_q), tensor(d_k), tensor(d_v)};
+  tilewise::attention_backward(Space(), q, k, v, out, gradients, options);
+
+  // Key i has weight 1 / (row + 1) from row i on. dQ is the scaled covariance of k and v.
+  const auto near = [](double x, double y) { return std::abs(x - y) <= 1e-4 * (1 + y); };
+  double weights = 0;
+  for (int i = kLength - 1; i >= 0; --i) {
+    weights += 1.0 / (i + 1);
+    wrong += !near(d_v(1, i, 1, 5), weights) || d_v(1, i, 0, 5) != 0 || d_k(1, i, 1, 2) != 0;
+    wrong += !near(d_q(1, i, 3, 2), i * (i + 2) / 12.0 / std::sqrt(8)) || d_q(0, i, 3, 2) != 0;
+  }
+  CHECK(wrong == 0);
+  options.lse = {};
+  CHECK_THROWS_AS(tilewise::attention_backward(Space(), q, k, v, out, gradients, options),
+                  tilewise::Error);
 }
 
 }  // namespace

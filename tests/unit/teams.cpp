@@ -3,10 +3,14 @@
 #include <barrier>
 #include <cstring>
 #include <thread>
+#include <vector>
 
 #include "catch.hpp"
 #include "kokkos/forward.hpp"
+#include "kokkos/gradient_stages.hpp"
+#include "kokkos/register_gradient_tiles.hpp"
 #include "kokkos/register_tiles.hpp"
+#include "runtime/validate.hpp"
 #include "support/oracle.hpp"
 
 namespace {
@@ -43,29 +47,10 @@ struct Lanes {
   }
 };
 
-tw::View view_of(const tw_tensor& t) {
-  return {t.data, t.strides[0], t.strides[2], t.strides[1], t.strides[3]};
-}
-
-template <class Element>
-void run_on_threads(support::Attention& attention) {
-  const support::Case& spec = attention.spec;
-  tw::Problem problem{spec.batch, spec.heads,     spec.kv_heads,  spec.queries,
-                      spec.keys,  spec.head_size, spec.value_size};
-  problem.type = problem.out_type = tw::kDTypeOf<Element>;
-  problem.q = view_of(attention.q.upload(tilewise::cpu()));
-  problem.k = view_of(attention.k.upload(tilewise::cpu()));
-  problem.v = view_of(attention.v.upload(tilewise::cpu()));
-  problem.out = view_of(attention.out.upload(tilewise::cpu()));
-  const tw_tensor lse = attention.lse.upload(tilewise::cpu());
-  problem.lse = {lse.data, lse.strides[0], lse.strides[1], lse.strides[2]};
-  problem.window_left = spec.left.value_or(tw::kUnbounded);
-  problem.window_right = spec.causal ? 0 : tw::kUnbounded;
-  problem.scale = spec.scale.value();
-
-  using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth>;
-  const tw::TypedProblem<typename Tiles::Real> typed(problem);
-  const tw::Schedule<unsigned> schedule(problem, Tiles::kQueryTile, 1);
+// Runs body(scratch) in each thread of one team. The scratch starts as NaN.
+template <class Tiles, class Body>
+void run_team(Body body) {
+  static_assert(Tiles::kThreads == kThreads);
   typename Tiles::Scratch scratch;
   std::memset(&scratch, 0xFF, sizeof scratch);
   Team::Shared shared;
@@ -73,35 +58,94 @@ void run_on_threads(support::Attention& attention) {
   for (int rank = 0; rank < kThreads; ++rank) {
     threads.at(rank) = std::jthread([&, rank] {
       team = {&shared, rank};
-      for (unsigned index = 0; index < schedule.size(); ++index) {
-        for (int column = 0; column < spec.value_size; column += kWidth) {
-          Tiles tiles(team, typed, column, scratch);
-          tw::kokkos::attend(tiles, typed, schedule[index]);
-        }
-      }
+      body(scratch);
     });
   }
 }
 
+template <class Element>
+void run_forward(const tw::Problem& problem) {
+  using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth>;
+  const tw::TypedProblem<typename Tiles::Real> typed(problem);
+  const tw::Schedule<unsigned> schedule(problem, Tiles::kQueryTile, 1);
+  run_team<Tiles>([&](auto& scratch) {
+    for (unsigned index = 0; index < schedule.size(); ++index) {
+      for (int column = 0; column < problem.value_size; column += kWidth) {
+        Tiles tiles(team, typed, column, scratch);
+        tw::kokkos::attend(tiles, typed, schedule[index]);
+      }
+    }
+  });
+}
+
+template <class Element>
+void run_backward(const tw::Problem& problem) {
+  using Tiles = tw::kokkos::RegisterGradientTiles<Element, Team, Lanes>;
+  using Stages = tw::kokkos::GradientStages<Tiles>;
+  std::vector<unsigned char> workspace(Stages::workspace_bytes(problem), 0xFF);
+  const Stages stages(problem, workspace.data(), 1);
+  tw::kokkos::for_each_stage([&](auto stage) {
+    run_team<Tiles>([&](auto& scratch) {
+      for (unsigned rank = 0; rank < stages.teams(stage); ++rank)
+        stages.template run<decltype(stage)::value>(team, rank, scratch);
+    });
+  });
+}
+
+// Between them these cross every tile's edge, and take both ways of loading and of folding d_bias.
+std::vector<support::Case> cases() {
+  using enum support::Layout;
+  return {{.queries = 37,
+           .keys = 35,
+           .head_size = 36,
+           .value_size = 20,
+           .bias = {37, 35},
+           .float_out = true,
+           .layouts = {kSlice, kDense, kHeadMajor},
+           .d_bias = true,
+           .float_gradients = true},
+          {.batch = 2,
+           .queries = 19,
+           .keys = 40,
+           .heads = 2,
+           .kv_heads = 1,
+           .head_size = 7,
+           .value_size = 35,
+           .causal = true,
+           .left = 11,
+           .q_lengths = {19, 3},
+           .softcap = 5,
+           .sinks = true,
+           .bias = {2, 1, 1},
+           .dropout = 0.25,
+           .layouts = {kReversed, kOddRows, kEverySecond},
+           .d_lse = true,
+           .d_bias = true,
+           .d_sinks = true,
+           .gradient_layouts = {kEverySecond, kReversed, kOddRows, kMisaligned}},
+          support::Case{.heads = 2, .head_size = 8, .causal = true, .sinks = true, .d_sinks = true}
+              .packed({0, 2, 35, 5}, {3, 0, 18, 21})};
+}
+
 }  // namespace
 
-TEMPLATE_TEST_CASE("A team of many threads computes attention", "", tw::BFloat16, float, double) {
-  const bool masked = GENERATE(false, true);
-  support::Attention attention({.type = static_cast<tw_dtype>(tw::kDTypeOf<TestType>),
-                                .queries = 37,
-                                .keys = 70,
-                                .heads = 2,
-                                .kv_heads = 1,
-                                .head_size = masked ? 35 : 36,
-                                .value_size = masked ? 19 : 20,
-                                .causal = masked,
-                                .left = masked ? 21 : 1000,
-                                .scale = 0.3,
-                                .layouts = {support::Layout::kReversed, support::Layout::kOddRows,
-                                            support::Layout::kSlice}});
-  run_on_threads<TestType>(attention);
-  attention.out.download();
-  attention.lse.download();
-  CHECK(check_accuracy(attention).violation == "");  // NOLINT(readability-container-size-empty)
-  CHECK(attention.out.only_elements_changed());
+TEMPLATE_TEST_CASE("A team of many threads computes attention and its gradients", "", tw::BFloat16,
+                   float, double) {
+  support::Case spec = GENERATE(from_range(cases()));
+  spec.type = static_cast<tw_dtype>(tw::kDTypeOf<TestType>);
+  spec.backward = true;
+  INFO(spec.describe());
+  support::Attention a(spec);
+  const tilewise::Device cpu = tilewise::cpu();
+  a.upload(tilewise::Context(), cpu, "kokkos");
+  const tw_attention_args args = tilewise::to_args(a.q.upload(cpu), a.k.upload(cpu),
+                                                   a.v.upload(cpu), a.out.upload(cpu), a.options());
+  run_forward<TestType>(tw::validate({tw::Pass::kForward, args}, {}, true));
+  run_backward<TestType>(
+      tw::validate({tw::Pass::kBackward, args, tilewise::to_args(a.gradients())}, {}, true));
+  a.download();
+  CHECK(check_accuracy(a).violation == "");   // NOLINT(readability-container-size-empty)
+  CHECK(check_gradients(a).violation == "");  // NOLINT(readability-container-size-empty)
+  CHECK(a.guards_intact());
+  CHECK(a.spare_rows_intact());
 }

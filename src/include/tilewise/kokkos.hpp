@@ -1,8 +1,9 @@
 // Tilewise on Kokkos Views, in any layout. Header-only.
 //
 //   tilewise::attention(space, q, k, v, out, options);
+//   tilewise::attention_backward(space, q, k, v, out, gradients, options);
 //
-// Like a Kokkos kernel, the call is ordered on `space`.
+// Like a Kokkos kernel, a call is ordered on `space`.
 #ifndef TILEWISE_KOKKOS_HPP
 #define TILEWISE_KOKKOS_HPP
 
@@ -61,9 +62,20 @@ Context context_of(const Space& space) {
   return contexts.try_emplace({device.index, threads}, device, threads).first->second;
 }
 
+// Makes `workspace` large enough for a plan, and orders the call after the space's earlier work.
+template <class Space, class Workspace>
+Launch launch_on(const Space& space, const Plan& plan, Workspace& workspace) {
+  if (plan.workspace_bytes > workspace.size()) {
+    workspace = Workspace(Kokkos::view_alloc(Kokkos::WithoutInitializing, "tilewise::workspace"),
+                          plan.workspace_bytes);
+  }
+  if (SpaceTraits<Space>::kIsHost) space.fence();
+  return {SpaceTraits<Space>::stream(space), workspace.data(), workspace.size()};
+}
+
 }  // namespace detail
 
-// A View as a Tensor, for the members of Options.
+// A View as a Tensor, for the members of Options and Gradients.
 template <class Space, class View>
 Tensor tensor(const Space& space, const View& view) {
   using Element = typename View::non_const_value_type;
@@ -93,20 +105,13 @@ void attention(const Space& space, const Q& q, const K& k, const V& v, const Out
                const Options& options,
                Kokkos::View<char*, typename Space::memory_space>& workspace) {
   static_assert(!std::is_const_v<typename Out::value_type>, "out must be writable");
-  using Traits = detail::SpaceTraits<Space>;
   const Context context = detail::context_of(space);
   const Tensor tq = tensor(space, q);
   const Tensor tk = tensor(space, k);
   const Tensor tv = tensor(space, v);
   const Tensor tout = tensor(space, out);
-  const std::size_t needed = context.plan(tq, tk, tv, tout, options).workspace_bytes;
-  if (needed > workspace.size()) {
-    workspace = std::decay_t<decltype(workspace)>(
-        Kokkos::view_alloc(Kokkos::WithoutInitializing, "tilewise::workspace"), needed);
-  }
-  if (Traits::kIsHost) space.fence();
-  context.attention(tq, tk, tv, tout, options,
-                    {Traits::stream(space), workspace.data(), workspace.size()});
+  const Plan plan = context.plan(tq, tk, tv, tout, options);
+  context.attention(tq, tk, tv, tout, options, detail::launch_on(space, plan, workspace));
 }
 
 template <class Space, class Q, class K, class V, class Out>
@@ -114,6 +119,30 @@ void attention(const Space& space, const Q& q, const K& k, const V& v, const Out
                const Options& options = {}) {
   Kokkos::View<char*, typename Space::memory_space> workspace;
   attention(space, q, k, v, out, options, workspace);
+  if (workspace.size() != 0) space.fence();
+}
+
+// `out` and `options`, with options.lse, are those of the forward call. One workspace can serve
+// both.
+template <class Space, class Q, class K, class V, class Out>
+void attention_backward(const Space& space, const Q& q, const K& k, const V& v, const Out& out,
+                        const Gradients& gradients, const Options& options,
+                        Kokkos::View<char*, typename Space::memory_space>& workspace) {
+  const Context context = detail::context_of(space);
+  const Tensor tq = tensor(space, q);
+  const Tensor tk = tensor(space, k);
+  const Tensor tv = tensor(space, v);
+  const Tensor tout = tensor(space, out);
+  const Plan plan = context.plan_backward(tq, tk, tv, tout, gradients, options);
+  context.attention_backward(tq, tk, tv, tout, gradients, options,
+                             detail::launch_on(space, plan, workspace));
+}
+
+template <class Space, class Q, class K, class V, class Out>
+void attention_backward(const Space& space, const Q& q, const K& k, const V& v, const Out& out,
+                        const Gradients& gradients, const Options& options) {
+  Kokkos::View<char*, typename Space::memory_space> workspace;
+  attention_backward(space, q, k, v, out, gradients, options, workspace);
   if (workspace.size() != 0) space.fence();
 }
 
