@@ -202,8 +202,11 @@ TEST_CASE("Offsets beyond 32 bits") {
   };
   for (std::int64_t i = 0; i < kCount; ++i)
     memory.write(2 * i * kFarStride, contents(i, false).data(), 8 * kSize);
-  context().attention(tensors[0], tensors[1], tensors[2], tensors[3],
-                      {.window_left = 0, .window_right = 0, .backend = target().backend});
+  const auto& [q, k, v, out] = tensors;
+  const tilewise::Options options{.window_left = 0, .window_right = 0, .backend = target().backend};
+  const std::size_t bytes = context().plan(q, k, v, out, options).workspace_bytes;
+  const support::Buffer workspace(device, bytes);
+  context().attention(q, k, v, out, options, {nullptr, workspace.data(), bytes});
   for (std::int64_t i = 0; i < kCount; ++i) {
     std::vector<std::uint16_t> found(4 * kSize);
     memory.read(2 * i * kFarStride, found.data(), 8 * kSize);
