@@ -14,8 +14,8 @@ from pathlib import Path
 
 import suites
 import torch
-from contenders import DTYPES, PEERS, Problem
-from timing import METHOD, Timer
+from contenders import PEERS, PYTORCH_PEERS, Problem
+from timing import ROUNDS, Timer, method
 
 import tilewise
 
@@ -23,14 +23,17 @@ USUAL_CONTENDERS = {
     "forward": ("tilewise", "cudnn", "flash"),
     "models": ("tilewise", "cudnn", "flash"),
     "options": ("tilewise", "cudnn", "flash", "efficient"),
-    "short": ("tilewise", *PEERS),
+    "short": ("tilewise", *PYTORCH_PEERS),
     "older": ("tilewise", "sm80", "sm75", "cudnn", "flash", "efficient"),
     "fp32": ("tilewise", "efficient", "unfused"),
     "cpu": ("tilewise", "flash", "unfused"),
+    "backward": ("tilewise", "cudnn", "flash"),
+    "deterministic_backward": ("tilewise", "nondeterministic", "cudnn"),
+    "older_backward": ("tilewise", "sm80", "sm75", "cudnn", "flash", "efficient"),
+    "cpu_backward": ("tilewise", "flash", "unfused"),
+    "packed": ("tilewise", "dense"),
+    "packed_backward": ("tilewise", "dense"),
 }
-
-# Outputs are averages of unit normal values, so a right one is within a few roundings of fp64's.
-MOST_ERROR_IN_EPSILONS = 32
 
 
 @dataclasses.dataclass
@@ -56,9 +59,11 @@ def check(problem: Problem, name: str, result: Result) -> bool:
         if plan.backend is None:
             result.refusals[name] = plan.reasons.get(name, "no backend takes it")
             return False
-        if (plan.backend, plan.kernel) in result.kernels.values():
+        # The plan is that of the dense forward pass.
+        kernel = None if problem.case.backward or problem.case.option == "packed" else plan.kernel
+        if (plan.backend, kernel) in result.kernels.values():
             return False  # "tilewise" has already stood for this backend.
-        result.kernels[name] = (plan.backend, plan.kernel)
+        result.kernels[name] = (plan.backend, kernel)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch explains each refusal at length.
@@ -67,15 +72,15 @@ def check(problem: Problem, name: str, result: Result) -> bool:
     except RuntimeError as cause:
         (result.refusals if name in PEERS else result.failures)[name] = str(cause)
         return False
-    if not error <= MOST_ERROR_IN_EPSILONS * torch.finfo(DTYPES[problem.case.type]).eps:
+    if not error <= problem.most_error:
         result.failures[name] = f"its result is wrong: the error is {error:.3g}"
         return False
     result.errors[name] = error
     return True
 
 
-def measure(case: suites.Case, names: tuple[str, ...]) -> Result:
-    device = torch.device("cpu" if case.suite == "cpu" else "cuda")
+def measure(case: suites.Case, names: tuple[str, ...], rounds: int) -> Result:
+    device = torch.device("cpu" if case.on_cpu else "cuda")
     problem = Problem(case, device)
     timer = Timer(device)
     result = Result(case)
@@ -86,22 +91,22 @@ def measure(case: suites.Case, names: tuple[str, ...]) -> Result:
     }
     if device.type != "cpu":
         torch.cuda.synchronize()  # A fault that broke the context belongs to this case.
-    result.seconds = timer.compare(bursts)
+    result.seconds = timer.compare(bursts, rounds)
     return result
 
 
 def contenders_for(case: suites.Case, backend: str | None) -> tuple[str, ...]:
-    usual = USUAL_CONTENDERS.get(case.suite, ("tilewise", *PEERS))
+    usual = USUAL_CONTENDERS.get(case.suite, ("tilewise", *PYTORCH_PEERS))
     return (backend, *(name for name in usual if name in PEERS)) if backend else usual
 
 
-def save(results: list[Result], path: Path, *, on_gpu: bool) -> None:
+def save(results: list[Result], path: Path, *, on_gpu: bool, rounds: int) -> None:
     """Replaces the file in one step, so that a crash leaves every finished case in it."""
     software = {"PyTorch": str(torch.__version__)}
     if on_gpu:
         software["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
     measured = [{"name": result.case.name, **dataclasses.asdict(result)} for result in results]
-    report = {"software": software, "method": METHOD, "peers": PEERS, "results": measured}
+    report = {"software": software, "method": method(rounds), "peers": PEERS, "results": measured}
     partial = path.with_name(path.name + ".partial")
     partial.write_text(json.dumps(report))
     partial.replace(path)
@@ -114,7 +119,7 @@ def row(result: Result, names: tuple[str, ...]) -> str:
         else f"{name} -"
         for name in names
     )
-    return f"{result.case.name:<46}" + "  ".join(cells)
+    return f"{result.case.name:<46} " + "  ".join(cells)
 
 
 def summary(results: list[Result]) -> list[str]:
@@ -148,16 +153,20 @@ def main() -> None:
     )
     choice.add_argument("--backend", help="time this backend beside the usual peers")
     parser.add_argument("--json", type=Path, help="also write every repetition to this file")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="bursts of each contender")
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds is {arguments.rounds}; expected 1 or more")
 
-    cases = [
-        case for case in suites.load() if any(re.match(p, case.name) for p in arguments.patterns)
-    ]
+    patterns = [p + "/" if p in USUAL_CONTENDERS else p for p in arguments.patterns]
+    cases = [case for case in suites.load() if any(re.match(p, case.name) for p in patterns)]
     if not cases:
         parser.error(f"no case matches; the suites are {', '.join(USUAL_CONTENDERS)}")
-    on_gpu = any(case.suite != "cpu" for case in cases)
+    on_gpu = any(not case.on_cpu for case in cases)
     if on_gpu and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU, so only the cpu suite can run")
+        parser.error("PyTorch sees no GPU, so only the cpu suites can run")
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
     print(
         f"TFLOP/s with PyTorch {torch.__version__} on",
         torch.cuda.get_device_name() if on_gpu else "the CPU",
@@ -165,13 +174,13 @@ def main() -> None:
 
     results: list[Result] = []
     if arguments.json:
-        save(results, arguments.json, on_gpu=on_gpu)
+        save(results, arguments.json, on_gpu=on_gpu, rounds=arguments.rounds)
     for index, case in enumerate(cases, 1):
         names = tuple(arguments.contenders or contenders_for(case, arguments.backend))
-        results.append(measure(case, names))
+        results.append(measure(case, names, arguments.rounds))
         print(f"{index:>3}/{len(cases)} {row(results[-1], names)}", flush=True)
         if arguments.json:
-            save(results, arguments.json, on_gpu=on_gpu)
+            save(results, arguments.json, on_gpu=on_gpu, rounds=arguments.rounds)
     for suite in dict.fromkeys(case.suite for case in cases):
         for line in summary([result for result in results if result.case.suite == suite]):
             print(f"{suite}: {line}")

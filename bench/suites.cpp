@@ -50,18 +50,25 @@ Entry parse(std::string line) {
   if (option == "padding") spec.mask = {spec.batch, 1, 1, spec.keys};
   if (option == "bias") spec.bias = {spec.batch, spec.heads, spec.queries, spec.keys};
   if (option == "dropout") spec.dropout = 0.1;
+  if (option == "deterministic") spec.deterministic = true;
+  if (option == "packed")
+    spec = spec.packed(std::vector(spec.batch, spec.queries), std::vector(spec.batch, spec.keys));
+  spec.backward = suite.ends_with("backward");
+  if (spec.backward) flops *= 2.5;
 
   std::ostringstream name;
   name << suite << '/' << type << "/b" << spec.batch << "_s" << spec.queries << "_h" << spec.heads
        << "_d" << spec.head_size << (spec.causal ? "/causal" : "/full")
        << (option.empty() ? "" : "/") << option;
-  return {name.str(), spec, suite == "cpu" ? tilewise::cpu() : support::best_device(), flops};
+  return {name.str(), spec, suite.starts_with("cpu") ? tilewise::cpu() : support::best_device(),
+          flops};
 }
 
 bool accepts(const Entry& entry, const tilewise::Context& context, const std::string& backend) {
   support::Attention probe({.type = entry.spec.type,
                             .head_size = entry.spec.head_size,
-                            .value_size = entry.spec.value_size});
+                            .value_size = entry.spec.value_size,
+                            .backward = entry.spec.backward});
   try {
     probe.upload(context, entry.device, backend);
     return true;
@@ -83,16 +90,21 @@ bool any_wrong = false;
 
 void measure(benchmark::State& state, const Entry& entry, const tilewise::Context& context,
              const std::string& backend) {
+  const bool backward = entry.spec.backward;
   if (!subject || subject->name != entry.name + backend) {
     subject.reset();
     support::Attention& attention =
         subject.emplace(Subject{entry.name + backend, support::Attention(entry.spec)}).attention;
     attention.upload(context, entry.device, backend);
     attention.enqueue();
+    if (backward) attention.enqueue_backward();
     attention.download();
     subject->accuracy = support::check_accuracy(attention);
-    subject->stopwatch.emplace(entry.device,
-                               [&attention](void* stream) { attention.enqueue(stream); });
+    if (backward && subject->accuracy.violation.empty())
+      subject->accuracy = support::check_gradients(attention);
+    subject->stopwatch.emplace(entry.device, [&attention, backward](void* stream) {
+      backward ? attention.enqueue_backward(stream) : attention.enqueue(stream);
+    });
   }
   if (!subject->accuracy.violation.empty()) {
     any_wrong = true;
@@ -101,7 +113,8 @@ void measure(benchmark::State& state, const Entry& entry, const tilewise::Contex
   }
   std::this_thread::sleep_for(kRest);
   while (state.KeepRunning()) state.SetIterationTime(subject->stopwatch.value().seconds());
-  state.SetLabel(subject->attention.plan().kernel);
+  state.SetLabel(
+      (backward ? subject->attention.backward_plan() : subject->attention.plan()).kernel);
   state.counters["tw_flops"] = {entry.flops, benchmark::Counter::kIsIterationInvariantRate};
   state.counters["tw_error"] = subject->accuracy.error;
 }
@@ -120,7 +133,7 @@ void register_suites() {
   while (std::getline(lines, line)) {
     const Entry entry = parse(line);
     const bool on_cpu = entry.device.type == TW_CPU;
-    if (on_cpu && !entry.name.starts_with("cpu/")) continue;
+    if (on_cpu && !entry.name.starts_with("cpu")) continue;
     const tilewise::Context& context = on_cpu ? cpu : best;
     for (const std::string& backend : tilewise::backends()) {
       if (!accepts(entry, context, backend)) continue;

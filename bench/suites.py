@@ -1,4 +1,7 @@
-"""The benchmark cases. suites.csv lists them, for this script and for Google Benchmark."""
+"""The benchmark cases. suites.csv lists them, for this script and for Google Benchmark.
+
+A suite whose name starts with "cpu" runs there. One whose name ends in "backward" times that pass.
+"""
 
 import csv
 import dataclasses
@@ -33,14 +36,21 @@ class Case:
         return "/".join([*parts, "causal" if self.causal else "full", *filter(None, [self.option])])
 
     @property
+    def on_cpu(self) -> bool:
+        return self.suite.startswith("cpu")
+
+    @property
+    def backward(self) -> bool:
+        return self.suite.endswith("backward")
+
+    @property
     def flops(self) -> float:
-        """Two products, of two operations for each multiply-add. A causal mask halves it."""
+        """Two products forward and five backward. A causal mask halves it."""
         seen = self.keys / 2 if self.causal else self.keys
         if self.option == "window":
             seen = WINDOW_KEYS * (1 - WINDOW_KEYS / (2 * self.keys))
-        return (
-            2.0 * self.batch * self.heads * self.queries * seen * (self.head_size + self.value_size)
-        )
+        scores = self.batch * self.heads * self.queries * seen
+        return (5.0 if self.backward else 2.0) * scores * (self.head_size + self.value_size)
 
 
 def load() -> list[Case]:

@@ -8,17 +8,22 @@ import torch
 ROUNDS = 4
 BURST = 5
 REST_SECONDS = 0.1
-METHOD = (
-    f"One process. {ROUNDS} rounds in alternating order, each a rest of {REST_SECONDS} s and then "
-    f"{BURST} timed calls. On a GPU a call is a graph replay between events, after evicting L2."
-)
 
 Measure = Callable[[], list[float]]
+
+
+def method(rounds: int) -> str:
+    return (
+        f"One process. {rounds} rounds in alternating order, each a rest of {REST_SECONDS} s and "
+        f"then {BURST} timed calls. On a GPU a call is a graph replay between events, after "
+        "evicting L2."
+    )
 
 
 class Timer:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type != "cpu"
+        self._captured: list[Callable[[], object]] = []
         self._more_than_l2 = torch.empty(
             256 << 20 if self._on_gpu else 0, dtype=torch.uint8, device=device
         )
@@ -28,18 +33,25 @@ class Timer:
         if not self._on_gpu:
             return lambda: [_time_on_host(call) for _ in range(BURST)]
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # Autograd runs a backward pass on the stream of its forward pass, so that is the one to
+        # capture. The default stream cannot be.
+        stream = torch.cuda.current_stream()
+        on_default = stream == torch.cuda.default_stream()
+        with torch.cuda.graph(graph, stream=None if on_default else stream):
             call()
+        self._captured.append(call)  # A graph does not keep alive the tensors that it reads.
         return lambda: self._time_replays(graph)
 
-    def compare(self, contenders: Mapping[str, Measure]) -> dict[str, list[float]]:
+    def compare(
+        self, contenders: Mapping[str, Measure], rounds: int = ROUNDS
+    ) -> dict[str, list[float]]:
         """Every repetition of each contender.
 
         A power-limited card's speed depends on what it just ran, so each burst follows a rest,
         and the order is reversed in every other round.
         """
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
-        for round_index in range(ROUNDS):
+        for round_index in range(rounds):
             for name in list(contenders)[:: -1 if round_index % 2 else 1]:
                 time.sleep(REST_SECONDS)
                 seconds[name] += contenders[name]()

@@ -65,7 +65,7 @@ def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
     (output.parent if output.suffix == ".json" else output).mkdir(parents=True, exist_ok=True)
     if arguments.suites == [] and not arguments.ladder:
         raise BadInput("--suites names nothing, and there is no --ladder to record")
-    only_cpu = bool(arguments.suites) and all(s.split("/")[0] == "cpu" for s in arguments.suites)
+    only_cpu = bool(arguments.suites) and all(map(cases.is_for_cpu, arguments.suites))
     run = new_run(arguments.build, {})
     run["device"] = device.find(arguments.build, cpu=only_cpu)
     if arguments.suites != []:

@@ -10,7 +10,7 @@ from .files import SCHEMA_VERSION
 from .recorder import cases
 
 START = datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone.utc)
-CASES = [case for case in cases.load() if case["suite"] != "cpu"]
+CASES = [case for case in cases.load() if not cases.is_for_cpu(case["suite"])]
 TERAFLOPS = {"sm90": 600, "cudnn": 500, "flash": 300}
 
 

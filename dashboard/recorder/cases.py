@@ -17,6 +17,11 @@ def load() -> list[Case]:
     return [_entry(case) for case in runpy.run_path(str(BENCH / "suites.py"))["load"]()]
 
 
+def is_for_cpu(name: str) -> bool:
+    """Of a suite or a case."""
+    return name.startswith("cpu")
+
+
 def choose(names: list[str] | None, *, on_gpu: bool, quick: bool) -> list[Case]:
     """The cases of the named suites, or with those names. By default, all for this device."""
     cases = load()
@@ -27,11 +32,11 @@ def choose(names: list[str] | None, *, on_gpu: bool, quick: bool) -> list[Case]:
     if names:
         cases = [case for case in cases if case["suite"] in names or case["name"] in names]
     else:
-        cases = [case for case in cases if (case["suite"] != "cpu") == on_gpu]
+        cases = [case for case in cases if is_for_cpu(case["suite"]) != on_gpu]
     for case in cases:
-        if case["suite"] == "cpu" and on_gpu:
-            raise BadInput("a run has one device, so record the cpu suite by itself")
-        if case["suite"] != "cpu" and not on_gpu:
+        if is_for_cpu(case["suite"]) and on_gpu:
+            raise BadInput("a run has one device, so record the cpu suites by themselves")
+        if not is_for_cpu(case["suite"]) and not on_gpu:
             raise BadInput(f"the {case['suite']} suite needs a GPU, and this build finds none")
     if not quick:
         return cases
@@ -47,9 +52,11 @@ def _entry(case: Any) -> Case:
     elements = rows * (case.head_size + case.value_size)
     if case.option == "bias":
         elements += case.batch * case.heads * case.queries * case.keys
+    if case.backward:  # Each tensor has a gradient too.
+        elements *= 2
     return {
         "name": case.name,
-        "pass": case.suite if case.suite in ("backward", "decode") else "forward",
+        "pass": "backward" if case.backward else "decode" if case.suite == "decode" else "forward",
         **dataclasses.asdict(case),
         "flops": round(case.flops),
         "bytes": elements * ELEMENT_BYTES[case.type],

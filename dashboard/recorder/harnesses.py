@@ -69,7 +69,7 @@ def _take_peers(run: dict[str, Any], waiting: dict[str, Case], report: dict[str,
 
 
 def run_native(run: dict[str, Any], cases: list[Case], build: Path, backend: str | None) -> None:
-    """Google Benchmark, on each case's fastest backend. The older suite is for all of them."""
+    """Google Benchmark, on each case's fastest backend. The older suites are for all of them."""
     program = str(build.resolve() / "bench/tilewise_bench")
     try:
         listing = _native(build, program, "--benchmark_list_tests")
@@ -87,13 +87,13 @@ def run_native(run: dict[str, Any], cases: list[Case], build: Path, backend: str
     offered = [name.rpartition("/")[::2] for name in names]
     for index, case in enumerate(cases, 1):
         backends = [b for name, b in offered if name == case["name"] and backend in (None, b)]
-        for chosen in backends if case["suite"] == "older" else backends[:1]:
+        for chosen in backends if case["suite"].startswith("older") else backends[:1]:
             result = _measure_native(build, program, f"{case['name']}/{chosen}")
             case["results"].append({"harness": "native", "contender": chosen, **result})
             outcome = result.get("failure") or (
                 f"{case['flops'] / statistics.median(result['nanoseconds']) / 1e3:#.4g}"
             )
-            print(f"{index:>3}/{len(cases)} {case['name']:<46}{chosen} {outcome}", flush=True)
+            print(f"{index:>3}/{len(cases)} {case['name']:<46} {chosen} {outcome}", flush=True)
 
 
 def _measure_native(build: Path, program: str, name: str) -> dict[str, Any]:

@@ -57,6 +57,15 @@ def test_a_run_holds_both_harnesses_and_its_origin(record, tmp_path):
     assert str(tmp_path) not in (tmp_path / "run.json").read_text()
 
 
+def test_the_backward_pass_is_recorded_as_one(record):
+    done, run = record("--suites", CAUSAL.replace("cpu", "cpu_backward"))
+    assert done.returncode == 0, done.stderr
+    (case,) = run.cases
+    assert (case.pass_, case.flops) == ("backward", 10 * 8 * 512 * 512 * 64 / 2)
+    assert [r.contender for r in case.results] == ["kokkos", "flash", "unfused", "kokkos"]
+    assert all(result.nanoseconds and 0 < result.error < 1e-4 for result in case.results)
+
+
 def test_a_crash_and_a_wrong_result_lose_nothing_else(record, packed):
     with (packed / "python/tilewise/__init__.py").open("a") as package:
         package.write(BROKEN)

@@ -50,7 +50,7 @@ def site(tmp_path_factory, version_1, command):
     awkward["commit"]["subject"] = AWKWARD
     for number, case in enumerate(awkward["cases"]):
         case |= {"name": f"{AWKWARD}{number}", "option": f"<b>{number}</b>"}
-    steady = synthetic.run(-2)
+    steady = synthetic.run(-2, suites=["forward", "short", "backward"])
     steady["device"]["name"] = "Steady GPU"
     figures = [build_figures(5, 160), build_figures(6, 168)]
     for run in (*HISTORY, mixed_run(), awkward, steady, *figures):
@@ -162,6 +162,13 @@ def test_filters_narrow_the_view_and_a_permalink_restores_it(page, visit):
     assert cells(page, "Cases") == shown
     visit(permalink)
     assert cells(page, "Cases") == shown
+
+
+def test_the_pass_is_a_filter(page, visit):
+    visit("device=Steady+GPU")
+    assert {row[0].split("/")[0] for row in cells(page, "Cases")} == {"forward"}
+    choose(page, **{"pass": "backward"})
+    assert {row[0].split("/")[0] for row in cells(page, "Cases")} == {"backward"}
 
 
 def test_a_link_to_something_absent_says_so(page, visit):

@@ -11,6 +11,11 @@ const SUITE_TITLES = new Map([
   ["short", "lengths 32 to 512"],
   ["older", "shapes for older cards"],
   ["fp32", "single precision"],
+  ["backward", "lengths 1k to 16k"],
+  ["deterministic_backward", "bitwise repeatable"],
+  ["older_backward", "shapes for older cards"],
+  ["packed", "equal lengths end to end"],
+  ["packed_backward", "equal lengths end to end"],
 ]);
 
 const PEER_TITLES = new Map([
@@ -18,6 +23,8 @@ const PEER_TITLES = new Map([
   ["flash", "FlashAttention-2"],
   ["efficient", "memory-efficient SDPA"],
   ["unfused", "unfused attention"],
+  ["dense", "a dense batch"],
+  ["nondeterministic", "the default mode"],
 ]);
 
 // Each of these can be told from the others, and from both backgrounds.
