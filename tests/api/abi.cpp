@@ -116,6 +116,28 @@ TEST_CASE("A shorter, older struct means zeros for the rest") {
   CHECK(tilewise::Context(options).device_name() == "CPU");
 }
 
+TEST_CASE("The same holds for the gradients") {
+  Call call;
+  call.differentiate();
+  call.gradients.size = offsetof(tw_gradients, d_lse);
+  std::vector<std::size_t> old(call.gradients.size / sizeof(std::size_t));
+  std::memcpy(old.data(), &call.gradients, call.gradients.size);
+  std::vector<std::byte> workspace(call.planned_bytes());
+  CHECK(tw_attention_backward(call.context.get(), &call.args,
+                              reinterpret_cast<const tw_gradients*>(old.data()), workspace.data(),
+                              workspace.size(), nullptr) == TW_OK);
+  CHECK(call.untouched() == 19);
+
+  struct {
+    tw_gradients gradients;
+    std::int64_t addition;
+  } newer{call.gradients, GENERATE(0, 1)};
+  newer.gradients.size = sizeof newer;
+  CHECK(tw_attention_backward(call.context.get(), &call.args, &newer.gradients, workspace.data(),
+                              workspace.size(),
+                              nullptr) == (newer.addition == 0 ? TW_OK : TW_UNSUPPORTED));
+}
+
 TEST_CASE("A longer, newer struct works unless it asks for something new") {
   Call call;
   struct {

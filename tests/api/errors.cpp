@@ -26,6 +26,10 @@ void expect_failure(tw_status status, const std::string& start,
     __VA_ARGS__;                                       \
   })
 #define REJECTS(...) FAILS(TW_INVALID_ARGUMENT, __VA_ARGS__)
+// In the backward pass, whose gradients are `g`.
+#define REJECTS_BACKWARD(start, ...)                                                      \
+  REJECTS(start, call.differentiate(); [[maybe_unused]] tw_gradients& g = call.gradients; \
+          __VA_ARGS__)
 
 using Member = tw_tensor tw_attention_args::*;
 
@@ -39,6 +43,33 @@ void give_every_option(Call& call) {
   a.device_seed = tilewise::Tensor(&seed, {1});
 }
 
+void give_every_gradient(Call& call) {
+  give_every_option(call);
+  call.gradients.d_lse = call.floats({2, 4, 3});
+  call.gradients.d_bias = tilewise::Tensor(&call.outputs[512], {3, 5});
+  call.gradients.d_sinks = tilewise::Tensor(&call.outputs[527], {4});
+}
+
+// Calls spoil(message, change) for each way in which the named tensor can be malformed.
+template <class Spoil>
+void for_each_malformation(const std::string& name, Spoil spoil) {
+  spoil(" has NULL data", [](tw_tensor& t) { t.data = nullptr; });
+  spoil(" has dtype 259", [](tw_tensor& t) { t.dtype = 256 + TW_FLOAT32; });
+  spoil(" has data but dtype TW_ABSENT", [](tw_tensor& t) { t.dtype = TW_ABSENT; });
+  spoil(" is ", [](tw_tensor& t) { t.dtype = t.dtype == TW_BOOL ? TW_INT32 : TW_BOOL; });
+  spoil(" has rank 5", [](tw_tensor& t) { t.rank = 5; });
+  spoil(" has rank -1", [](tw_tensor& t) { t.rank = -1; });
+  spoil(" has shape (-1", [](tw_tensor& t) { t.shape[0] = -1; });
+  spoil(" has shape (4294967298", [](tw_tensor& t) { t.shape[0] = (std::int64_t{1} << 32) + 2; });
+  spoil(" is on cuda:1; expected cpu", [](tw_tensor& t) { t.device = tilewise::cuda(1); });
+  if (name != "q" && name != "cu_seqlens_q")
+    spoil(" has shape (7", [](tw_tensor& t) { t.shape[0] = 7; });
+  if (name != "device_seed")
+    spoil(" has strides (", [](tw_tensor& t) { t.strides[0] = INT64_MIN; });
+  if (name != "mask")
+    spoil(" starts 1 bytes into", [](tw_tensor& t) { t.data = static_cast<char*>(t.data) + 1; });
+}
+
 }  // namespace
 
 TEST_CASE("The call that these tests spoil is valid") {
@@ -47,6 +78,19 @@ TEST_CASE("The call that these tests spoil is valid") {
   CHECK(call.out_is_right());
   give_every_option(call);
   CHECK(call.run() == TW_OK);
+
+  Call packed;
+  packed.pack();
+  CHECK(packed.run() == TW_OK);
+  CHECK(packed.out_is_right());
+  packed.differentiate();
+  CHECK(packed.run() == TW_OK);
+
+  Call backward;
+  backward.differentiate();
+  give_every_gradient(backward);
+  CHECK(backward.run() == TW_OK);
+  CHECK(backward.untouched() == 0);
 }
 
 TEST_CASE("Each tensor is checked for each kind of malformation") {
@@ -71,21 +115,97 @@ TEST_CASE("Each tensor is checked for each kind of malformation") {
                            const std::function<void(tw_tensor&)>& change) {
       REJECTS(name + message, give_every_option(call), change(a.*entry.second));
     };
-    spoil(" has NULL data", [](tw_tensor& t) { t.data = nullptr; });
-    spoil(" has dtype 259", [](tw_tensor& t) { t.dtype = 256 + TW_FLOAT32; });
-    spoil(" has data but dtype TW_ABSENT", [](tw_tensor& t) { t.dtype = TW_ABSENT; });
-    spoil(" is ", [](tw_tensor& t) { t.dtype = t.dtype == TW_BOOL ? TW_INT32 : TW_BOOL; });
-    spoil(" has rank 5", [](tw_tensor& t) { t.rank = 5; });
-    spoil(" has rank -1", [](tw_tensor& t) { t.rank = -1; });
-    spoil(" has shape (-1", [](tw_tensor& t) { t.shape[0] = -1; });
-    spoil(" has shape (4294967298", [](tw_tensor& t) { t.shape[0] = (std::int64_t{1} << 32) + 2; });
-    spoil(" is on cuda:1; expected cpu", [](tw_tensor& t) { t.device = tilewise::cuda(1); });
-    if (name != "q") spoil(" has shape (7", [](tw_tensor& t) { t.shape[0] = 7; });
-    if (name != "device_seed")
-      spoil(" has strides (", [](tw_tensor& t) { t.strides[0] = INT64_MIN; });
-    if (name != "mask")
-      spoil(" starts 1 bytes into", [](tw_tensor& t) { t.data = static_cast<char*>(t.data) + 1; });
+    for_each_malformation(name, spoil);
   }
+}
+
+TEST_CASE("So is each gradient") {
+  using G = tw_gradients;
+  const std::vector<std::pair<std::string, tw_tensor G::*>> tensors{
+      {"d_out", &G::d_out}, {"d_q", &G::d_q},       {"d_k", &G::d_k},        {"d_v", &G::d_v},
+      {"d_lse", &G::d_lse}, {"d_bias", &G::d_bias}, {"d_sinks", &G::d_sinks}};
+  for (const auto& entry : tensors) {
+    for_each_malformation(entry.first, [&](const std::string& message, const auto& change) {
+      REJECTS_BACKWARD(entry.first + message, give_every_gradient(call); change(g.*entry.second));
+    });
+  }
+}
+
+TEST_CASE("So are the offsets of a packed batch") {
+  using A = tw_attention_args;
+  const std::vector<std::pair<std::string, Member>> tensors{{"cu_seqlens_q", &A::cu_seqlens_q},
+                                                            {"cu_seqlens_k", &A::cu_seqlens_k}};
+  for (const auto& entry : tensors) {
+    for_each_malformation(entry.first, [&](const std::string& message, const auto& change) {
+      REJECTS(entry.first + message, call.pack(); change(a.*entry.second));
+    });
+  }
+}
+
+TEST_CASE("Gradients must agree with the forward call") {
+  REJECTS_BACKWARD("lse is absent", a.lse = {});
+  REJECTS_BACKWARD("out is absent", a.out = {});
+  REJECTS_BACKWARD("d_out is absent", g.d_out = {});
+  REJECTS_BACKWARD("d_q is absent", g.d_q = {});
+  REJECTS_BACKWARD("d_k is absent", g.d_k = {});
+  REJECTS_BACKWARD("d_v is absent", g.d_v = {});
+  REJECTS_BACKWARD("d_out is float16; expected float32", g.d_out.dtype = TW_FLOAT16);
+  REJECTS_BACKWARD("d_k is float16; expected float32",
+                   a.q.dtype = a.k.dtype = a.v.dtype = g.d_out.dtype = g.d_k.dtype = TW_FLOAT16);
+  REJECTS_BACKWARD("d_k has shape (2, 5, 1, 8); expected k's (2, 5, 2, 8)", g.d_k.shape[2] = 1);
+  REJECTS_BACKWARD("d_bias is given but bias is absent", give_every_gradient(call), a.bias = {});
+  REJECTS_BACKWARD("d_sinks is given but sinks is absent", give_every_gradient(call), a.sinks = {});
+  REJECTS_BACKWARD("d_bias has shape (3, 5); expected bias's (5)", give_every_gradient(call),
+                   a.bias = call.floats({5}));
+  REJECTS_BACKWARD("d_q overlaps q", g.d_q.data = a.q.data);
+  REJECTS_BACKWARD("d_q overlaps out", a.out.data = g.d_q.data);
+  REJECTS_BACKWARD("d_q overlaps d_out", g.d_out.data = g.d_q.data);
+  REJECTS_BACKWARD("d_v overlaps d_k", g.d_v = g.d_k);
+  REJECTS_BACKWARD("d_k has strides (80, 16, 0, 1)", g.d_k.strides[2] = 0);
+  REJECTS_BACKWARD("d_bias has strides (0, 1)", give_every_gradient(call), g.d_bias.strides[0] = 0);
+  REJECTS_BACKWARD("gradients.size is 96", g.size = offsetof(tw_gradients, d_q));
+
+  const Call call;
+  CHECK(tw_attention_backward(call.context.get(), &call.args, nullptr, nullptr, 0, nullptr) ==
+        TW_INVALID_ARGUMENT);
+  CHECK(std::string(tw_last_error()).starts_with("gradients is NULL"));
+}
+
+TEST_CASE("The workspace must be as planned") {
+  Call probe;
+  probe.differentiate();
+  REQUIRE(probe.planned_bytes() > 0);
+  const auto says = [&](void* workspace, std::size_t bytes, tw_status status, const char* start) {
+    return tw_attention_backward(probe.context.get(), &probe.args, &probe.gradients, workspace,
+                                 bytes, nullptr) == status &&
+           std::string(tw_last_error()).starts_with(start);
+  };
+  const std::size_t bytes = probe.planned_bytes();
+  std::vector<std::byte> memory(bytes + 4);
+  CHECK(says(nullptr, bytes, TW_WORKSPACE_TOO_SMALL, "workspace has 0 bytes"));
+  CHECK(says(memory.data(), bytes - 1, TW_WORKSPACE_TOO_SMALL, "workspace has "));
+  CHECK(says(&memory[4], bytes, TW_INVALID_ARGUMENT, "workspace starts 4 bytes past"));
+  CHECK(says(probe.outputs.data(), bytes, TW_INVALID_ARGUMENT, "workspace overlaps"));
+  CHECK(probe.untouched() == std::ssize(probe.outputs));
+}
+
+TEST_CASE("A packed batch has shapes of its own") {
+  REJECTS("q has shape (2, 3, 4, 8); expected (Tq, H, D)", a.cu_seqlens_q = call.ints({3}));
+  REJECTS("k has shape (2, 5, 2, 8); expected (Tk, Hk, D)", a.cu_seqlens_k = call.ints({3}));
+  REJECTS("max_seqlen_q is 3 but cu_seqlens_q is absent", a.max_seqlen_q = 3);
+  REJECTS("max_seqlen_k is 5 but cu_seqlens_k is absent", a.max_seqlen_k = 5);
+  REJECTS("max_seqlen_q is -1", call.pack(), a.max_seqlen_q = -1);
+  REJECTS("max_seqlen_k is -1", call.pack(), a.max_seqlen_k = -1);
+  REJECTS("cu_seqlens_q gives sequence 1 4 rows", call.pack(), a.max_seqlen_q = 3);
+  REJECTS("cu_seqlens_q is empty", call.pack(), a.cu_seqlens_q.shape[0] = 0);
+  REJECTS("cu_seqlens_k has shape (3); expected (B + 1) = (2)", call.pack(),
+          a.cu_seqlens_q.shape[0] = 2);
+  REJECTS("v has shape (9, 2, 8); expected (Tk, Hk, Dv)", call.pack(), a.v.shape[0] = 9);
+  REJECTS("out has shape (5, 4, 8); expected (Tq, H, Dv)", call.pack(), a.out.shape[0] = 5);
+  REJECTS("lse has shape (4, 5); expected (H, Tq)", call.pack(), a.lse.shape[1] = 5);
+  REJECTS("bias is given; expected none in a packed batch", call.pack(), a.bias = call.floats({1}));
+  REJECTS("mask is given; expected none", call.pack(), a.mask = call.bools({1}));
+  REJECTS("kv_lengths has shape (3)", call.pack(), a.kv_lengths = call.ints({3}));
 }
 
 TEST_CASE("Operands must agree") {
