@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewise
+from tilewise import _call
 
 USABLE = [
     (b.name, device)
@@ -31,6 +32,17 @@ def device(request):
     if request.param == "cuda" and not GPU_BACKENDS:
         without_gpu()
     return request.param
+
+
+@pytest.fixture(params=["cpu", "cpu, copying as for a GPU", "cuda"])
+def any_layout_device(request, monkeypatch):
+    """Like `device`, and once more with the copies and padding that tuned kernels need."""
+    if request.param == "cuda" and not GPU_BACKENDS:
+        without_gpu()
+    if "copying" in request.param:
+        monkeypatch.setattr(_call, "_has_tuned_kernels", lambda device, dtype: True)
+        monkeypatch.setattr(_call, "_precedents", {})
+    return request.param.partition(",")[0]
 
 
 @pytest.fixture(autouse=True)

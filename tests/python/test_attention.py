@@ -110,17 +110,32 @@ def test_numpy_arrays_may_be_reversed_read_only_byte_swapped_or_unaligned():
 
 
 @pytest.mark.parametrize(("head_size", "value_size"), [(1, 1), (7, 100), (129, 8), (72, 40)])
-def test_odd_head_sizes_are_padded(device, head_size, value_size):
-    q, k, v = operands(device, head_size=head_size, value_size=value_size)
+def test_odd_head_sizes_are_padded(any_layout_device, head_size, value_size):
+    q, k, v = operands(any_layout_device, head_size=head_size, value_size=value_size)
     out = tilewise.attention(q, k, v)
     assert out.is_contiguous()
     assert_close(out, reference(q, k, v))
 
 
-def test_views_that_a_tuned_kernel_cannot_read_are_copied(device):
-    q, k, v = operands(device, head_size=2 * D, value_size=D + 1)
+def test_views_that_a_tuned_kernel_cannot_read_are_copied(any_layout_device):
+    q, k, v = operands(any_layout_device, head_size=2 * D, value_size=D + 1)
     q, k, v = q[..., ::2], k[..., 1 : D + 1], v[..., :D]
     assert_close(tilewise.attention(q, k, v), reference(q, k, v))
+
+
+def test_a_repeated_call_reads_its_own_arrays(any_layout_device):
+    """Calls of one layout share their arguments, but for the addresses."""
+    for shift, lengths in enumerate([[5, 13], [13, 2], [1, 7]]):
+        q, k, v = operands(any_layout_device)
+        if shift == 2:  # The same layout, but unaligned.
+            k = torch.cat([k.new_zeros(1), k.flatten()])[1:].view(k.shape)
+        bias = torch.randn(SQ, SK)
+        options = {"bias": bias.to(q.device), "kv_lengths": lengths, "return_lse": True}
+        out, lse = tilewise.attention(q, k, v, **options)
+        assert_close(out, reference(q, k, v, visible=per_sequence(*lengths) > KEY, bias=bias))
+        assert torch.equal(lse, tilewise.attention(q, k, v, scale=D**-0.5, **options)[1])
+    negated = torch._neg_view(v)
+    assert torch.equal(tilewise.attention(q, k, v), -tilewise.attention(q, k, negated))
 
 
 @pytest.mark.parametrize("axis", ["batch", "queries", "keys"])

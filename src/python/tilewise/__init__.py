@@ -1,8 +1,33 @@
 """Exact attention in linear memory, for PyTorch tensors and NumPy arrays."""
 
-from ._abi import Unsupported, version
-from ._attention import attention
-from ._inspect import Backend, Explanation, backends, explain
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Backend", "Explanation", "Unsupported", "attention", "backends", "explain"]
+from ._abi import Unsupported, version
+from ._attention import attention, attention_varlen
+from ._inspect import Backend, Explanation, backends, explain
+from ._merge import merge
+
+if TYPE_CHECKING:
+    from ._sdpa import sdpa as sdpa
+
+__all__ = [
+    "Backend",
+    "Explanation",
+    "Unsupported",
+    "attention",
+    "attention_varlen",
+    "backends",
+    "explain",
+    "merge",
+]
 __version__ = version()
+
+
+def __getattr__(name: str) -> Any:
+    """What needs PyTorch is imported on first use."""
+    if name == "sdpa":
+        return globals().setdefault(name, importlib.import_module("._sdpa", __name__).sdpa)
+    if name in ("distributed", "flash_attn", "ops", "transformers"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,7 @@ BATCH_INVARIANT = 1 << 6
 CHECK_LENGTHS = 1 << 7
 
 MAX_RANK = 4
+MAX_PARTS = 16
 
 # tw_dtype, by the name that PyTorch, NumPy and ml_dtypes agree on.
 DTYPES = {
@@ -93,7 +94,33 @@ class Args(ctypes.Structure):
         *((name, Tensor) for name in ("alibi_slopes", "sinks", "bias", "mask")),
         ("dropout", c_double),
         ("seed", c_uint64),
-        ("device_seed", Tensor),
+        *((name, Tensor) for name in ("device_seed", "cu_seqlens_q", "cu_seqlens_k")),
+        *((name, c_int64) for name in ("max_seqlen_q", "max_seqlen_k")),
+    )
+
+
+class Gradients(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *((name, Tensor) for name in ("d_out", "d_q", "d_k", "d_v", "d_lse", "d_bias", "d_sinks")),
+    )
+
+
+class MergeArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("count", c_int64),
+        *((name, POINTER(Tensor)) for name in ("outs", "lses")),
+        *((name, Tensor) for name in ("out", "lse")),
+    )
+
+
+class MergeGradients(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("d_out", Tensor),
+        *((name, POINTER(Tensor)) for name in ("d_outs", "d_lses")),
+        ("d_lse", Tensor),
     )
 
 
@@ -111,15 +138,23 @@ def _load() -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(str(path))
     except OSError as error:
-        raise ImportError(f"Tilewise cannot load its library: {error}") from error
+        remedy = ". On Debian or Ubuntu: apt-get install libgomp1" * ("libgomp" in str(error))
+        raise ImportError(f"Tilewise cannot load its library: {error}{remedy}") from error
+    args, gradients, merge, plan = map(POINTER, (Args, Gradients, MergeArgs, Plan))
+    workspace_and_stream = c_void_p, c_size_t, c_void_p
     for name, result, *parameters in (
         ("tw_last_error", c_char_p),
         ("tw_version", c_char_p),
         ("tw_backend_name", c_char_p, c_int32),
         ("tw_device_count", c_int32, c_int32),
         ("tw_context_create", c_int32, POINTER(ContextOptions), POINTER(c_void_p)),
-        ("tw_attention_forward_plan", c_int32, c_void_p, POINTER(Args), POINTER(Plan)),
-        ("tw_attention_forward", c_int32, c_void_p, POINTER(Args), c_void_p, c_size_t, c_void_p),
+        ("tw_context_device_name", c_char_p, c_void_p),
+        ("tw_attention_forward_plan", c_int32, c_void_p, args, plan),
+        ("tw_attention_forward", c_int32, c_void_p, args, *workspace_and_stream),
+        ("tw_attention_backward_plan", c_int32, c_void_p, args, gradients, plan),
+        ("tw_attention_backward", c_int32, c_void_p, args, gradients, *workspace_and_stream),
+        ("tw_merge", c_int32, c_void_p, merge, c_void_p),
+        ("tw_merge_backward", c_int32, c_void_p, merge, POINTER(MergeGradients), c_void_p),
     ):
         function = getattr(loaded, name)
         function.restype = result
@@ -163,7 +198,10 @@ def context(device: Device, threads: int = 0) -> c_void_p:
     return handle
 
 
-def plan(handle: c_void_p, args: Args) -> Plan:
+def plan(handle: c_void_p, args: Args, gradients: Gradients | None = None) -> Plan:
     result = Plan(ctypes.sizeof(Plan))
-    check(library.tw_attention_forward_plan(handle, args, result))
+    if gradients is None:
+        check(library.tw_attention_forward_plan(handle, args, result))
+    else:
+        check(library.tw_attention_backward_plan(handle, args, gradients, result))
     return result

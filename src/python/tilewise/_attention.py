@@ -1,11 +1,13 @@
-"""Dense attention."""
+"""Attention over dense and packed batches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
-from ._call import Call, Options
+from ._call import forward
+from ._frameworks import Framework, framework_of
+from ._options import Given, expect_operands, flag, read_options, read_packing
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,7 +78,8 @@ def attention(
     """softmax(scale * q k^T) v, exactly, and in memory linear in the lengths.
 
     Takes PyTorch tensors or NumPy arrays and returns the same kind. On a GPU the work is enqueued
-    on the current stream. A row that sees no key gives 0.
+    on the current stream. A row that sees no key gives 0. Gradients flow from out and lse to q, k,
+    v, bias and sinks.
 
     Args:
         q: (B, Sq, H, D).
@@ -111,17 +114,69 @@ def attention(
         ValueError, TypeError: An argument is malformed.
         Unsupported: No backend takes the problem.
     """
+    framework = framework_of("q", q)
+    expect_operands(framework, q, k, v, 4)
+    direct = framework.runs_directly(q, k, v, bias, sinks, mask)
+    if not direct:
+        q, k, v, bias = framework.autocast(q, k, v, bias)
     # fmt: off
-    call = Call(q, k, v, Options(
-        causal, window, scale, q_offset, q_lengths, kv_starts, kv_lengths, out_dtype, softcap,
-        alibi_slopes, sinks, bias, mask, dropout, seed, deterministic, batch_invariant, return_lse,
+    given = read_options(
+        framework, q, causal, window, scale, q_offset, q_lengths, kv_starts, kv_lengths, out_dtype,
+        softcap, alibi_slopes, sinks, bias, mask, dropout, seed, deterministic, batch_invariant,
         backend,
-    ))
+    )
     # fmt: on
-    out = call.allocate("out", call.out_shape, call.out_dtype)
-    lse = call.allocate("lse", call.lse_shape, call.lse_dtype) if return_lse else None
-    call.run()
-    if call.out_shape[3] != call.value_size:
-        out = out[..., : call.value_size].contiguous()
-    result: Array | tuple[Array, Array] = (out, lse) if return_lse else out  # type: ignore[assignment]
+    result: Array | tuple[Array, Array] = _run(framework, direct, q, k, v, given, return_lse)
     return result
+
+
+def attention_varlen(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array | Sequence[int],
+    cu_seqlens_k: Array | Sequence[int],
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: bool = False,
+    **options: Unpack[Keywords],
+) -> Any:
+    """`attention` for sequences of different lengths, laid end to end without padding.
+
+    Args:
+        q: (Tq, H, D).
+        k: (Tk, Hk, D).
+        v: (Tk, Hk, Dv).
+        cu_seqlens_q: (B + 1,). Sequence b is rows cu_seqlens_q[b] to cu_seqlens_q[b + 1] - 1.
+        cu_seqlens_k: Likewise.
+        max_seqlen_q: No sequence has more queries.
+        max_seqlen_k: No sequence has more keys.
+        options: Those of `attention`, but for bias and mask. Positions count from the start of
+            each sequence.
+
+    Returns:
+        out (Tq, H, Dv), or (out, lse) with lse (H, Tq). A row that belongs to no sequence has out
+        0, lse -inf and gradients 0.
+    """
+    framework = framework_of("q", q)
+    expect_operands(framework, q, k, v, 3)
+    direct = framework.runs_directly(q, k, v, options.get("sinks"))
+    if not direct:
+        q, k, v, _ = framework.autocast(q, k, v, None)
+    given = read_options(framework, q, **options)
+    given.update(read_packing(framework, q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    return _run(framework, direct, q, k, v, given, return_lse)
+
+
+def _run(
+    framework: Framework, direct: bool, q: Any, k: Any, v: Any, given: Given, return_lse: Any
+) -> Any:
+    with_lse = return_lse is not False and flag("return_lse", return_lse)
+    if direct:
+        results = forward(framework, q, k, v, given, with_lse)
+    else:
+        from . import ops
+
+        results = ops.attention(q, k, v, given)
+    return results if with_lse else results[0]

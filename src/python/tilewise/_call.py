@@ -1,268 +1,250 @@
-"""From Python arguments to a tw_attention_args.
-
-The library checks shapes, types and values. Only what would not survive the trip to C is checked
-here.
-"""
+"""Fills in the structs of tilewise.h, allocates the results, and calls the library."""
 
 import ctypes
-import dataclasses
 import math
-import numbers
-import operator
 import os
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _abi
-from ._frameworks import framework_of
+from ._frameworks import Description, Framework
+from ._options import Given
 
 # A tw_tensor of each rank in one step. Setting its fields through ctypes takes ten times as long.
 _PACKERS = [
     struct.Struct(f"Piiii{rank}q{8 * (_abi.MAX_RANK - rank)}x{rank}q").pack_into
     for rank in range(_abi.MAX_RANK + 1)
 ]
-_OFFSETS = {field[0]: getattr(_abi.Args, field[0]).offset for field in _abi.Args._fields_}
-_ARGS_SIZE = ctypes.sizeof(_abi.Args)
+_TENSOR_OFFSETS = {
+    field[0]: getattr(owner, field[0]).offset
+    for owner in (_abi.Args, _abi.Gradients)
+    for field in owner._fields_
+    if field[1] is _abi.Tensor
+}
+_ADDRESS_WORDS = {name: offset // 8 for name, offset in _TENSOR_OFFSETS.items()}
+_Q, _K, _V, _OUT, _LSE = (_ADDRESS_WORDS[name] for name in ("q", "k", "v", "out", "lse"))
+_SWITCHES = {
+    "causal": _abi.CAUSAL,
+    "deterministic": _abi.DETERMINISTIC,
+    "batch_invariant": _abi.BATCH_INVARIANT,
+    "float32_results": 0,
+}
+_PRESENCE_FLAGS = {
+    "scale": _abi.HAS_SCALE,
+    "window_left": _abi.HAS_WINDOW_LEFT,
+    "window_right": _abi.HAS_WINDOW_RIGHT,
+    "q_offset": _abi.HAS_Q_OFFSET,
+}
 _ALWAYS = _abi.CHECK_LENGTHS if os.environ.get("TILEWISE_CHECK_LENGTHS") == "1" else 0
-_INT32_MAX = 2**31 - 1
+_ARGS_SIZE = ctypes.sizeof(_abi.Args)
+_SIXTEEN_BITS = _abi.DTYPES["float16"], _abi.DTYPES["bfloat16"]
 
 
-@dataclasses.dataclass(slots=True)
-class Options:
-    """The keyword arguments of `attention`."""
-
-    causal: bool = False
-    window: tuple[int | None, int | None] | None = None
-    scale: float | None = None
-    q_offset: Any = None
-    q_lengths: Any = None
-    kv_starts: Any = None
-    kv_lengths: Any = None
-    out_dtype: Any = None
-    softcap: float | None = None
-    alibi_slopes: Any = None
-    sinks: Any = None
-    bias: Any = None
-    mask: Any = None
-    dropout: float = 0.0
-    seed: Any = None
-    deterministic: bool = False
-    batch_invariant: bool = False
-    return_lse: bool = False
-    backend: str = "auto"
+def pack(into: Any, offset: int, name: str, description: Description) -> None:
+    """Writes a tw_tensor."""
+    address, (kind, ordinal), dtype, shape, strides = description
+    rank = len(shape)
+    if rank > _abi.MAX_RANK:
+        raise ValueError(f"{name} has shape {tuple(shape)}; expected at most four axes")
+    _PACKERS[rank](into, offset, address, kind, ordinal, dtype, rank, *shape, *strides)
 
 
-def _integer(name: str, value: Any, bits: int = 64) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is {value!r}; expected an integer")
-    integer = operator.index(value)
-    if not -(2 ** (bits - 1)) <= integer < 2 ** (bits - 1):
-        raise ValueError(f"{name} is {value}; expected a value that fits in int{bits}")
-    return integer
+def context_and_stream(framework: Framework, device: _abi.Device) -> tuple[ctypes.c_void_p, int]:
+    if device is _abi.CPU:
+        return _abi.context(device, framework.threads()), 0
+    return _abi.context(device), framework.stream(device[1])
 
 
-def _real(name: str, value: Any) -> float:
-    if type(value) is not float and (
-        isinstance(value, bool) or not isinstance(value, numbers.Real)
-    ):
-        raise TypeError(f"{name} is {value!r}; expected a number")
-    try:
-        return float(value)
-    except OverflowError as error:
-        raise ValueError(f"{name} is too large for a float") from error
+def lse_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """For a q or an out of this shape."""
+    *batch, rows, heads, _ = shape
+    return *batch, heads, rows
 
 
-def _flag(name: str, value: Any, bit: int) -> int:
-    if value is not False and value is not True and type(value).__name__ not in ("bool", "bool_"):
-        raise TypeError(f"{name} is {value!r}; expected True or False")
-    return bit if value else 0
+def lse_dtype(framework: Framework, q: Any) -> str:
+    return "float64" if framework.dtype_name(q.dtype) == "float64" else "float32"
 
 
-def _suits_tuned_kernels(array: Any) -> bool:
-    batch, row, head, column = array.stride()
-    return bool(
-        column == 1 and (array.data_ptr() % 16 | (batch | row | head | array.shape[3]) % 8) == 0
+def _has_tuned_kernels(device: _abi.Device, dtype: int) -> bool:
+    return device is not _abi.CPU and dtype in _SIXTEEN_BITS
+
+
+def _suits_tuned_kernels(description: Description) -> bool:
+    address, _, _, shape, strides = description
+    return strides[-1] == 1 and not (
+        address % 16 or (strides[0] | strides[-3] | strides[-2] | shape[-1]) % 8
     )
 
 
 class Call:
-    """One forward call. It keeps alive every array that `args` points to."""
+    """One pass. "Rows" are q, k, v, out and their gradients. If a tuned kernel is to run, those
+    that it cannot read as they lie are copied, and their last axis is padded with zeros."""
 
-    def __init__(self, q: Any, k: Any, v: Any, options: Options) -> None:
-        self.framework = framework_of(q)
-        self.args = _abi.Args(_ARGS_SIZE)
-        self._arrays: list[Any] = []
-        self._like = q
-
-        self.device, self._dtype, q_shape = self._set("q", q)
-        k_shape = self._set("k", k)[2]
-        v_shape = self._set("v", v)[2]
-        threads = self.framework.threads() if self.device == _abi.CPU else 0
-        self.context = _abi.context(self.device, threads)
-        if not isinstance(options.backend, str) or "\0" in options.backend:
-            raise TypeError(f"backend is {options.backend!r}; expected a name")
-        self.args.backend = options.backend.encode()
-        self.args.flags = (
-            _ALWAYS
-            | _flag("causal", options.causal, _abi.CAUSAL)
-            | _flag("deterministic", options.deterministic, _abi.DETERMINISTIC)
-            | _flag("batch_invariant", options.batch_invariant, _abi.BATCH_INVARIANT)
+    def __init__(self, framework: Framework, q: Any, k: Any, v: Any, given: Given) -> None:
+        self.framework = framework
+        self.q = q
+        self.args = args = _abi.Args(_ARGS_SIZE)
+        self.copies: list[Any] = []
+        queries = framework.describe("q", q, self.copies)
+        keys = framework.describe("k", k, self.copies)
+        self.device = queries[1]
+        self.packed = len(queries[3]) == 3
+        self.result_dtype = "float32" if given.get("float32_results") else None
+        head_size = queries[3][-1]
+        self.pads = (
+            _has_tuned_kernels(self.device, queries[2])
+            and keys[3][-1] == head_size
+            and given.get("backend") != "kokkos"
         )
-        _flag("return_lse", options.return_lse, 0)
-        self._set_visibility(options)
-        self._set_scores(options)
+        self.read_rows(args, "q", q, queries)
+        self.read_rows(args, "k", k, keys)
+        self.read_rows(args, "v", v, framework.describe("v", v, self.copies))
+        if self.pads and head_size % 8:
+            given = {"scale": 1 / math.sqrt(head_size), **given}
 
-        for name, shape in (("q", q_shape), ("k", k_shape), ("v", v_shape)):
-            if len(shape) != 4:
-                raise ValueError(f"{name} has shape {tuple(shape)}; expected (B, S, H, D)")
-        batch, queries, heads, head_size = q_shape
-        self.value_size = padded_value_size = v_shape[3]
-        tuned = self.device != _abi.CPU and self._dtype in ("float16", "bfloat16")
-        if tuned and options.backend != "kokkos" and k_shape[3] == head_size > 0:
-            padded_value_size = self._adapt(q, k, v)
+        flags = _ALWAYS
+        for name, value in given.items():
+            if name in _SWITCHES:
+                flags |= _SWITCHES[name] * value
+            elif name in _TENSOR_OFFSETS:
+                self.set(args, name, value)
+            else:
+                flags |= _PRESENCE_FLAGS.get(name, 0)
+                setattr(args, name, value.encode() if name == "backend" else value)
+        args.flags = flags
 
-        self.out_shape = (batch, queries, heads, padded_value_size)
-        self.out_dtype = self._dtype
-        if options.out_dtype is not None:
-            self.out_dtype = self.framework.dtype_name(options.out_dtype)
-            if self.out_dtype not in (self._dtype, "float32"):
-                raise TypeError(f"out_dtype is {self.out_dtype}; expected {self._dtype} or float32")
-        self.lse_shape = (batch, heads, queries)
-        self.lse_dtype = "float64" if self._dtype == "float64" else "float32"
-
-    def allocate(self, name: str, shape: Sequence[int], dtype: str) -> Any:
-        """A new output."""
-        array = self.framework.empty(self._like, shape, dtype)
-        self._set(name, array)
+    def set(self, into: Any, name: str, array: Any) -> Any:
+        """The array must outlive the call."""
+        pack(into, _TENSOR_OFFSETS[name], name, self.framework.describe(name, array, self.copies))
         return array
 
-    def run(self) -> None:
-        stream = self.framework.stream(self.device)
-        forward = _abi.library.tw_attention_forward
-        # Small problems need no workspace, and large ones do not notice a second call.
-        status = forward(self.context, self.args, None, 0, stream)
-        if status == _abi.WORKSPACE_TOO_SMALL:
-            size = _abi.plan(self.context, self.args).workspace_bytes
-            workspace = self.framework.empty(self._like, (size,), "uint8")
-            address = self.framework.describe("workspace", workspace)[0]
-            status = forward(self.context, self.args, address, size, stream)
+    def read_rows(self, into: Any, name: str, array: Any, description: Description) -> None:
+        if self.pads and not _suits_tuned_kernels(description):
+            *rows, size = description[3]
+            allocate = array.new_zeros if size % 8 else array.new_empty
+            self.copies.append(padded := allocate((*rows, size + -size % 8)))
+            padded[..., :size] = array
+            description = self.framework.describe(name, padded, self.copies)
+        pack(into, _TENSOR_OFFSETS[name], name, description)
+
+    def new_rows(self, into: Any, name: str, shape: Sequence[int]) -> Any:
+        if self.pads and shape[-1] % 8:
+            shape = (*shape[:-1], shape[-1] + -shape[-1] % 8)
+        array = self.framework.empty(self.q, shape, self.result_dtype)
+        if len(shape) == 3:
+            array[...] = 0  # The library skips the rows that belong to no sequence.
+        return self.set(into, name, array)
+
+
+def _run(framework: Framework, q: Any, device: _abi.Device, function: Any, *structs: Any) -> None:
+    context, stream = context_and_stream(framework, device)
+    # Small problems need no workspace, and large ones do not notice a second call.
+    status = function(context, *structs, None, 0, stream)
+    if status == _abi.WORKSPACE_TOO_SMALL:
+        size = _abi.plan(context, *structs).workspace_bytes
+        workspace = framework.empty(q, (size,), "uint8")
+        status = function(context, *structs, framework.address(workspace), size, stream)
+    if status:
         _abi.check(status)
 
-    def _set(self, name: str, array: Any) -> tuple[_abi.Device, str, Sequence[int]]:
-        framework = self.framework
-        if not isinstance(array, framework.array_type):
-            raise TypeError(
-                f"{name} is a {type(array).__name__}; expected {framework.kind}, as q is"
-            )
-        array = framework.addressable(array)
-        self._arrays.append(array)
-        address, device, dtype, shape, strides = framework.describe(name, array)
-        if dtype not in _abi.DTYPES:
-            raise TypeError(f"{name} has type {dtype}, which Tilewise does not take")
-        if len(shape) > _abi.MAX_RANK:
-            raise ValueError(f"{name} has shape {tuple(shape)}; expected at most four axes")
-        _PACKERS[len(shape)](
-            self.args,
-            _OFFSETS[name],
-            address,
-            *device,
-            _abi.DTYPES[dtype],
-            len(shape),
-            *shape,
-            *strides,
-        )
-        return device, dtype, shape
 
-    def _set_integers(self, name: str, values: Any) -> None:
-        """Takes a list, or an array of any integer type."""
-        if isinstance(values, self.framework.array_type):
-            array: Any = values
-            dtype = self.framework.dtype_name(array.dtype)
-            if "int" not in dtype:
-                raise TypeError(f"{name} has type {dtype}; expected integers")
-            if dtype != "int32":  # A value too large must stay too large, not wrap around.
-                values = self.framework.convert(self._like, array, "int64").clip(
-                    -_INT32_MAX, _INT32_MAX
-                )
-        elif isinstance(values, list | tuple):
-            values = [_integer(f"{name}[{i}]", value, 32) for i, value in enumerate(values)]
-        else:
-            raise TypeError(
-                f"{name} is a {type(values).__name__}; expected {self.framework.kind} or a list"
-            )
-        self._set(name, self.framework.convert(self._like, values, "int32"))
+def _unpadded(array: Any, size: int) -> Any:
+    if array.shape[-1] == size:
+        return array
+    result = array.new_empty((*array.shape[:-1], size))
+    return result.copy_(array[..., :size])
 
-    def _set_floats(self, name: str, values: Any) -> None:
-        """Takes a list, or an array of any real type."""
-        if not isinstance(values, self.framework.array_type | list | tuple):
-            raise TypeError(
-                f"{name} is a {type(values).__name__}; expected {self.framework.kind} or a list"
-            )
-        try:
-            array = self.framework.convert(self._like, values, "float32")
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} is not an array of numbers: {error}") from error
-        self._set(name, array)
 
-    def _set_visibility(self, options: Options) -> None:
-        args = self.args
-        if options.window is not None:
-            if not isinstance(options.window, list | tuple) or len(options.window) != 2:
-                raise TypeError(f"window is {options.window!r}; expected (left, right)")
-            left, right = options.window
-            if left is not None:
-                args.flags |= _abi.HAS_WINDOW_LEFT
-                args.window_left = _integer("window[0]", left)
-            if right is not None:
-                args.flags |= _abi.HAS_WINDOW_RIGHT
-                args.window_right = _integer("window[1]", right)
-        if options.q_offset is not None:
-            if isinstance(options.q_offset, numbers.Number):
-                args.flags |= _abi.HAS_Q_OFFSET
-                args.q_offset = _integer("q_offset", options.q_offset)
-            else:
-                self._set_integers("q_offsets", options.q_offset)
-        if options.q_lengths is not None:
-            self._set_integers("q_lengths", options.q_lengths)
-        if options.kv_starts is not None:
-            self._set_integers("kv_starts", options.kv_starts)
-        if options.kv_lengths is not None:
-            self._set_integers("kv_lengths", options.kv_lengths)
+class _Precedent(NamedTuple):
+    """A forward call that succeeded on its arrays as they lay."""
 
-    def _set_scores(self, options: Options) -> None:
-        args = self.args
-        if options.scale is not None:
-            args.flags |= _abi.HAS_SCALE
-            args.scale = _real("scale", options.scale)
-        if options.softcap is not None:
-            args.softcap = _real("softcap", options.softcap)
-        if options.alibi_slopes is not None:
-            self._set_floats("alibi_slopes", options.alibi_slopes)
-        if options.sinks is not None:
-            self._set_floats("sinks", options.sinks)
-        if options.bias is not None:
-            self._set("bias", options.bias)
-        if options.mask is not None:
-            self._set("mask", options.mask)
-        args.dropout = _real("dropout", options.dropout)
-        seed = options.seed
-        if seed is None and args.dropout > 0:
-            seed = self.framework.fresh_seed(self._like)
-        if isinstance(seed, self.framework.array_type):
-            self._set("device_seed", seed)
-        elif seed is not None:
-            args.seed = _integer("seed", seed, 65) % 2**64
+    args: bytes
+    device: _abi.Device
+    pads: bool
+    out: tuple[tuple[int, ...], str | None]
+    lse: tuple[tuple[int, ...], str]
 
-    def _adapt(self, q: Any, k: Any, v: Any) -> int:
-        """Copies what a tuned kernel cannot read as it lies. Returns v's new head size."""
-        if not self.args.flags & _abi.HAS_SCALE and q.shape[3] % 8 != 0:
-            self.args.flags |= _abi.HAS_SCALE
-            self.args.scale = 1 / math.sqrt(q.shape[3])
-        for name, array in (("q", q), ("k", k), ("v", v)):
-            if not _suits_tuned_kernels(array):
-                size = array.shape[3]
-                padded = array.new_zeros((*array.shape[:3], size + -size % 8))
-                padded[..., :size] = array
-                self._set(name, padded)
-        return int(self.value_size + -self.value_size % 8)
+
+# Filling in the struct takes longer than a small kernel, and a model makes the same call in every
+# layer. So a call that differs from an earlier one only in its addresses starts from a copy.
+_precedents: dict[tuple[Any, ...], _Precedent] = {}
+_MOST_PRECEDENTS = 256
+
+
+def forward(
+    framework: Framework, q: Any, k: Any, v: Any, given: Given, with_lse: bool = True
+) -> tuple[Any, Any]:
+    layout, address = framework.layout, framework.address
+    key: tuple[Any, ...] = layout(q), layout(k), layout(v), with_lse
+    for name, value in given.items():
+        key += name, layout(value) if name in _TENSOR_OFFSETS else value
+    precedent = _precedents.get(key)
+    if precedent is None:
+        return _first_forward(framework, q, k, v, given, with_lse, key)
+    template, device, pads, out_form, lse_form = precedent
+    q_address, k_address, v_address = address(q), address(k), address(v)
+    if pads and (q_address | k_address | v_address) % 16:
+        return _first_forward(framework, q, k, v, given, with_lse, key)
+
+    args = _abi.Args.from_buffer_copy(template)
+    words = memoryview(args).cast("B").cast("P")
+    words[_Q], words[_K], words[_V] = q_address, k_address, v_address
+    for name, value in given.items():
+        if name in _TENSOR_OFFSETS:
+            words[_ADDRESS_WORDS[name]] = address(value)
+    out, lse = framework.empty(q, *out_form), None
+    words[_OUT] = address(out)
+    if with_lse:
+        lse = framework.empty(q, *lse_form)
+        words[_LSE] = address(lse)
+    _run(framework, q, device, _abi.library.tw_attention_forward, args)
+    return out, lse
+
+
+def _first_forward(
+    framework: Framework, q: Any, k: Any, v: Any, given: Given, with_lse: bool, key: Any
+) -> tuple[Any, Any]:
+    call = Call(framework, q, k, v, given)
+    out_shape = (*q.shape[:-1], v.shape[-1])
+    out = call.new_rows(call.args, "out", out_shape)
+    lse, lse_form = None, (lse_shape(out_shape), lse_dtype(framework, q))
+    if with_lse:
+        lse = call.set(call.args, "lse", framework.empty(q, *lse_form))
+        if call.packed:
+            lse[...] = -math.inf
+    _run(framework, q, call.device, _abi.library.tw_attention_forward, call.args)
+    if not call.copies and not call.packed:
+        if len(_precedents) >= _MOST_PRECEDENTS:
+            _precedents.clear()
+        out_form = out_shape, call.result_dtype
+        _precedents[key] = _Precedent(bytes(call.args), call.device, call.pads, out_form, lse_form)
+    return _unpadded(out, out_shape[-1]), lse
+
+
+def backward(
+    framework: Framework, tensors: dict[str, Any], given: Given, with_bias: bool
+) -> dict[str, Any]:
+    """From q, k, v, out, lse, d_out and perhaps d_lse, the gradients by their names in C."""
+    call = Call(framework, tensors["q"], tensors["k"], tensors["v"], given)
+    gradients = _abi.Gradients(ctypes.sizeof(_abi.Gradients))
+    out, d_out = tensors["out"], tensors["d_out"].to(call.q.dtype)
+    if call.pads and 0 in d_out.stride():  # A bulk copy cannot read an expanded tensor.
+        d_out = d_out.contiguous()
+    call.read_rows(call.args, "out", out, framework.describe("out", out, call.copies))
+    call.read_rows(gradients, "d_out", d_out, framework.describe("d_out", d_out, call.copies))
+    call.set(call.args, "lse", tensors["lse"])
+    if tensors["d_lse"] is not None:
+        call.set(gradients, "d_lse", tensors["d_lse"])
+
+    results = {}
+    for name in "qkv":
+        results[f"d_{name}"] = call.new_rows(gradients, f"d_{name}", tensors[name].shape)
+    for name in ("bias", "sinks") if with_bias else ("sinks",):
+        if name in given:
+            gradient = framework.empty(given[name], given[name].shape)
+            results[f"d_{name}"] = call.set(gradients, f"d_{name}", gradient)
+    _run(framework, call.q, call.device, _abi.library.tw_attention_backward, call.args, gradients)
+    for name in "qkv":
+        results[f"d_{name}"] = _unpadded(results[f"d_{name}"], tensors[name].shape[-1])
+    return results

@@ -2,10 +2,13 @@
 
 import ctypes
 import dataclasses
+import math
 from typing import Any
 
 from . import _abi
-from ._call import Call, Options
+from ._call import Call, context_and_stream
+from ._frameworks import framework_of
+from ._options import expect_operands, flag, read_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +40,40 @@ class Explanation:
         return "\n".join([verdict, *(f"{name}: {why}" for name, why in self.reasons.items())])
 
 
-def _unallocated(device: _abi.Device, dtype: str, shape: tuple[int, ...]) -> _abi.Tensor:
-    _, rows, heads, columns = shape
-    strides = (rows * heads * columns, heads * columns, columns, 1)
-    return _abi.Tensor(None, device, _abi.DTYPES[dtype], 4, shape, strides)
+def _unallocated(device: _abi.Device, dtype: int, *shape: int) -> _abi.Tensor:
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return _abi.Tensor(None, device, dtype, len(shape), shape, strides)
+
+
+def refusal(
+    device: _abi.Device,
+    dtype: str,
+    head_size: int = 8,
+    value_size: int = 8,
+    *,
+    modified: bool = False,
+    backward: bool = False,
+    backend: str = "auto",
+) -> str | None:
+    """Why nothing takes problems of this kind, or None. `modified` scores have a mask, a bias,
+    dropout or the like, and kernels of their own."""
+    code = _abi.DTYPES[dtype]
+    qk, vo = (_unallocated(device, code, 1, 1, 1, n + -n % 8) for n in (head_size, value_size))
+    lse = _unallocated(device, _abi.DTYPES["float64" if dtype == "float64" else "float32"], 1, 1, 1)
+    args = _abi.Args(ctypes.sizeof(_abi.Args), qk, qk, vo, vo, lse, backend.encode())
+    args.softcap = modified
+    try:
+        _abi.plan(_abi.context(device), args)
+        if backward:
+            gradients = _abi.Gradients(ctypes.sizeof(_abi.Gradients), vo, qk, qk, vo)
+            _abi.plan(_abi.context(device), args, gradients)
+    except _abi.Unsupported as error:
+        return str(error)
+    return None
 
 
 def _runs_on(name: str, device: _abi.Device) -> bool:
-    for dtype in ("float16", "bfloat16"):
-        tensor = _unallocated(device, dtype, (1, 1, 1, 8))
-        args = _abi.Args(ctypes.sizeof(_abi.Args), tensor, tensor, tensor, tensor)
-        args.backend = name.encode()
-        try:
-            _abi.plan(_abi.context(device), args)
-        except _abi.Unsupported:
-            continue
-        return True
-    return False
+    return any(refusal(device, dtype, backend=name) is None for dtype in ("float16", "bfloat16"))
 
 
 def backends() -> list[Backend]:
@@ -67,26 +87,30 @@ def backends() -> list[Backend]:
 
 def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     """Which kernel `attention(q, k, v, **options)` would run, and why the others would not."""
-    unknown = options.keys() - {field.name for field in dataclasses.fields(Options)}
-    if unknown:
-        raise TypeError(f"explain() got an unexpected keyword argument {min(unknown)!r}")
+    framework = framework_of("q", q)
+    expect_operands(framework, q, k, v, 4)
+    q, k, v, options["bias"] = framework.autocast(q, k, v, options.get("bias"))
+    flag("return_lse", options.pop("return_lse", False))
     if options.get("seed") is None:
         options["seed"] = 0  # Explaining must not advance the random generator.
-    asked = Options(**options)
-    call = Call(q, k, v, asked)
-    call.args.out = _unallocated(call.device, call.out_dtype, call.out_shape)
+    given = read_options(framework, q, **options)
+    call = Call(framework, q, k, v, given)
+    dtype = _abi.DTYPES[call.result_dtype] if call.result_dtype else call.args.q.dtype
+    call.args.out = _unallocated(call.device, dtype, *q.shape[:3], call.args.v.shape[3])
 
+    context, _ = context_and_stream(framework, call.device)
+    asked = given.get("backend", "auto")
     chosen = None
     reasons = {}
-    for name in dict.fromkeys(_abi.backend_names() + [asked.backend] * (asked.backend != "auto")):
+    for name in dict.fromkeys(_abi.backend_names() + [asked] * (asked != "auto")):
         call.args.backend = name.encode()
         try:
-            plan = _abi.plan(call.context, call.args)
-        except _abi.Unsupported as refusal:
-            reasons[name] = str(refusal).removeprefix(f"{name}: ")
+            plan = _abi.plan(context, call.args)
+        except _abi.Unsupported as error:
+            reasons[name] = str(error).removeprefix(f"{name}: ")
             continue
-        if asked.backend not in ("auto", name):
-            reasons[name] = f"would accept, but {asked.backend} was asked for"
+        if asked not in ("auto", name):
+            reasons[name] = f"would accept, but {asked} was asked for"
         elif chosen is not None:
             reasons[name] = f"would accept, but {chosen.backend.decode()} is faster"
         else:

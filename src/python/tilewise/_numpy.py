@@ -1,0 +1,74 @@
+"""NumPy, as a Framework."""
+
+import secrets
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._abi import CPU, DTYPES
+from ._frameworks import Description
+
+kind = "a NumPy array"
+array_type = np.ndarray
+
+
+def runs_directly(*arrays: Any) -> bool:
+    return True
+
+
+def autocast(q: Any, k: Any, v: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
+    return q, k, v, bias
+
+
+def needs_gradient(array: Any) -> bool:
+    return False
+
+
+def is_symbolic(value: Any) -> bool:
+    return False
+
+
+def describe(name: str, array: Any, copies: list[Any]) -> Description:
+    dtype = DTYPES.get(array.dtype.name)
+    if dtype is None:
+        raise TypeError(f"{name} has type {array.dtype}, which Tilewise does not take")
+    if not (array.dtype.isnative and array.flags.aligned):
+        copies.append(array := array.astype(array.dtype.newbyteorder("=")))
+    strides = [stride // array.itemsize for stride in array.strides]
+    return address(array), CPU, dtype, array.shape, strides
+
+
+def layout(array: Any) -> Hashable:
+    return array.shape, array.strides, array.dtype, array.flags.aligned
+
+
+def address(array: Any) -> int:
+    return int(array.ctypes.data)
+
+
+def dtype_name(dtype: Any) -> str:
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        return str(dtype)
+
+
+def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
+    return np.empty(shape, dtype or like.dtype.newbyteorder("="))
+
+
+def convert(like: Any, values: Any, dtype: str) -> Any:
+    return np.asarray(values, dtype)
+
+
+def fresh_seed(like: Any) -> Any:
+    return secrets.randbits(64)
+
+
+def threads() -> int:
+    return 0
+
+
+def stream(ordinal: int) -> int:
+    return 0

@@ -1,0 +1,202 @@
+"""From a user's keywords to the arguments of the operators, which _call hands to C.
+
+The library checks shapes, types and values. Only what would not survive the trip to C is checked
+here. torch.compile traces all of this.
+"""
+
+import numbers
+import operator
+from typing import Any
+
+from ._abi import Unsupported
+from ._frameworks import Framework
+
+# The arguments that differ from their defaults, by their names in tw_attention_args.
+Given = dict[str, Any]
+
+_INT32_MAX = 2**31 - 1
+
+
+def _integer(framework: Framework, name: str, value: Any, bits: int = 64) -> Any:
+    if framework.is_symbolic(value):
+        return value
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} is {value!r}; expected an integer")
+        value = operator.index(value)
+    if not -(1 << bits - 1) <= value < 1 << bits - 1:
+        raise ValueError(f"{name} is {value}; expected a value that fits in int{bits}")
+    return value
+
+
+def _real(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    try:
+        return float(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} is too large for a float") from error
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not True and type(value).__name__ not in ("bool", "bool_", "SymBool"):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
+
+
+def array(framework: Framework, name: str, value: Any, first: str = "q") -> Any:
+    if not isinstance(value, framework.array_type):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; expected {framework.kind}, as {first} is"
+        )
+    return value
+
+
+def _expect_array_or_list(framework: Framework, name: str, values: Any) -> None:
+    if not isinstance(values, (framework.array_type, list, tuple)):
+        raise TypeError(f"{name} is a {type(values).__name__}; expected {framework.kind} or a list")
+
+
+def _integers(framework: Framework, q: Any, name: str, values: Any) -> Any:
+    _expect_array_or_list(framework, name, values)
+    if isinstance(values, (list, tuple)):
+        values = [_integer(framework, f"{name}[{i}]", x, 32) for i, x in enumerate(values)]
+    else:
+        dtype = framework.dtype_name(values.dtype)
+        if dtype == "int32":
+            return values
+        if "int" not in dtype:
+            raise TypeError(f"{name} has type {dtype}; expected integers")
+        # A value too large must stay too large, not wrap around.
+        values = framework.convert(q, values, "int64").clip(-_INT32_MAX, _INT32_MAX)
+    return framework.convert(q, values, "int32")
+
+
+def _floats(framework: Framework, q: Any, name: str, values: Any) -> Any:
+    _expect_array_or_list(framework, name, values)
+    try:
+        return framework.convert(q, values, "float32")
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} is not an array of numbers: {error}") from error
+
+
+def _window(framework: Framework, window: Any) -> Given:
+    if not isinstance(window, (list, tuple)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; expected (left, right)")
+    given = {}
+    if window[0] is not None:
+        given["window_left"] = _integer(framework, "window[0]", window[0])
+    if window[1] is not None:
+        given["window_right"] = _integer(framework, "window[1]", window[1])
+    return given
+
+
+def _dropout(framework: Framework, q: Any, rate: Any, seed: Any) -> Given:
+    given: Given = {"dropout": _real("dropout", rate)}
+    if seed is None and rate > 0:
+        seed = framework.fresh_seed(q)
+    if isinstance(seed, framework.array_type):
+        given["device_seed"] = seed
+    elif seed is not None:
+        seed = _integer(framework, "seed", seed, 65) % 2**64
+        given["seed"] = seed if seed < 2**63 else seed - 2**64  # An operator's ints are signed.
+    return given
+
+
+def expect_operands(framework: Framework, q: Any, k: Any, v: Any, rank: int) -> None:
+    array_type = framework.array_type
+    if isinstance(k, array_type) and isinstance(v, array_type):  # noqa: SIM102
+        if q.ndim == k.ndim == v.ndim == rank:  # type: ignore[attr-defined]
+            return
+    for name, operand in (("q", q), ("k", k), ("v", v)):
+        if array(framework, name, operand).ndim != rank:
+            axes = "(B, S, H, D)" if rank == 4 else "(T, H, D)"
+            raise ValueError(f"{name} has shape {tuple(operand.shape)}; expected {axes}")
+
+
+def read_packing(
+    framework: Framework, q: Any, cu_q: Any, cu_k: Any, longest_q: Any, longest_k: Any
+) -> Given:
+    return {
+        "cu_seqlens_q": _integers(framework, q, "cu_seqlens_q", cu_q),
+        "cu_seqlens_k": _integers(framework, q, "cu_seqlens_k", cu_k),
+        "max_seqlen_q": _integer(framework, "max_seqlen_q", longest_q),
+        "max_seqlen_k": _integer(framework, "max_seqlen_k", longest_k),
+    }
+
+
+def read_options(
+    framework: Framework,
+    q: Any,
+    /,
+    causal: Any = False,
+    window: Any = None,
+    scale: Any = None,
+    q_offset: Any = None,
+    q_lengths: Any = None,
+    kv_starts: Any = None,
+    kv_lengths: Any = None,
+    out_dtype: Any = None,
+    softcap: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    dropout: Any = 0.0,
+    seed: Any = None,
+    deterministic: Any = False,
+    batch_invariant: Any = False,
+    backend: Any = "auto",
+    **unknown: Any,
+) -> Given:
+    """An option that is left alone costs one comparison: a small call is mostly Python."""
+    if unknown:
+        raise TypeError(f"{min(unknown)} is not an option; see help(tilewise.attention)")
+    given: Given = {}
+    if causal is not False and flag("causal", causal):
+        given["causal"] = True
+    if window is not None:
+        given.update(_window(framework, window))
+    if scale is not None:
+        given["scale"] = _real("scale", scale)
+    if q_offset is not None:
+        if isinstance(q_offset, numbers.Number) or framework.is_symbolic(q_offset):
+            given["q_offset"] = _integer(framework, "q_offset", q_offset)
+        else:
+            given["q_offsets"] = _integers(framework, q, "q_offset", q_offset)
+    if q_lengths is not None:
+        given["q_lengths"] = _integers(framework, q, "q_lengths", q_lengths)
+    if kv_starts is not None:
+        given["kv_starts"] = _integers(framework, q, "kv_starts", kv_starts)
+    if kv_lengths is not None:
+        given["kv_lengths"] = _integers(framework, q, "kv_lengths", kv_lengths)
+    if out_dtype is not None:
+        wanted, own = framework.dtype_name(out_dtype), framework.dtype_name(q.dtype)
+        if wanted not in (own, "float32"):
+            raise TypeError(f"out_dtype is {wanted}; expected {own} or float32")
+        given["float32_results"] = wanted != own
+    if softcap is not None:
+        given["softcap"] = _real("softcap", softcap)
+    if alibi_slopes is not None:
+        given["alibi_slopes"] = _floats(framework, q, "alibi_slopes", alibi_slopes)
+        if framework.needs_gradient(given["alibi_slopes"]):
+            raise Unsupported("alibi_slopes requires grad, but gets none; learn a bias instead")
+    if sinks is not None:
+        given["sinks"] = _floats(framework, q, "sinks", sinks)
+    if bias is not None:
+        given["bias"] = array(framework, "bias", bias)
+    if mask is not None:
+        given["mask"] = array(framework, "mask", mask)
+    if type(dropout) is not float or dropout != 0 or seed is not None:
+        given.update(_dropout(framework, q, dropout, seed))
+    if deterministic is not False and flag("deterministic", deterministic):
+        given["deterministic"] = True
+    if batch_invariant is not False and flag("batch_invariant", batch_invariant):
+        given["batch_invariant"] = True
+    if backend != "auto":
+        if not isinstance(backend, str) or "\0" in backend:
+            raise TypeError(f"backend is {backend!r}; expected a name")
+        given["backend"] = backend
+    return given

@@ -1,0 +1,124 @@
+"""PyTorch, as a Framework."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ._abi import CPU, DTYPES, Device, DeviceType, Unsupported
+from ._frameworks import Description
+
+kind = "a PyTorch tensor"
+array_type = torch.Tensor
+address = torch.Tensor.data_ptr
+threads = torch.get_num_threads
+# The public form builds a Stream object, which takes longer than a small kernel does.
+stream: Callable[[int], int] = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+)
+
+_CODES = {getattr(torch, name): code for name, code in DTYPES.items()}
+_DEVICES = {torch.device("cpu"): CPU}
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def runs_directly(*arrays: Any) -> bool:
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for array in arrays:
+        if array is not None and (
+            type(array) not in _PLAIN or (array.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return not arrays[0].is_meta
+
+
+def needs_gradient(array: Any) -> bool:
+    return bool(array.requires_grad) and torch.is_grad_enabled()
+
+
+def is_symbolic(value: Any) -> bool:
+    # To torch.compile, a symbol looks like any other int.
+    return isinstance(value, torch.SymInt) or (type(value) is int and torch.compiler.is_compiling())
+
+
+def describe(name: str, array: Any, copies: list[Any]) -> Description:
+    if array.is_neg():
+        copies.append(array := array.resolve_neg())
+    try:
+        first = array.data_ptr()
+        return first, _DEVICES[array.device], _CODES[array.dtype], array.shape, array.stride()
+    except (KeyError, RuntimeError):
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"{name} is sparse or nested; expected a dense tensor") from None
+        if array.dtype not in _CODES:
+            raise TypeError(
+                f"{name} has type {dtype_name(array.dtype)}, which Tilewise does not take"
+            ) from None
+        if array.device in _DEVICES:
+            raise
+    _DEVICES[array.device] = device_of(name, array.device)
+    return describe(name, array, copies)
+
+
+def layout(array: Any) -> Hashable:
+    try:
+        return array.shape, array.stride(), array.dtype, array.device, array.layout, array.is_neg()
+    except RuntimeError:
+        return None
+
+
+def device_of(name: str, device: torch.device) -> Device:
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda":
+        raise Unsupported(f"{name} is on {device}; expected a CPU, CUDA or ROCm tensor")
+    return Device(DeviceType.HIP if torch.version.hip else DeviceType.CUDA, device.index)
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
+    if dtype is not None:
+        return like.new_empty(shape, dtype=getattr(torch, dtype))
+    return like.new_empty(*shape) if shape else like.new_empty(())  # Unpacked, it parses faster.
+
+
+def convert(like: Any, values: Any, dtype: str) -> Any:
+    target = getattr(torch, dtype)
+    if isinstance(values, torch.Tensor):
+        return values.to(target)
+    return torch.tensor(values, dtype=target, device=like.device)
+
+
+def fresh_seed(like: Any) -> Any:
+    # Drawn on the device, it follows torch.manual_seed and changes with each graph replay.
+    return torch.randint(2**63 - 1, (), device=like.device)
+
+
+def autocast(q: Any, k: Any, v: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
+    """Under autocast, attention runs in the lower precision, as PyTorch's own does."""
+    device = q.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return q, k, v, bias
+    lower = torch.get_autocast_dtype(device)
+
+    def cast(array: Any, *types: torch.dtype) -> Any:
+        return (
+            array.to(lower) if isinstance(array, torch.Tensor) and array.dtype in types else array
+        )
+
+    q, k, v = (cast(x, torch.float16, torch.bfloat16, torch.float32) for x in (q, k, v))
+    return q, k, v, cast(bias, torch.float16, torch.bfloat16)

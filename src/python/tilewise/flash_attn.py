@@ -1,0 +1,310 @@
+"""FlashAttention-2's seven functions, with its argument order and conventions.
+
+docs/pytorch.md lists the differences.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import Unsupported, attention, attention_varlen
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def _refuse_pages(block_table: Tensor | None) -> None:
+    if block_table is not None:
+        raise Unsupported("block_table: no backend takes paged caches")
+
+
+def _options(
+    scale: float | None, causal: bool, window: Sequence[Any], softcap: float, slopes: Tensor | None
+) -> dict[str, Any]:
+    if len(window) != 2:
+        raise ValueError(f"window_size is {window!r}; expected (left, right)")
+    return {
+        "scale": scale,
+        "causal": bool(causal),
+        "window": tuple(int(side) if side >= 0 else None for side in window),
+        "softcap": softcap if softcap > 0 else None,
+        "alibi_slopes": None if slopes is None else slopes.detach(),
+    }
+
+
+def _their_lse(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def _attend(
+    operands: Sequence[Tensor],
+    packing: tuple[Any, ...],
+    dropout_p: float,
+    scores: tuple[Any, ...],
+    deterministic: bool,
+    return_attn_probs: bool,
+) -> Any:
+    q, k, v = operands
+    function: Any = attention_varlen if packing else attention
+    options = _options(*scores)
+    options.update(dropout=dropout_p, deterministic=bool(deterministic))
+    if not return_attn_probs:
+        return function(q, k, v, *packing, **options)
+    if dropout_p > 0:
+        options["seed"] = torch.randint(2**63 - 1, (), device=q.device)
+    out, lse = function(q, k, v, *packing, return_lse=True, **options)
+    weights = _signed_weights(q, k, packing, options) if dropout_p > 0 else q.new_empty(0)
+    return out, _their_lse(lse), weights
+
+
+@torch.no_grad()
+def _signed_weights(q: Tensor, k: Tensor, packing: tuple[Any, ...], options: Any) -> Tensor:
+    """The softmax, (B, H, Sq, Sk), negative where dropped. One-hot values read it out."""
+    if packing:  # Dropout counts rows from each sequence's start, so unpacking changes nothing.
+        cu_q, cu_k, longest_q, longest_k = packing
+        q, k = _unpacked(q, cu_q, longest_q), _unpacked(k, cu_k, longest_k)
+        options = {**options, "q_lengths": cu_q.diff(), "kv_lengths": cu_k.diff()}
+    batch, keys, kv_heads, size = k.shape
+    weights = q.new_empty(batch, q.shape[2], q.shape[1], keys)
+    key = torch.arange(keys, device=k.device)
+    uniform: Any = {**options, "alibi_slopes": None}  # With q = 0, no kept weight can underflow.
+    undropped: Any = {**options, "dropout": 0.0}
+    for first in range(0, keys, size):
+        one_hot = (key[:, None] == key[first : first + size]).to(k.dtype)
+        v = one_hot[:, None].repeat(batch, 1, kv_heads, 1)
+        kept = attention(torch.zeros_like(q), k, v, **uniform) > 0
+        part = attention(q, k, v, **undropped)
+        least = torch.finfo(part.dtype).tiny * torch.finfo(part.dtype).eps  # So that it has a sign.
+        part = torch.where(kept, part, -part.clamp(min=least))
+        weights[..., first : first + size] = part.transpose(1, 2)
+    return weights
+
+
+def _unpacked(x: Tensor, starts: Tensor, longest: int) -> Tensor:
+    return x[(starts[:-1, None] + torch.arange(longest, device=x.device)).clamp(max=len(x) - 1)]
+
+
+def _unbound(name: str, packed: Tensor, rank: int) -> Sequence[Tensor]:
+    if packed.ndim != rank or packed.shape[-3] != len(name):
+        rows = "B, S" if rank == 5 else "T"
+        expected = f"({rows}, {len(name)}, H, D)"
+        raise ValueError(f"{name} has shape {tuple(packed.shape)}; expected {expected}")
+    return packed.unbind(-3)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q (B, Sq, H, D), k and v (B, Sk, Hk, D) -> out, or (out, lse, S_dmask)."""
+    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend((q, k, v), (), dropout_p, scores, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv (B, S, 3, H, D)."""
+    operands = _unbound("qkv", qkv, 5)
+    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(operands, (), dropout_p, scores, deterministic, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q (B, Sq, H, D), kv (B, Sk, 2, Hk, D)."""
+    operands = q, *_unbound("kv", kv, 5)
+    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(operands, (), dropout_p, scores, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """q (Tq, H, D), k and v (Tk, Hk, D)."""
+    _refuse_pages(block_table)
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend((q, k, v), packing, dropout_p, scores, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv (T, 3, H, D)."""
+    operands = _unbound("qkv", qkv, 4)
+    packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(operands, packing, dropout_p, scores, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q (Tq, H, D), kv (Tk, 2, Hk, D)."""
+    operands = q, *_unbound("kv", kv, 4)
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
+    return _attend(operands, packing, dropout_p, scores, deterministic, return_attn_probs)
+
+
+def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[1]
+    if cos.shape != sin.shape or 2 * pairs > x.shape[3]:
+        raise ValueError(
+            f"rotary_cos and rotary_sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}; "
+            f"expected both to be (positions, at most {x.shape[3] // 2})"
+        )
+    wide = torch.promote_types(x.dtype, torch.float32)
+    cos, sin = (table[positions][:, :, None].to(wide) for table in (cos, sin))
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    result = x.clone()
+    result[..., first] = x[..., first] * cos - x[..., second] * sin
+    result[..., second] = x[..., first] * sin + x[..., second] * cos
+    return result
+
+
+def _expect_room(cache_seqlens: int | Tensor, new: int, capacity: int) -> None:
+    if isinstance(cache_seqlens, Tensor):
+        if not cache_seqlens.is_cpu or torch.compiler.is_compiling():
+            return  # Reading them would synchronise.
+        lengths = cache_seqlens.tolist()
+    else:
+        lengths = [cache_seqlens]
+    if not all(0 <= length <= capacity - new for length in lengths):
+        raise ValueError(f"cache_seqlens is {cache_seqlens}; expected 0 to {capacity - new}")
+
+
+@torch.no_grad()
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v, if given, into the caches (Bc, Smax, Hk, D) at cache_seqlens, and attends to
+    them. The caller advances the lengths. There is no backward pass."""
+    _refuse_pages(block_table)
+    if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
+        raise ValueError("k goes with v, and rotary_cos with rotary_sin; expected both or neither")
+    if k is None and rotary_cos is not None:
+        raise ValueError("rotary_cos is given but k is not; expected new keys to rotate")
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    batch = len(q)
+    lengths = cache_seqlens
+    if lengths is not None:
+        _expect_room(lengths, 0 if k is None else k.shape[1], k_cache.shape[1])
+        if not isinstance(lengths, Tensor):
+            lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
+
+    if k is not None and v is not None:
+        if lengths is None:
+            raise ValueError("k is given but cache_seqlens is not; expected where to write it")
+        slots = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
+        if rotary_cos is not None and rotary_sin is not None:
+            ordered = causal or options["window"] != (None, None)
+            positions = lengths[:, None] + torch.arange(
+                q.shape[1] if ordered else 1, device=q.device
+            )
+            q = _rotated(q, positions, rotary_cos, rotary_sin, rotary_interleaved)
+            k = _rotated(k, slots, rotary_cos, rotary_sin, rotary_interleaved)
+        rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
+        k_cache[rows[:, None], slots] = k
+        v_cache[rows[:, None], slots] = v
+        lengths = lengths + k.shape[1]
+
+    chosen = slice(batch) if cache_batch_idx is None else cache_batch_idx
+    options.update(kv_starts=cache_leftpad, kv_lengths=lengths, return_lse=bool(return_softmax_lse))
+    result = attention(q, k_cache[chosen], v_cache[chosen], **options)
+    return (result[0], _their_lse(result[1])) if return_softmax_lse else result

@@ -1,0 +1,142 @@
+"""FlashAttention-2's argument order and conventions."""
+
+import math
+
+import pytest
+import torch
+from unfused import assert_close, assert_same_function, leaves, unfused
+
+import tilewise
+from tilewise import flash_attn as fa
+
+B, S, H, D = 2, 11, 4, 16
+
+
+def every_form(q, k, v, *tail):
+    """The six functions' results for one problem, in the dense layout."""
+    kv, qkv = torch.stack([k, v], 2), torch.stack([q, k, v], 2)
+    yield fa.flash_attn_func(q, k, v, *tail)
+    yield fa.flash_attn_kvpacked_func(q, kv, *tail)
+    yield fa.flash_attn_qkvpacked_func(qkv, *tail)
+    q, k, v, kv, qkv = (x.flatten(0, 1) for x in (q, k, v, kv, qkv))
+    cu = torch.tensor([0, S, 2 * S], dtype=torch.int32, device=q.device)
+    for out, lse, weights in (
+        fa.flash_attn_varlen_func(q, k, v, cu, cu, S, S, *tail),
+        fa.flash_attn_varlen_kvpacked_func(q, kv, cu, cu, S, S, *tail),
+        fa.flash_attn_varlen_qkvpacked_func(qkv, cu, S, *tail),
+    ):
+        yield out.view(B, S, H, D), lse.view(H, B, S).transpose(0, 1), weights
+
+
+@pytest.mark.parametrize(
+    ("causal", "window_size", "window"),
+    [(False, (-1, -1), (None, None)), (True, (3, 2), (3, 0)), (False, (-1, 1), (None, 1))],
+)
+def test_every_argument_by_position(device, causal, window_size, window):
+    inputs = leaves(*[(B, S, H, D)] * 3, device=device)
+    slopes = torch.rand(B, H, device=device)
+    expected = unfused(*inputs, window=window, scale=0.2, softcap=3.0, alibi_slopes=slopes)
+    tail = 0.0, 0.2, causal, window_size, 3.0, slopes, True, True
+    for out, lse, weights in every_form(*inputs, *tail):
+        assert_same_function((out, lse), expected, inputs, retain_graph=True)
+        assert weights.numel() == 0
+
+
+def test_the_defaults_and_a_row_that_sees_nothing(device):
+    q, k, v = leaves((B, 5, H, D), (B, 3, 2, D), (B, 3, 2, D), device=device)
+    assert_close(fa.flash_attn_func(q, k, v), unfused(q, k, v)[0])
+    out, lse, _ = fa.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    assert not out[:, :2].any()
+    assert (lse[..., :2] == math.inf).all()
+    assert lse[..., 2:].isfinite().all()
+
+
+def test_s_dmask_tells_which_weights_were_dropped(device):
+    q, k, v = leaves(*[(B, S, H, D)] * 3, device=device)
+    for out, _, signed in every_form(q, k, v, 0.25, None, False, (-1, -1), 0.0, None, False, True):
+        assert_close(
+            signed.abs(), (torch.einsum("bihd,bjhd->bhij", q.double(), k.double()) / 4).softmax(3)
+        )
+        assert (signed < 0).float().mean().item() == pytest.approx(0.25, abs=0.05)
+        kept = signed.clamp(min=0).double() / 0.75
+        assert_close(out, torch.einsum("bhij,bjhd->bihd", kept, v.double()))
+
+
+def turned(x, positions, angles, interleaved):
+    """Rotary embedding as a complex product."""
+    pairs = angles.shape[1]
+    order = torch.arange(2 * pairs)
+    order = order.view(pairs, 2) if interleaved else order.view(2, pairs).T
+    result = x.double()
+    points = torch.view_as_complex(result[..., order].contiguous())
+    result[..., order] = torch.view_as_real(points * torch.exp(1j * angles[positions])[:, :, None])
+    return result.to(x.dtype)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_cache_call_rotates_appends_and_attends(device, causal, interleaved):
+    q, k, v, k_cache, v_cache = (
+        torch.randn(batch, rows, heads, D).to(device, torch.float16)
+        for batch, rows, heads in [(B, 3, H), (B, 3, 2), (B, 3, 2), (4, 20, 2), (4, 20, 2)]
+    )
+    lengths, rows, pads = (torch.tensor(x, device=device).int() for x in ([5, 17], [3, 1], [2, 0]))
+    angles = 6 * torch.rand(20, 4, device=device, dtype=torch.float64)
+    slots = lengths[:, None] + torch.arange(3, device=device)
+    keys, values = k_cache.clone(), v_cache.clone()
+    for b in range(B):
+        keys[rows[b], slots[b]] = turned(k, slots, angles, interleaved)[b]
+        values[rows[b], slots[b]] = v[b]
+    queries = turned(q, slots if causal else slots[:, :1], angles, interleaved)
+
+    tables = angles.cos().float(), angles.sin().float()
+    tail = None, 0.2, causal, (-1, -1), 2.0, interleaved, None, 0, True
+    found = fa.flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, *tables, lengths, rows, pads, *tail
+    )
+    options = {"kv_starts": pads, "kv_lengths": lengths + 3, "scale": 0.2, "softcap": 2.0}
+    expected = unfused(queries, keys[rows], values[rows], causal=causal, **options)
+    assert_close((*found, k_cache), (*expected, keys), torch.float16)
+    assert torch.equal(v_cache, values)
+    assert lengths.tolist() == [5, 17]
+
+
+@pytest.mark.parametrize(("length", "used"), [(None, S), (4, 4)])
+def test_the_cache_call_without_new_keys(device, length, used):
+    q, k, v = leaves((B, 1, H, D), (B + 1, S, 1, D), (B + 1, S, 1, D), device=device)
+    found = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=length)
+    assert_close(found, unfused(q, k[:B, :used], v[:B, :used])[0])
+
+
+X = torch.ones(B, 2, H, D)
+TABLE = torch.ones(9, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "start"),
+    [
+        ({"block_table": torch.zeros(B, 1).int()}, tilewise.Unsupported, "block_table"),
+        ({"k": X, "cache_seqlens": 0}, ValueError, "k goes with v"),
+        ({"k": X, "v": X}, ValueError, "k is given but cache_seqlens is not"),
+        ({"k": X, "v": X, "cache_seqlens": 8}, ValueError, "cache_seqlens is 8; expected 0 to 7"),
+        ({"k": X, "v": X, "cache_seqlens": torch.tensor([0, -1])}, ValueError, "cache_seqlens is"),
+        (
+            {"rotary_cos": TABLE, "rotary_sin": TABLE},
+            ValueError,
+            "rotary_cos is given but k is not",
+        ),
+        ({"window_size": (1,)}, ValueError, "window_size is"),
+    ],
+)
+def test_a_refused_cache_call_writes_nothing(options, error, start):
+    cache = torch.zeros(B, 9, H, D)
+    with pytest.raises(error, match=f"^{start}"):
+        fa.flash_attn_with_kvcache(X, cache, cache, **options)
+    assert not cache.any()
+
+
+def test_other_refusals():
+    with pytest.raises(ValueError, match=r"^qkv has shape .*; expected \(B, S, 3, H, D\)"):
+        fa.flash_attn_qkvpacked_func(X[:, None])
+    with pytest.raises(tilewise.Unsupported, match=r"^block_table"):
+        fa.flash_attn_varlen_func(X, X, X, [0, 2], [0, 2], 2, 2, block_table=torch.zeros(1, 1))

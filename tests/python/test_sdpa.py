@@ -1,0 +1,110 @@
+"""tilewise.sdpa against the function that it stands in for."""
+
+import inspect
+import random
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention
+from unfused import assert_close, assert_same_function, leaves
+
+import tilewise
+from tilewise import _fallback
+
+
+def pytorch(*arguments, **options):
+    arguments = [x.double() if x is not None and x.is_floating_point() else x for x in arguments]
+    with sdpa_kernel(SDPBackend.MATH):
+        return scaled_dot_product_attention(*arguments, **options)
+
+
+def random_call(draw, device, dtype):
+    def broadcast(shape):
+        return [1 if draw.random() < 0.2 else n for n in shape]
+
+    leading = [draw.choice([1, 2, 3]) for _ in range(draw.choice([0, 1, 2, 2, 2, 3]))]
+    rows, keys = draw.choice([1, 5, 70]), draw.choice([1, 6, 67])
+    d, dv = draw.choice([3, 16, 64]), draw.choice([5, 16])
+    options = {"scale": draw.choice([None, 0.2])}
+    shapes = [broadcast(leading) for _ in "qkv"]
+    if leading and draw.random() < 0.3:
+        options["enable_gqa"] = True
+        for shape, heads in zip(
+            shapes, (6, draw.choice([1, 2, 6]), draw.choice([2, 3])), strict=True
+        ):
+            shape[-1] = heads
+        scores = [*torch.broadcast_shapes(shapes[0][:-1], shapes[1][:-1]), 6]
+    else:
+        scores = torch.broadcast_shapes(*shapes[:2])
+    tails = (rows, d), (keys, d), (keys, dv)
+    shapes = [(*shape, *tail) for shape, tail in zip(shapes, tails, strict=True)]
+    inputs = leaves(*shapes, device=device, dtype=dtype)
+
+    shape = broadcast([*scores, rows, keys])[draw.randint(0, len(scores)) :]
+    kind = draw.choice(["none", "causal", "bool", "float"])
+    options["is_causal"] = kind == "causal"
+    if kind == "bool":
+        inputs.append(torch.rand(shape, device=device) < 0.7)
+    if kind == "float":
+        inputs += leaves(shape, device=device, dtype=dtype)
+        # A bias that every key shares has gradient 0, and in fp16 what is found is all rounding.
+        inputs[3].requires_grad_(dtype == torch.float64 or shape[-1] == keys)
+    return inputs, options
+
+
+def test_seeded_random_calls(device):
+    for seed in range(400):
+        dtype = torch.float64 if device == "cpu" and seed % 2 else torch.float16
+        arguments, options = random_call(random.Random(seed), device, dtype)
+        found, expected = tilewise.sdpa(*arguments, **options), pytorch(*arguments, **options)
+        assert_same_function(found, expected, [x for x in arguments if x.requires_grad])
+
+
+def test_the_signature():
+    assert str(inspect.signature(tilewise.sdpa)).count("*") == 1
+    assert list(inspect.signature(tilewise.sdpa).parameters) == [
+        argument.name
+        for argument in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
+    ]
+
+
+@pytest.mark.parametrize(("rule", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 4)])
+def test_pytorchs_causal_rules(rule, diagonal):
+    inputs = leaves((1, 2, 3, 8), (1, 2, 7, 8), (1, 2, 7, 8))
+    expected = pytorch(*inputs, torch.ones(3, 7).tril(diagonal).bool())
+    assert_close(tilewise.sdpa(*inputs, rule(3, 7)), expected)
+
+
+def test_dropout():
+    q, v = torch.zeros(1, 1, 64, 8), torch.eye(64)[None, None]
+    weights = tilewise.sdpa(q, q, v, None, 0.25)
+    assert weights.unique().tolist() == pytest.approx([0, 1 / 48])
+    assert (weights == 0).float().mean() == pytest.approx(0.25, abs=0.03)
+    assert not tilewise.sdpa(q, q, v, None, 1.0).any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(compiled):
+    _fallback._warn_once.cache_clear()
+    sdpa = tilewise.sdpa
+    if compiled:
+        sdpa = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
+    inputs = leaves(*[(1, 2, 3, 600)] * 3)
+    with pytest.warns(RuntimeWarning, match="to PyTorch.*\\n.*head size 600"):
+        sdpa(*inputs)
+    assert torch.equal(sdpa(*inputs), scaled_dot_product_attention(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("key", "error", "start"),
+    [
+        (torch.ones(1, 2, 3, 8), ValueError, "query, key and value have shapes"),
+        (torch.ones(8), ValueError, "key has shape"),
+        ([1.0], TypeError, "key is a list"),
+    ],
+)
+def test_malformed_arguments(key, error, start):
+    with pytest.raises(error, match=f"^{start}"):
+        tilewise.sdpa(torch.ones(1, 4, 3, 8), key, key)
