@@ -1,0 +1,86 @@
+"""python -m tilewise: what is built, the devices, and a quick check of each backend on each."""
+
+import ctypes
+import importlib.util
+import math
+import struct
+from typing import Any
+
+import tilewise
+
+from . import _abi
+
+KEYS, HEAD_SIZE = 200, 64
+# Key j scores j / 32 against every query and has the value j / 256. Both are exact in fp16.
+KEY_ROWS = [[j / 4] + [0.0] * (HEAD_SIZE - 1) for j in range(KEYS)]
+VALUE_ROWS = [[j / 256] * HEAD_SIZE for j in range(KEYS)]
+QUERY_ROWS = [[1.0] * HEAD_SIZE] * KEYS
+
+
+def _expected(row: int) -> float:
+    weights = [math.exp(j / 32) for j in range(row + 1)]
+    return sum(w * j / 256 for j, w in enumerate(weights)) / sum(weights)
+
+
+def _on_the_cpu(backend: str) -> list[float]:
+    """Through C, since there may be no NumPy."""
+    layout = struct.Struct(f"{KEYS * HEAD_SIZE}e")
+    buffers = [
+        ctypes.create_string_buffer(layout.pack(*(x for row in rows for x in row)))
+        for rows in (QUERY_ROWS, KEY_ROWS, VALUE_ROWS, QUERY_ROWS)
+    ]
+    form = _abi.CPU, _abi.DTYPES["float16"], 4, (1, KEYS, 1, HEAD_SIZE), (0, HEAD_SIZE, 0, 1)
+    tensors = (_abi.Tensor(ctypes.addressof(buffer), *form) for buffer in buffers)
+    args = _abi.Args(
+        ctypes.sizeof(_abi.Args), *tensors, backend=backend.encode(), flags=_abi.CAUSAL
+    )
+    context = _abi.context(_abi.CPU)
+    workspace = ctypes.create_string_buffer(_abi.plan(context, args).workspace_bytes)
+    _abi.check(_abi.library.tw_attention_forward(context, args, workspace, len(workspace), None))
+    return list(layout.unpack_from(buffers[3]))
+
+
+def _on_a_gpu(backend: str, device: str) -> list[float] | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    rows = [QUERY_ROWS, KEY_ROWS, VALUE_ROWS]
+    tensors = torch.tensor(rows, dtype=torch.float16, device=device.replace("hip", "cuda"))
+    out: Any = tilewise.attention(*tensors[:, None, :, None], causal=True, backend=backend)
+    return list(out.flatten().tolist())
+
+
+def _check(backend: str, device: str) -> str:
+    try:
+        found = _on_the_cpu(backend) if device == "cpu" else _on_a_gpu(backend, device)
+    except (RuntimeError, ValueError) as error:
+        return f"FAILED: {error}"
+    if found is None:
+        return "not checked: needs a PyTorch that can use this device"
+    expected = [_expected(row) for row in range(KEYS)]
+    wrong = sum(not abs(x - expected[i // HEAD_SIZE]) < 1e-3 for i, x in enumerate(found))
+    return f"FAILED: {wrong} of {len(found)} values are wrong" if wrong else "ok"
+
+
+def main() -> int:
+    print(f"Tilewise {tilewise.__version__}\n\nDevices")
+    for device in _abi.devices():
+        name = _abi.library.tw_context_device_name(_abi.context(device)).decode()
+        print(f"  {device!s:8}{name}")
+    print("\nBackends, fastest first")
+    failed = False
+    for backend in tilewise.backends():
+        if not backend.available:
+            print(f"  {backend.name:8}no device here")
+        for where in backend.devices:
+            verdict = _check(backend.name, where)
+            failed |= verdict.startswith("FAILED")
+            print(f"  {backend.name:8}{where}: {verdict}")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,52 @@
+"""The manual's Python runs, and its C and C++ are excerpts of the examples that ci/package runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilewise
+from tilewise import __main__ as self_check
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, languages):
+    text = (ROOT / "docs" / page).read_text()
+    found = re.findall(rf"^```(?:{languages})\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert found
+    return found
+
+
+def unindented(code):
+    return "\n".join(line.strip() for line in code.splitlines())
+
+
+@pytest.mark.parametrize(
+    "page", ["python.md", pytest.param("pytorch.md", marks=pytest.mark.pretrained)]
+)
+def test_python_samples_run(page):
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+
+
+def test_other_samples_are_excerpts():
+    examples = unindented("".join(path.read_text() for path in ROOT.glob("examples/*/main.c*")))
+    for block in blocks("interfaces.md", "c|cpp"):
+        assert unindented(block) in examples
+
+
+def test_the_self_check_passes_and_names_every_backend():
+    command = [sys.executable, "-m", "tilewise"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "kokkos  cpu: ok" in printed
+    assert all(f"  {backend.name} " in printed for backend in tilewise.backends())
+
+
+def test_the_self_check_can_fail(monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "VALUE_ROWS", self_check.VALUE_ROWS[::-1])
+    assert self_check.main() == 1
+    assert "cpu: FAILED" in capsys.readouterr().out
