@@ -15,12 +15,15 @@ endif()
 
 set(root ${PROJECT_SOURCE_DIR})
 
-# A report gives a lane's place in the source from its frame pointers and the line tables.
+add_library(tilewise_warp_headers INTERFACE)
+target_include_directories(tilewise_warp_headers INTERFACE replacements .. ${root}/src/include)
+target_link_libraries(tilewise_warp_headers INTERFACE tilewise_internal)
+
+# For all that runs as a lane. A report finds its place from frame pointers and line tables.
 add_library(tilewise_warp_settings INTERFACE)
-target_include_directories(tilewise_warp_settings INTERFACE replacements .. ${root}/src/include)
 target_compile_options(tilewise_warp_settings INTERFACE
   -g1 -fno-omit-frame-pointer -fno-strict-aliasing -ffp-contract=fast -Wno-psabi)
-target_link_libraries(tilewise_warp_settings INTERFACE tilewise_internal)
+target_link_libraries(tilewise_warp_settings INTERFACE tilewise_warp_headers)
 
 add_library(tilewise_warp_model OBJECT
   accesses.cpp barriers.cpp copies.cpp exchange.cpp report.cpp runtime.cpp scheduler.cpp
@@ -37,7 +40,7 @@ list(FILTER host_sources EXCLUDE REGEX gpu_driver)
 add_library(tilewise_warp_host OBJECT ${host_sources})
 target_compile_definitions(tilewise_warp_host PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}"
   TILEWISE_HAS_CUDA TILEWISE_HAS_SM90 TILEWISE_HAS_SM80 TILEWISE_HAS_SM75)
-target_link_libraries(tilewise_warp_host PRIVATE tilewise_warp_settings)
+target_link_libraries(tilewise_warp_host PRIVATE tilewise_warp_headers)
 
 file(GLOB device_sources CONFIGURE_DEPENDS ${root}/backends/cuda/*/*.cu)
 set_source_files_properties(${device_sources} PROPERTIES LANGUAGE CXX)
@@ -56,7 +59,13 @@ foreach(target IN LISTS device_targets)
   target_link_libraries(${target} PRIVATE tilewise_warp_settings)
 endforeach()
 
-add_executable(test_warp $<TARGET_OBJECTS:tilewise_conformance> $<TARGET_OBJECTS:tilewise_test_main>)
+add_library(tilewise_warp_checks OBJECT checks.cpp)
+target_compile_options(tilewise_warp_checks PRIVATE -O0)
+target_link_libraries(tilewise_warp_checks PRIVATE tilewise_warp_settings tilewise_test_main)
+
+add_executable(test_warp
+  $<TARGET_OBJECTS:tilewise_warp_checks> $<TARGET_OBJECTS:tilewise_conformance>
+  $<TARGET_OBJECTS:tilewise_test_main>)
 target_link_libraries(test_warp PRIVATE
   tilewise_warp_model tilewise_warp_host ${device_targets} Catch2::Catch2)
 target_link_options(test_warp PRIVATE -fsanitize=address,undefined)

@@ -32,8 +32,8 @@ void wait_at(int id) {
   wait_until({&barrier.waiting, this_warp().bit(), 0, 0,
               [](const Block& block, const Wait& wait) {
                 const NamedBarrier& awaited = block.named_barriers[wait.subject];
-                return tw::text("barrier ", wait.subject, ", which ",
-                                std::popcount(awaited.arrived), " warps have reached");
+                return tw::text("barrier ", wait.subject, ", with ", std::popcount(awaited.arrived),
+                                " of its warps there");
               },
               static_cast<unsigned>(id)});
 }

@@ -51,7 +51,8 @@ void start_load(const Transfer& transfer, Address barrier) {
 
 void land(Block& block, const BulkLoad& load) {
   const Transfer& transfer = load.transfer;
-  std::vector<std::byte> data(transfer.bytes);
+  static std::vector<std::byte> data;
+  data.assign(transfer.bytes, {});
   for_each_run(transfer, [&](const std::byte* global, int offset, int bytes) {
     std::memcpy(&data[offset], global, bytes);
   });
@@ -106,6 +107,8 @@ void copy_async(Address destination, const void* chunk) {
   Warp& warp = this_warp();
   Lane& lane = this_lane();
   warp.block.shared.begin_write(destination, kChunkBytes, warp.index, warp.clock);
+  warp.accesses.add(__builtin_return_address(0), position.lane, destination, kChunkBytes);
+  lane.copies.reserve(32);
   ChunkCopy& copy = lane.copies.emplace_back(ChunkCopy{destination, lane.copy_groups});
   std::memcpy(copy.data.data(), chunk, kChunkBytes);
 }

@@ -14,7 +14,7 @@ void check_mask(unsigned mask) {
 // Each lane's word, to all.
 const std::array<std::uint64_t, kLanes>& publish(const char* instruction, std::uint64_t word) {
   Exchange& exchange = this_warp().exchange;
-  exchange.words_in[this_lane().index] = word;
+  exchange.words_in[position.lane] = word;
   if (converge(instruction)) exchange.words_out = exchange.words_in;
   return exchange.words_out;
 }
@@ -39,7 +39,7 @@ unsigned ballot(unsigned mask, bool flag) {
   check_mask(mask);
   Warp& warp = this_warp();
   Exchange& exchange = warp.exchange;
-  exchange.words_in[this_lane().index] = flag ? 1 : 0;
+  exchange.words_in[position.lane] = flag ? 1 : 0;
   if (converge("vote.sync")) {
     std::uint64_t votes = 0;
     for (int lane = 0; lane < kLanes; ++lane) votes |= (exchange.words_in[lane] & 1) << lane;
@@ -51,34 +51,35 @@ unsigned ballot(unsigned mask, bool flag) {
 void load_matrices(std::uint32_t (&pairs)[4], Address row, bool transposed) {
   Warp& warp = this_warp();
   Exchange& exchange = warp.exchange;
-  const int lane = this_lane().index;
+  const int lane = position.lane;
   exchange.words_in[lane] = row;
   if (converge_all("ldmatrix", transposed ? 1 : 0)) {
+    BankUse banks;
     for (int l = 0; l < kLanes; ++l) {
       const auto address = static_cast<Address>(exchange.words_in[l]);
+      banks.add(l, address, kChunkBytes);
       std::memcpy(exchange.matrices_out.row(l),
                   warp.block.shared.read(address, kChunkBytes, warp.index, warp.clock),
                   kChunkBytes);
     }
   }
   for (int m = 0; m < 4; ++m) {
-    pairs[m] = exchange.matrices_out.at(m, lane, 0, transposed) |
-               std::uint32_t{exchange.matrices_out.at(m, lane, 1, transposed)} << 16;
+    const Matrices& matrices = exchange.matrices_out;
+    pairs[m] = transposed ? matrices.transposed_pair(m, lane) : matrices.pairs[m][lane];
   }
 }
 
-void store_matrices(const std::uint32_t (&pairs)[4], Address row, bool transposed) {
+void store_matrices(const std::uint32_t (&pairs)[4], Address row) {
   Warp& warp = this_warp();
   Exchange& exchange = warp.exchange;
-  const int lane = this_lane().index;
+  const int lane = position.lane;
   exchange.words_in[lane] = row;
-  for (int i = 0; i < 8; ++i) {
-    exchange.matrices_in.at(i / 2, lane, i % 2, transposed) =
-        static_cast<std::uint16_t>(pairs[i / 2] >> i % 2 * 16);
-  }
-  if (!converge_all("stmatrix", transposed ? 1 : 0)) return;
+  for (int m = 0; m < 4; ++m) exchange.matrices_in.pairs[m][lane] = pairs[m];
+  if (!converge_all("stmatrix")) return;
+  BankUse banks;
   for (int l = 0; l < kLanes; ++l) {
     const auto address = static_cast<Address>(exchange.words_in[l]);
+    banks.add(l, address, kChunkBytes);
     std::memcpy(warp.block.shared.write(address, kChunkBytes, warp.index, warp.clock),
                 exchange.matrices_in.row(l), kChunkBytes);
   }

@@ -31,14 +31,13 @@ bool elect();
 std::uint64_t shuffle(unsigned mask, std::uint64_t value, unsigned source_lane);
 unsigned ballot(unsigned mask, bool flag);
 void load_matrices(std::uint32_t (&pairs)[4], Address row, bool transposed);
-void store_matrices(const std::uint32_t (&pairs)[4], Address row, bool transposed);
+void store_matrices(const std::uint32_t (&pairs)[4], Address row);
 void set_registers(int count);
 
 // ---- Memory (accesses.cpp) ----
 
 void* shared_memory(std::size_t bytes);
 Address shared_address(const void* pointer);
-void load_shared(Address source, void* value, int bytes);
 void store_shared(Address destination, const void* value, int bytes);
 void check_alignment(const void* global, int bytes);
 void fence_async_proxy();

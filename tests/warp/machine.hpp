@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "warp/banks.hpp"
 #include "warp/barriers.hpp"
 #include "warp/copies.hpp"
 #include "warp/shared_memory.hpp"
@@ -33,7 +34,6 @@ struct Wait {
 };
 
 struct Lane {
-  int index = 0;
   const void* frame = nullptr;  // Where it stopped.
   Wait wait;
   Index thread;
@@ -45,14 +45,18 @@ struct Lane {
   int barriers_met = 0;
 };
 
-// Four 8x8 matrices. Untransposed, lane l has the two elements 2 l and 2 l + 1 of each.
+// Four 8x8 matrices of 16-bit elements, row by row. Lane l has pair l of each.
 struct Matrices {
-  std::uint16_t elements[4][64];
+  std::uint32_t pairs[4][kLanes];
 
-  std::uint16_t& at(int matrix, int lane, int half, bool transposed) {
-    return elements[matrix][transposed ? (lane % 4 * 2 + half) * 8 + lane / 4 : 2 * lane + half];
+  // The one whose address this lane gives.
+  std::uint32_t* row(unsigned lane) { return &pairs[lane / 8][lane % 8 * 4]; }
+
+  [[nodiscard]] std::uint32_t transposed_pair(int matrix, unsigned lane) const {
+    const std::uint32_t* upper = &pairs[matrix][lane % 4 * 8 + lane / 8];
+    const unsigned shift = lane / 4 % 2 * 16;
+    return (upper[0] >> shift & 0xFFFF) | upper[4] >> shift << 16;
   }
-  std::uint16_t* row(int lane) { return &elements[lane / 8][lane % 8 * 8]; }
 };
 
 // What lanes bring to an instruction, and take from it. The first lane may bring the next
@@ -90,6 +94,7 @@ struct Warp {
 
   int registers = 0;  // 0 until it sets them.
   Clock clock;
+  LaneAccesses accesses;
   Exchange exchange{};
   TensorCore core{};
   std::array<Lane, kLanes> lanes;

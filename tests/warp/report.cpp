@@ -33,8 +33,9 @@ std::string source_lines(const void* frame) {
 // Lanes that wait for each other matter only if none waits for anything else.
 std::string describe_wait(const Warp& warp) {
   if (warp.live == 0) return "ended";
-  const Lane& lane = warp.lanes[std::countr_zero(warp.blocked)];
-  const std::string some = warp.blocked == warp.live ? "" : tw::text("lane ", lane.index, " ");
+  const int index = std::countr_zero(warp.blocked);
+  const Lane& lane = warp.lanes[index];
+  const std::string some = warp.blocked == warp.live ? "" : tw::text("lane ", index, " ");
   return some + "waiting for " + lane.wait.describe(warp.block, lane.wait) +
          source_lines(lane.frame);
 }

@@ -30,6 +30,7 @@ bool wake(Warp& warp) {
   if (warp.live != 0 && warp.gathered == warp.live) {
     warp.ready = std::exchange(warp.gathered, 0);
     warp.needs_leader = true;
+    warp.accesses.lanes_meet();
   }
   return warp.ready != 0;
 }
@@ -153,10 +154,8 @@ class Scheduler {
     block.position = unravel(block.index, launch_.grid_size);
     for (int thread = 0; thread < threads_; ++thread) {
       Warp& warp = block.warps[thread / kLanes];
-      Lane& lane = warp.lanes[thread % kLanes];
-      lane.index = thread % kLanes;
-      lane.thread = unravel(thread, launch_.block_size);
-      warp.ready = warp.live |= 1U << lane.index;
+      warp.lanes[thread % kLanes].thread = unravel(thread, launch_.block_size);
+      warp.ready = warp.live |= 1U << thread % kLanes;
     }
   }
 
@@ -167,7 +166,7 @@ class Scheduler {
       if (store.data.empty()) violate("a thread ends with a bulk store still reading");
       grid_.stores.push_back(std::move(store));
     }
-    warp.live &= ~(1U << this_lane().index);
+    warp.live &= ~(1U << position.lane);
     if (warp.live != 0) return;
     if (!warp.core.products.empty()) violate("a warp ends with a wgmma still running");
     --block.live_warps;
@@ -212,7 +211,7 @@ bool converge(const char* instruction, int uniform_operand) {
     violate("the lanes have diverged: this one is at ", instruction, ", and others at ",
             warp.instruction == instruction ? "another " : "", warp.instruction);
   }
-  warp.gathered |= 1U << lane.index;
+  warp.gathered |= 1U << position.lane;
   lane.frame = __builtin_frame_address(0);
   Scheduler::current->give_way();
   return std::exchange(warp.needs_leader, false);
@@ -223,7 +222,7 @@ void wait_until(const Wait& wait) {
   while (!wait.is_over()) {
     lane.wait = wait;
     lane.frame = __builtin_frame_address(0);
-    this_warp().blocked |= 1U << lane.index;
+    this_warp().blocked |= 1U << position.lane;
     Scheduler::current->give_way();
   }
 }

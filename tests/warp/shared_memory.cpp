@@ -9,19 +9,26 @@ namespace {
 
 constexpr int kNaNByte = 0xFF;  // In every floating-point type.
 constexpr int kGuardBytes = 16 * 1024;
-
-alignas(1024) std::byte storage[kProcessors][kGuardBytes + kSharedCapacity + kGuardBytes];
+constexpr int kStagger = 16;  // Keeps the warps' records in different sets of the cache.
 
 }  // namespace
 
+struct SharedMemory::Storage {
+  alignas(1024) std::byte bytes[kGuardBytes + kSharedCapacity + kGuardBytes];
+  std::vector<Write> writes;
+  std::vector<Time> reads;
+};
+
 SharedMemory::SharedMemory(int slot, int bytes, int warps)
-    : bytes_(storage[slot] + kGuardBytes),
-      size_(bytes),
-      warps_(warps),
-      chunks_(tw::ceil_div(bytes, kChunkBytes) | 16),  // Keeps the warps' rows in different sets.
-      writes_(chunks_),
-      reads_(static_cast<std::size_t>(warps) * chunks_) {
-  __asan_poison_memory_region(storage[slot], sizeof storage[slot]);
+    : size_(bytes), warps_(warps), chunks_(tw::ceil_div(bytes, kChunkBytes) | kStagger) {
+  static std::array<Storage, kProcessors> slots;
+  Storage& storage = slots.at(slot);
+  storage.writes.assign(chunks_, {});
+  storage.reads.assign(static_cast<std::size_t>(warps) * chunks_, 0);
+  bytes_ = storage.bytes + kGuardBytes;
+  writes_ = storage.writes.data();
+  reads_ = storage.reads.data();
+  __asan_poison_memory_region(storage.bytes, sizeof storage.bytes);
   __asan_unpoison_memory_region(bytes_, bytes);
   std::memset(bytes_, kNaNByte, bytes);
 }

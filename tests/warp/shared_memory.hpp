@@ -62,6 +62,7 @@ class SharedMemory {
   std::byte* end_write(Address address, int bytes, Time time);
 
  private:
+  struct Storage;
   struct Write {
     Time time = 0;
     Agent agent = 0;
@@ -82,8 +83,8 @@ class SharedMemory {
   int size_;
   int warps_;
   int chunks_;
-  std::vector<Write> writes_;
-  std::vector<Time> reads_;  // By warp, then by chunk.
+  Write* writes_;
+  Time* reads_;  // By warp, then by chunk.
 };
 
 }  // namespace warp

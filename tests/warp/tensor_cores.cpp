@@ -53,7 +53,7 @@ void multiply(const Column (&a)[kDepth], const float* b, const Column* c, Column
 
 // ---- Registers ----
 
-void gather_a(OperandA& a, int lane, const std::uint32_t* registers) {
+void gather_a(OperandA& a, unsigned lane, const std::uint32_t* registers) {
   for (int i = 0; i < 4; ++i) a.pairs[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = registers[i];
 }
 
@@ -186,7 +186,7 @@ void carry_out(const Product& product) {
 void mma(tw::DType type, float* d, const std::uint32_t (&a)[4], std::uint32_t b0,
          std::uint32_t b1) {
   Mma& staged = this_warp().core.mma;
-  const int lane = this_lane().index;
+  const unsigned lane = position.lane;
   gather_a(staged.a, lane, a);
   staged.b[lane / 4][lane % 4] = b0;
   staged.b[lane / 4][lane % 4 + 4] = b1;
@@ -204,7 +204,7 @@ void mma(tw::DType type, float* d, const std::uint32_t (&a)[4], std::uint32_t b0
 void wgmma(const Wgmma& operands, float* d, const std::uint32_t* a_registers) {
   Warp& warp = this_warp();
   TensorCore& core = warp.core;
-  const int lane = this_lane().index;
+  const unsigned lane = position.lane;
   core.operands[lane] = &operands;
   core.registers[lane] = d;
   if (a_registers != nullptr) gather_a(core.mma.a, lane, a_registers);
@@ -234,13 +234,13 @@ void wgmma_wait(int still_running) {
   if (!converge_all("wgmma.wait_group", still_running)) return;
   if (sabotage == Sabotage::kWait) ++still_running;
   TensorCore& core = this_warp().core;
-  while (!core.products.empty() && core.products.front().group < core.groups - still_running) {
-    const Product& product = core.products.front();
+  std::erase_if(core.products, [&](const Product& product) {
+    if (product.group >= core.groups - still_running) return false;
     carry_out(product);
     if (--product.accumulator->products == 0) give_back(*product.accumulator);
-    core.products.pop_front();
     core.fenced = false;
-  }
+    return true;
+  });
 }
 
 }  // namespace warp

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <list>
+#include <vector>
 
 #include "warp/clock.hpp"
 #include "warp/instructions.hpp"
@@ -53,7 +53,7 @@ struct TensorCore {
   std::array<const Wgmma*, kLanes> operands;
   std::array<float*, kLanes> registers;
   std::list<HeldAccumulator> accumulators;  // Those with no products are spare.
-  std::deque<Product> products;
+  std::vector<Product> products;
   int groups = 0;
   bool fenced = false;
   std::uint64_t history = 0;  // A hash of all that it has issued.

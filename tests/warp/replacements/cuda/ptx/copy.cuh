@@ -16,7 +16,8 @@ inline uint4 load_global(const void* source, bool exists) {
 inline void prefetch_to_l1(const void* /*address*/) {}
 inline void prefetch_to_l2(const void* /*address*/) {}
 
-inline void copy_async(std::uint32_t destination, const void* source, bool exists) {
+// Inlined, so that the model can tell one call from another.
+TW_INLINE void copy_async(std::uint32_t destination, const void* source, bool exists) {
   const uint4 chunk = load_global(source, exists);
   warp::copy_async(destination, &chunk);
 }

@@ -13,8 +13,6 @@ struct Matrices {
   std::uint32_t pairs[4];
 };
 
-inline unsigned block_index_afresh() { return blockIdx.x; }
-
 template <class Layout>
 Layout& shared_memory() {
   return *static_cast<Layout*>(warp::shared_memory(sizeof(Layout)));
@@ -35,14 +33,15 @@ inline Matrices load_matrices_transposed(std::uint32_t row_address) {
 }
 
 inline void store_matrices(std::uint32_t row_address, const Matrices& m) {
-  warp::store_matrices(m.pairs, row_address, false);
+  warp::store_matrices(m.pairs, row_address);
 }
 
-inline void store_shared(std::uint32_t address, uint4 chunk) {
+// Inlined, so that the model can tell one call from another.
+TW_INLINE void store_shared(std::uint32_t address, uint4 chunk) {
   warp::store_shared(address, &chunk, sizeof chunk);
 }
 
-inline void store_shared(std::uint32_t address, std::uint32_t word) {
+TW_INLINE void store_shared(std::uint32_t address, std::uint32_t word) {
   warp::store_shared(address, &word, sizeof word);
 }
 
