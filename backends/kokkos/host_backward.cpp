@@ -37,7 +37,6 @@ class Workspace {
 // thread needs a few blocks. The length decides how dQ is rounded, so for repeatable bits it
 // follows from the head sizes alone.
 int choose_block_keys(const Problem& problem, int fewest, int real_bytes, int threads) {
-  constexpr int kCacheBytes = 512 << 10;
   const int key_bytes = 2 * (problem.head_size + problem.value_size) * real_bytes;
   const auto too_few = [&](int keys) {
     return keys / 2 >= problem.keys ||
@@ -45,7 +44,7 @@ int choose_block_keys(const Problem& problem, int fewest, int real_bytes, int th
   };
   int keys = problem.deterministic ? 128 : 512;
   while (keys > fewest &&
-         (keys * key_bytes > kCacheBytes || (!problem.deterministic && too_few(keys)))) {
+         (keys * key_bytes > kResidentBytes || (!problem.deterministic && too_few(keys)))) {
     keys /= 2;
   }
   return keys;

@@ -7,10 +7,12 @@
 namespace tw::kokkos {
 namespace {
 
-// Tall tiles stage each key less often, but every thread needs a few tiles to balance the load.
-int choose_tile_rows(const Problem& problem, int fewest, int most, int threads) {
+// Tall tiles stage each key less often, but Q and the output must stay in a core's cache, and every
+// thread needs a few tiles to balance the load.
+int choose_tile_rows(const Problem& problem, int fewest, int most, int real_bytes, int threads) {
+  const int row_bytes = (problem.head_size + problem.value_size) * real_bytes;
   int rows = most;
-  while (rows > fewest && (rows / 2 >= problem.queries ||
+  while (rows > fewest && (rows / 2 >= problem.queries || rows * row_bytes > kResidentBytes ||
                            !is_plenty(Schedule<std::int64_t>::count(problem, rows), threads))) {
     rows /= 2;
   }
@@ -21,7 +23,8 @@ template <class Element, class Shape>
 void run(const Problem& problem, int threads) {
   using Tiles = SimdTiles<Element, Shape>;
   const TypedProblem<typename Tiles::Real> typed(problem);
-  const int tile_rows = choose_tile_rows(problem, Tiles::kBlockRows, Tiles::kMostRows, threads);
+  const int tile_rows = choose_tile_rows(problem, Tiles::kBlockRows, Tiles::kMostRows,
+                                         sizeof(typename Tiles::Real), threads);
   const Schedule<std::int64_t> schedule(problem, tile_rows, threads);
   Arena measure;
   const Tiles measured(typed, tile_rows, measure);

@@ -14,7 +14,7 @@
 #include <thread>
 
 #include "core/backward.hpp"
-#include "kokkos/simd_product.hpp"
+#include "kokkos/simd_dots.hpp"
 
 namespace tw::kokkos {
 
@@ -44,6 +44,7 @@ class SimdGradientTiles {
         block_keys_(block_keys),
         q_side_(problem.head_size, block_keys, arena),
         v_side_(problem.value_size, block_keys, arena),
+        k_(Dots::in_pairs() ? arena.take<Real>(block_keys, q_side_.keys.pitch) : q_side_.keys),
         d_q_(arena.take<Real>(kRowTile, q_side_.rows.pitch)),
         board_(arena.take<Real>(kKeyTile, kRowTile)) {}
 
@@ -70,8 +71,10 @@ class SimdGradientTiles {
 
   TW_INLINE void stage_keys(const Block& keys) {
     keys_ = keys;
-    Moves::template load<Element>(q_side_.keys, problem_.k, keys, keys.owned, q_side_.size);
-    Moves::template load<Element>(v_side_.keys, problem_.v, keys, keys.owned, v_side_.size);
+    Dots::load(q_side_.keys, problem_.k, keys, keys.owned, q_side_.size);
+    Dots::load(v_side_.keys, problem_.v, keys, keys.owned, v_side_.size);
+    if (Dots::in_pairs())
+      Moves::template load<Element>(k_, problem_.k, keys, keys.owned, q_side_.size);
   }
 
   TW_INLINE void stage_rows(const Block& rows) {
@@ -113,7 +116,7 @@ class SimdGradientTiles {
   TW_INLINE void clear_queries() const { d_q_.clear(rows_.owned.size()); }
 
   TW_INLINE void add_to_queries(Interval keys, Scores gradients) const {
-    Product::add(d_q_, transposed(gradients.matrix()), q_side_.keys.from(line_of(keys)),
+    Product::add(d_q_, transposed(gradients.matrix()), k_.from(line_of(keys)),
                  {rows_.owned.size(), q_side_.size, keys.size()});
   }
 
@@ -149,6 +152,7 @@ class SimdGradientTiles {
  private:
   using Product = SimdProduct<Real, Shape>;
   using Moves = SimdMoves<Real, Shape>;
+  using Dots = SimdDots<Element, Shape>;
 
   // Q, K and dK; or dO, V and dV.
   struct Side {
@@ -170,15 +174,15 @@ class SimdGradientTiles {
   }
 
   TW_INLINE void stage_rows(const Side& side, const View& tensor) const {
-    Moves::template load<Element>(side.rows, tensor, rows_,
-                                  Interval{0, kRowTile} + rows_.owned.begin, side.size);
-    Moves::transpose(side.columns, side.rows, kRowTile, side.size);
+    const Interval tile = Interval{0, kRowTile} + rows_.owned.begin;
+    Dots::load(side.rows, tensor, rows_, tile, side.size);
+    Moves::transpose(side.columns, side.rows, kRowTile, Dots::depth(side.size));
+    if (Dots::in_pairs()) Moves::template load<Element>(side.rows, tensor, rows_, tile, side.size);
   }
 
   [[nodiscard]] TW_INLINE Scores dot(const Side& side, Interval keys) const {
-    Product::multiply(side.scores, straight(side.keys.from(line_of(keys))), side.columns,
-                      {keys.size(), kRowTile, side.size});
-    return {side.scores.data, keys.size()};
+    return Dots::multiply(Scores{side.scores.data, keys.size()}, side.keys.from(line_of(keys)),
+                          side.columns, side.size);
   }
 
   TW_INLINE void store(const View& tensor, const Block& block, int columns, Matrix<Real> from,
@@ -192,6 +196,7 @@ class SimdGradientTiles {
   const SharedQueries& shared_;
   int block_keys_;
   Side q_side_, v_side_;
+  Matrix<Real> k_;  // Never in pairs.
   Matrix<Real> d_q_, board_;
   Block rows_, keys_;
 };

@@ -11,6 +11,7 @@
 namespace tw::kokkos {
 
 inline constexpr int kCacheLineBytes = 64;
+inline constexpr int kResidentBytes = 512 << 10;  // What a task can keep in its core's own cache.
 
 // Each line starts on a vector, and has room for a whole number of them.
 template <class Real>
@@ -75,20 +76,27 @@ class SimdMoves {
  public:
   static constexpr int kLanes = Shape::kVectorBytes / sizeof(Real);
 
-  // Fills a line for each of `rows`, and pads it with zeros to a whole vector.
-  template <class T>
+  // Fills a line with Kept values for each of `rows`, and pads it with zeros to a whole vector.
+  template <class T, class Kept = Real>
   static void load(Matrix<Real> to, const View& tensor, const Block& block, Interval rows,
                    int columns) {
     Shape::run([=]() TW_LAMBDA {
-      const int padded = ceil_div(columns, kLanes) * kLanes;
+      using Entry [[gnu::may_alias]] = std::conditional_t<sizeof(Kept) == 2, std::uint16_t, Real>;
+      constexpr int kPerVector = Shape::kVectorBytes / sizeof(Kept);
+      const int padded = ceil_div(columns, kPerVector) * kPerVector;
       for (int row = rows.begin; row < rows.end; ++row) {
-        Real* __restrict line = to[row - rows.begin];
+        prefetch<T>(tensor, block, row + kRowsAhead, columns);
+        auto* __restrict line = reinterpret_cast<Entry*>(to[row - rows.begin]);
         const int count = block.is_live(row) ? columns : 0;
-        if (count != 0) {
-          const T* source = block.row<const T>(tensor, row);
-          for (int c = 0; c < count; ++c) line[c] = widen(source[c * tensor.column_stride]);
+        const T* source = count == 0 ? nullptr : block.row<const T>(tensor, row);
+        for (int c = 0; c < count; ++c) {
+          if constexpr (std::is_same_v<Kept, Real>) {
+            line[c] = widen(source[c * tensor.column_stride]);
+          } else {
+            line[c] = source[c * tensor.column_stride].bits;
+          }
         }
-        std::fill(line + count, line + padded, 0);
+        for (int c = count; c < padded; ++c) line[c] = 0;
       }
     });
   }
@@ -125,6 +133,16 @@ class SimdMoves {
 
  private:
   using Vector [[gnu::vector_size(Shape::kVectorBytes), gnu::may_alias]] = Real;
+
+  static constexpr int kRowsAhead = 8;
+
+  // A head's rows are often a page or more apart, and the processor's own prefetcher stops there.
+  template <class T>
+  TW_INLINE static void prefetch(const View& tensor, const Block& block, int row, int columns) {
+    if (!block.is_live(row) || tensor.column_stride != 1) return;
+    const T* first = block.row<const T>(tensor, row);
+    for (int c = 0; c < columns; c += kCacheLineBytes / sizeof(T)) __builtin_prefetch(first + c);
+  }
 
   // A perfect shuffle rotates the bits of an element's index by one. Half a turn swaps the bits of
   // its line with those of its column.

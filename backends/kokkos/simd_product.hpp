@@ -103,8 +103,8 @@ class SimdProduct {
     for (int k = 0; k < depth; ++k, b = b.from(1), a.data += a.sum_stride) {
 #pragma GCC unroll 24
       for (int i = 0; i < kLines * kVectors; ++i) {
-        sums[i] += a.data[i / kVectors * a.line_stride] *
-                   reinterpret_cast<const Vector*>(b.data)[i % kVectors];
+        Shape::multiply_add(sums[i], a.data[i / kVectors * a.line_stride],
+                            reinterpret_cast<const Vector*>(b.data)[i % kVectors]);
       }
     }
 #pragma GCC unroll 24

@@ -8,6 +8,10 @@
 #include <cstdlib>
 #include <string_view>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "core/error.hpp"
 #include "core/numbers.hpp"
 
@@ -19,10 +23,30 @@ struct SimdShape {
   static constexpr int kVectorBytes = kBytes;
   static constexpr int kVectors = kVectorsPerLine;
   static constexpr int kLines = 6;
+
+  template <class Vector, class Real>
+  TW_INLINE static void multiply_add(Vector& sum, Real a, const Vector& b) {
+    sum += a * b;
+  }
 };
 
 #ifdef __x86_64__
+// Each float of an operand is really two bf16 values.
+struct Avx512Pairs : SimdShape<64, 4> {
+  [[gnu::target("avx512f,avx512bf16")]] static void multiply_add(__m512& sum, float a,
+                                                                 const __m512& b) {
+    sum = _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(_mm512_set1_ps(a)),
+                           reinterpret_cast<__m512bh>(b));
+  }
+
+  template <class Body>
+  [[gnu::target("avx512f,avx512bf16"), gnu::noinline, gnu::flatten]] static void run(Body body) {
+    body();
+  }
+};
+
 struct Avx512 : SimdShape<64, 4> {
+  using Pairs = Avx512Pairs;
   static constexpr const char* kForwardName = "kokkos_forward_avx512";
   static constexpr const char* kBackwardName = "kokkos_backward_avx512";
 
@@ -60,19 +84,22 @@ struct Portable : PortableShape {
   }
 };
 
-enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512 };
+enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512, kAvx512Bf16 };
 
 // The widest that the processor has and the environment variable TILEWISE_CPU_ISA allows.
 inline Isa find_isa() {
   const char* setting = std::getenv("TILEWISE_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
-  const std::string_view limit = setting == nullptr || *setting == '\0' ? "avx512" : setting;
-  if (limit != "avx512" && limit != "avx2" && limit != "portable") {
+  const std::string_view limit = setting == nullptr ? "" : setting;
+  if (!limit.empty() && limit != "avx512" && limit != "avx2" && limit != "portable") {
     reject("TILEWISE_CPU_ISA is \"", limit, "\"; expected avx512, avx2 or portable");
   }
 #ifdef __x86_64__
-  if (limit == "avx512" && __builtin_cpu_supports("avx512bw") &&
+  if ((limit.empty() || limit == "avx512") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    return Isa::kAvx512;
+    // Only on AMD's cores has a bf16 dot product been measured to beat two multiply-adds.
+    const bool pairs =
+        limit.empty() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+    return pairs ? Isa::kAvx512Bf16 : Isa::kAvx512;
   }
   if (limit != "portable" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     return Isa::kAvx2;
@@ -80,14 +107,19 @@ inline Isa find_isa() {
   return Isa::kPortable;
 }
 
+inline Isa isa() {
+  static const Isa found = find_isa();
+  return found;
+}
+
 // Returns use(Element{}, Shape{}) for a type and the instruction set in use.
 template <class Use>
 auto with_simd_types(DType type, Use use) {
-  [[maybe_unused]] static const Isa isa = find_isa();
+  [[maybe_unused]] const Isa widest = isa();
   const auto with_shape = [&](auto element) {
 #ifdef __x86_64__
-    if (isa == Isa::kAvx512) return use(element, Avx512{});
-    if (isa == Isa::kAvx2) return use(element, Avx2{});
+    if (widest >= Isa::kAvx512) return use(element, Avx512{});
+    if (widest == Isa::kAvx2) return use(element, Avx2{});
 #endif
     return use(element, Portable{});
   };

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "core/forward.hpp"
-#include "kokkos/simd_product.hpp"
+#include "kokkos/simd_dots.hpp"
 
 namespace tw::kokkos {
 
@@ -20,11 +20,12 @@ class SimdTiles {
   using Real = RealOf<Element>;
   using Product = SimdProduct<Real, Shape>;
   using Moves = SimdMoves<Real, Shape>;
+  using Dots = SimdDots<Element, Shape>;
   static constexpr int kBlockRows = Product::kPanel;
   using Scores = Lines<Real, kBlockRows>;
 
   static constexpr int kKeyTile = 96;
-  static constexpr int kMostRows = 256;
+  static constexpr int kMostRows = 512;
   static constexpr int kMostBlocks = kMostRows / kBlockRows;
 
   SimdTiles(const Problem& problem, int tile_rows, Arena& arena)
@@ -43,9 +44,9 @@ class SimdTiles {
     static_assert(kBlockRows <= kKeyTile);
     rows_ = rows;
     for (int block = 0; block < blocks(); ++block) {
-      Moves::template load<Element>(
-          k_, problem_.q, rows, Interval{0, kBlockRows} + rows_of(block).begin, problem_.head_size);
-      Moves::transpose(queries_of(block), k_, kBlockRows, problem_.head_size);
+      Dots::load(k_, problem_.q, rows, Interval{0, kBlockRows} + rows_of(block).begin,
+                 problem_.head_size);
+      Moves::transpose(queries_of(block), k_, kBlockRows, Dots::depth(problem_.head_size));
     }
     out_.clear(blocks() * v_.pitch);
   }
@@ -68,14 +69,13 @@ class SimdTiles {
 
   TW_INLINE void stage(const Block& keys) {
     first_staged_ = keys.live.begin;
-    Moves::template load<Element>(k_, problem_.k, keys, keys.live, problem_.head_size);
+    Dots::load(k_, problem_.k, keys, keys.live, problem_.head_size);
     Moves::template load<Element>(v_, problem_.v, keys, keys.live, problem_.value_size);
   }
 
   [[nodiscard]] TW_INLINE Scores multiply_keys(int block, Interval keys) const {
-    Product::multiply(scores_, straight(k_.from(keys.begin - first_staged_)), queries_of(block),
-                      {keys.size(), kBlockRows, problem_.head_size});
-    return {scores_.data, keys.size()};
+    return Dots::multiply(Scores{scores_.data, keys.size()}, k_.from(keys.begin - first_staged_),
+                          queries_of(block), problem_.head_size);
   }
 
   TW_INLINE void accumulate_values(int block, Interval keys, Scores weights,
