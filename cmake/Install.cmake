@@ -4,6 +4,32 @@
 if(SKBUILD)
   # A wheel cannot hold symbolic links.
   install(FILES $<TARGET_FILE:tilewise> DESTINATION tilewise RENAME libtilewise.so)
+
+  # It carries a shared Kokkos beside the library. Unlike a RUNPATH, an RPATH also serves the
+  # libraries that Kokkos's own need.
+  set_target_properties(tilewise PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+  target_link_options(tilewise PRIVATE LINKER:--disable-new-dtags)
+  install(CODE [[
+    file(GET_RUNTIME_DEPENDENCIES LIBRARIES $<TARGET_FILE:tilewise> RESOLVED_DEPENDENCIES_VAR needed
+      PRE_INCLUDE_REGEXES kokkos PRE_EXCLUDE_REGEXES .)
+    foreach(library IN LISTS needed)
+      cmake_path(GET library FILENAME soname)
+      file(REAL_PATH ${library} library)
+      file(INSTALL ${library} DESTINATION ${CMAKE_INSTALL_PREFIX}/tilewise RENAME ${soname})
+    endforeach()
+  ]])
+
+  # Kokkos installs no licence file, but its main header opens with its notice.
+  if(TARGET tilewise_kokkos)
+    find_package(UsableKokkos)
+    get_target_property(folders Kokkos::kokkos INTERFACE_INCLUDE_DIRECTORIES)
+    find_file(TILEWISE_KOKKOS_HEADER Kokkos_Core.hpp REQUIRED
+      HINTS ${folders} ${Kokkos_DIR}/../../../include ${Kokkos_DIR}/../../../include/kokkos)
+    file(READ ${TILEWISE_KOKKOS_HEADER} header)
+    string(REGEX MATCH "^[^#]*" notice "${header}")
+    file(WRITE ${PROJECT_BINARY_DIR}/KOKKOS-NOTICE "${notice}")
+    install(FILES ${PROJECT_BINARY_DIR}/KOKKOS-NOTICE DESTINATION tilewise)
+  endif()
   return()
 endif()
 
