@@ -138,6 +138,13 @@ def test_a_repeated_call_reads_its_own_arrays(any_layout_device):
     assert torch.equal(tilewise.attention(q, k, v), -tilewise.attention(q, k, negated))
 
 
+def test_a_repeated_call_keeps_its_backends_name():
+    q, k, v = operands()
+    first = tilewise.attention(q, k, v, backend="kokkos")
+    litter = [f"{i:6}".encode() for i in range(10_000)]  # Takes over any string that was freed.
+    assert torch.equal(tilewise.attention(q, k, v, backend="kokkos"), first), litter[0]
+
+
 @pytest.mark.parametrize("axis", ["batch", "queries", "keys"])
 def test_empty_tensors(device, axis):
     q, k, v = operands(device)

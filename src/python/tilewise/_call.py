@@ -159,7 +159,7 @@ def _unpadded(array: Any, size: int) -> Any:
 class _Precedent(NamedTuple):
     """A forward call that succeeded on its arrays as they lay."""
 
-    args: bytes
+    args: _abi.Args  # It owns the backend's name.
     device: _abi.Device
     pads: bool
     out: tuple[tuple[int, ...], str | None]
@@ -218,7 +218,7 @@ def _first_forward(
         if len(_precedents) >= _MOST_PRECEDENTS:
             _precedents.clear()
         out_form = out_shape, call.result_dtype
-        _precedents[key] = _Precedent(bytes(call.args), call.device, call.pads, out_form, lse_form)
+        _precedents[key] = _Precedent(call.args, call.device, call.pads, out_form, lse_form)
     return _unpadded(out, out_shape[-1]), lse
 
 
