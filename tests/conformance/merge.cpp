@@ -95,7 +95,7 @@ class Merging {
   }
 
   void check_row(const Index& entry) {
-    Real top = -HUGE_VAL;
+    Real top = -HUGE_VALL;
     for (const Pair& part : parts) top = std::max<Real>(top, part.lse.get(entry));
     std::vector<Real> weights;
     Real total = 0;
