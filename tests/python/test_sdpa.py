@@ -97,6 +97,16 @@ def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(compiled):
     assert torch.equal(sdpa(*inputs), scaled_dot_product_attention(*inputs))
 
 
+def test_nested_tensors_go_to_pytorch():
+    _fallback._warn_once.cache_clear()
+    rows = [torch.randn(n, 2, 8) for n in (3, 5)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    with pytest.warns(Warning) as caught:  # noqa: PT030  PyTorch adds some of its own.
+        out = tilewise.sdpa(x, x, x)
+    assert "no backend takes nested tensors" in str(caught[0].message)
+    assert_close(out[1], tilewise.sdpa(x[1], x[1], x[1]))
+
+
 @pytest.mark.parametrize(
     ("key", "error", "start"),
     [

@@ -217,7 +217,7 @@ def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(name):
 
 @pytest.mark.pretrained
 @pytest.mark.usefixtures("no_quadratic_mask")
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_a_pretrained_model_says_the_same(name):
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

@@ -21,22 +21,20 @@ def _warn_once(reason: str) -> None:
 
 @functools.cache
 def _refusal(
-    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int], modified: bool, backward: bool
+    device: torch.device, dtype: torch.dtype, d: int, dv: int, modified: bool, backward: bool
 ) -> str | None:
     name = _torch.dtype_name(dtype)
     if device.type == "meta" or name not in _abi.DTYPES:
         return None
     try:
         own = _torch.device_of("q", device)
-        return _inspect.refusal(own, name, *sizes, modified=modified, backward=backward)
+        return _inspect.refusal(own, name, d, dv, modified=modified, backward=backward)
     except _abi.Unsupported as error:
         return str(error)
 
 
-def _is_refused(
-    device: torch.device, dtype: torch.dtype, d: int, dv: int, modified: bool, backward: bool
-) -> bool:
-    reason = _refusal(device, dtype, (d, dv), modified, backward)
+def _is_refused(nested: bool, *kind: Any) -> bool:
+    reason = "no backend takes nested tensors" if nested else _refusal(*kind)
     if reason is not None:
         _warn_once(reason)
     return reason is not None
@@ -54,9 +52,9 @@ def is_needed(q: Tensor, k: Tensor, v: Tensor, modified: bool, *learned: Tensor 
             dtype = torch.get_autocast_dtype(q.device.type)
     backward = any(x is not None and _torch.needs_gradient(x) for x in (q, k, v, *learned))
     # These turn the compiler's symbols into values.
-    d, dv = operator.index(q.shape[-1]), operator.index(v.shape[-1])
+    d, dv = operator.index(q.size(-1)), operator.index(v.size(-1))
     modified = True if modified else False  # noqa: SIM210
-    return _is_refused(q.device, dtype, d, dv, modified, backward)
+    return _is_refused(q.is_nested, q.device, dtype, d, dv, modified, backward)
 
 
 def _visible(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
