@@ -72,7 +72,33 @@ target_link_options(test_warp PRIVATE -fsanitize=address,undefined)
 set_target_properties(test_warp PROPERTIES
   LINKER_LANGUAGE CXX RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-foreach(target sm90 sm80 sm80.99k sm75)
-  add_test(NAME warp.${target} COMMAND test_warp ${target}.model)
-  set_tests_properties(warp.${target} PROPERTIES LABELS warp COST 100)
+function(tilewise_warp_test name label)
+  add_test(NAME warp.${name} COMMAND test_warp ${ARGN})
+  set_tests_properties(warp.${name} PROPERTIES LABELS ${label} TIMEOUT 900)
+endfunction()
+
+foreach(target sm90 sm75)
+  tilewise_warp_test(${target} warp ${target}.model)
+  set_tests_properties(warp.${target} PROPERTIES COST 100)
 endforeach()
+foreach(target sm80 sm80.99k)
+  tilewise_warp_test(${target} warp ${target}.model [sample])
+  tilewise_warp_test(${target}.rest warp-rest ${target}.model ~[sample]~[model])
+endforeach()
+
+# Each fault must fail the suite, and for the right reason.
+function(tilewise_warp_fault target fault symptom)
+  tilewise_warp_test(${target}.${fault} warp ${target}.model [sample] --abort)
+  string(REPLACE " " "[ \n]+" symptom "${symptom}")  # Catch2 wraps its lines.
+  set_tests_properties(warp.${target}.${fault} PROPERTIES
+    ENVIRONMENT TILEWISE_MODEL_FAULT=${fault} PASS_REGULAR_EXPRESSION "FAILED:.*${symptom}")
+endfunction()
+
+tilewise_warp_fault(sm90 layout "at batch .* expected")
+tilewise_warp_fault(sm90 mbarrier "in a race with a bulk copy into it at sm90")
+tilewise_warp_fault(sm90 wait "an asynchronous operation reads .* in a race")
+tilewise_warp_fault(sm90 fence "with no proxy fence")
+tilewise_warp_fault(sm80 layout "at batch .* expected")
+tilewise_warp_fault(sm80 barrier "in a race with")
+tilewise_warp_fault(sm80 wait "in a race with a cp.async")
+tilewise_warp_fault(sm75 barrier "in a race with")

@@ -46,8 +46,8 @@ std::string describe_waits(const Block& block) {
   std::string lines;
   for (std::size_t first = 0, end = 0; first < block.warps.size(); first = end) {
     const std::string wait = describe_wait(block.warps[first]);
-    while (++end < block.warps.size() && describe_wait(block.warps[end]) == wait) {
-    }
+    end = first + 1;
+    while (end < block.warps.size() && describe_wait(block.warps[end]) == wait) ++end;
     lines += tw::text("\n  block ", block.index, end - first > 1 ? ", warps " : ", warp ", first,
                       end - first > 1 ? tw::text(" to ", end - 1) : "", ": ", wait);
   }
