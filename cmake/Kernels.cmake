@@ -23,6 +23,7 @@ set(tilewise_sm90_backward_tiles
 set(tilewise_hip_types f16 bf16)
 set(tilewise_hip_forward_tiles
   d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
+set(tilewise_hip_backward_tiles ${tilewise_hip_forward_tiles})
 
 # Gives each kernel a translation unit of its own, and the backend a table of them: kernels().
 function(tilewise_generate_kernels backend folder extension)

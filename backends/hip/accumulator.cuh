@@ -56,6 +56,18 @@ struct Accumulator {
     }
   }
 
+  // Finishes the products here. The compiler would move them down to the sums' first use, past any
+  // branch, and keep all their operands until then.
+  TW_DEVICE void settle() {
+    TW_UNROLL
+    for (auto& block : blocks) {
+      Vector<float, Matrix::kSums> sums;
+      __builtin_memcpy(&sums, block, sizeof sums);
+      sums = isa::opaque(sums);
+      __builtin_memcpy(block, &sums, sizeof sums);
+    }
+  }
+
   // The lane's eight of columns 16 step to 16 step + 15.
   template <class Element, Rounding kRounding>
   TW_DEVICE Chunk rounded(int step) {
@@ -67,6 +79,22 @@ struct Accumulator {
     }
     return chunk;
   }
+};
+
+// The same sums where B holds the keys: a lane then has one column of the scores, and many rows.
+template <class Sums>
+struct Transposed {
+  using Real = float;
+  using Math = hip::Math;
+  static constexpr int kRows = Sums::columns();
+
+  Sums& sums;
+
+  TW_DEVICE static constexpr int columns() { return 1; }
+  TW_DEVICE static constexpr int row_offset(int r) { return Sums::column_offset(r); }
+  TW_DEVICE static constexpr int column_offset(int) { return 0; }
+  TW_DEVICE float& operator()(int r, int) { return sums(0, r); }
+  TW_DEVICE static bool any(bool flag) { return isa::any(flag); }
 };
 
 }  // namespace tw::hip

@@ -4,7 +4,9 @@
 #include <array>
 
 #include "core/error.hpp"
+#include "hip/parameter_gradients.hpp"
 #include "hip/platform.hpp"
+#include "hip/terms_table.hpp"
 
 namespace tw {
 namespace hip {
@@ -27,20 +29,28 @@ std::optional<Refusal> refuse_device(const Device& device) {
 
 Verdict plan(const Problem& problem, const Device& device) {
   if (auto refusal = refuse_device(device)) return *refusal;
-  if (problem.is_packed()) return Refusal{"takes no packed batches"};
   if (auto refusal = refuse_untuned(problem)) return *refusal;
-  return choose_kernel(kernels(), problem, device);
+  if (auto refusal = refuse_bias_gradient(problem)) return *refusal;
+  Verdict verdict = choose_kernel(kernels(), problem, device);
+  if (Plan* chosen = std::get_if<Plan>(&verdict); chosen && problem.pass == Pass::kBackward) {
+    chosen->workspace_bytes = TermsTable::bytes(problem);
+  }
+  return verdict;
 }
 
 void launch(const Problem& problem, const Plan& plan, const Launch& launch) {
   const DeviceScope scope(launch.device.index);
   plan.kernel->launch(problem, plan, launch);
+  if (problem.d.bias) launch_bias_gradient(problem, launch);
+  if (problem.d.sinks) launch_sink_gradient(problem, launch);
 }
 
 void prepare(const Device& device, void* /*stream*/) {
   if (refuse_device(device)) return;
   const DeviceScope scope(device.index);
   for (const Kernel* kernel : kernels()) kernel->load();
+  load_bias_gradient();
+  load_sink_gradient();
 }
 
 }  // namespace

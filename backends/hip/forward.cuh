@@ -57,6 +57,7 @@ void forward_kernel(const ForwardArguments arguments) {
   const TypedProblem<float>& problem = arguments.problem;
   const QueryTile job = arguments.schedule[arguments.first_tile + isa::workgroup_index()];
   const Sequence sequence = Sequence::of(problem, job.batch);
+  if (job.first_row >= sequence.query_rows.size()) return;
   const Interval keys = sequence.keys_seen_by_any({job.first_row, job.first_row + kQueryTile});
 
   const int wave_row = job.first_row + Matrix::index() * Matrix::kSize;
@@ -64,11 +65,12 @@ void forward_kernel(const ForwardArguments arguments) {
   const Interval unmasked = sequence.keys_seen_by_all({wave_row, wave_row + Matrix::kSize});
   Corner at{job.batch, job.head, wave_row + Matrix::b_row(), 0};
 
-  TileStage k(problem.k, job.batch, problem.kv_head_of(job.head), keys, problem.head_size);
-  TileStage v(problem.v, job.batch, problem.kv_head_of(job.head), keys, problem.value_size);
+  const int kv_head = problem.kv_head_of(job.head);
+  TileStage k(problem.k, job.batch, kv_head, keys + sequence.key_rows.begin, problem.head_size);
+  TileStage v(problem.v, job.batch, kv_head, keys + sequence.key_rows.begin, problem.value_size);
   k.fetch();
   const RowOperands<Element, Config::kHeadSize, Config::kQueryResident> q(
-      problem.q.at<const Element>(at.batch, at.head, at.row),
+      problem.q.at<const Element>(at.batch, at.head, sequence.query_rows.begin + at.row),
       at.row < sequence.queries ? problem.head_size : 0);
 
   RowState<Element, Scores, Config::kModified> state;
@@ -84,7 +86,7 @@ void forward_kernel(const ForwardArguments arguments) {
     v.fetch();
     if (sees_tile) {
       Scores scores{};
-      shared.k.template multiply<Element>([&](int step) TW_LAMBDA { return q[step]; }, scores);
+      shared.k.template multiply<Element>(q, scores);
       at.key = first_key + Scores::first_column();
       PerRow<Scores> rescale;
       if (TW_RARELY(state.weigh(scores, problem, sequence, tile, unmasked, at, rescale))) {
@@ -107,12 +109,9 @@ void forward_kernel(const ForwardArguments arguments) {
   }
 
   normalise(output, state.finish(problem, sequence, at, Matrix::half() == 0));
-  const int columns = at.row < problem.queries ? problem.value_size : 0;
-  if (problem.out_type == DType::kFloat32) {
-    store_row(output, problem.out.at<float>(at.batch, at.head, at.row), columns);
-  } else {
-    store_row(output, problem.out.at<Element>(at.batch, at.head, at.row), columns);
-  }
+  store_row<Element>(output, problem.out, problem.out_type,
+                     {at.batch, at.head, sequence.query_rows.begin + at.row},
+                     at.row < sequence.query_rows.size() ? problem.value_size : 0);
 }
 
 // An entry of the backend's table. Were it a constant, clang would compile it for the device too.

@@ -72,6 +72,20 @@ TW_DEVICE void pin_sums(float (&sums)[kSums]) {
 
 // ---- Global memory ----
 
+// The kernel's one argument again. The compiler loads all the fields that it can see used as the
+// kernel starts; those read through this are loaded after this point, and hold no register before.
+template <class Arguments>
+TW_DEVICE const Arguments& reread(const Arguments& /*arguments*/) {
+  auto* segment = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(segment));
+  return *static_cast<const Arguments*>((const void*)segment);  // Only this cast changes spaces.
+}
+
+// Says that an address is global, which the compiler can lose sight of in a choice between two.
+TW_DEVICE Chunk load_chunk(const void* address) {
+  return *(const __attribute__((address_space(1))) Chunk*)address;
+}
+
 // The longest row, all zeros. Loading from here in place of a row that must not be read takes no
 // branch, so loads still leave back to back.
 template <class Element>

@@ -30,7 +30,8 @@ struct Math {
 // None of these chips rounds to bfloat16, and doing it properly takes five instructions a value.
 enum class Rounding : std::uint8_t {
   kNearestEven,
-  kQuick,  // One instruction. Ties round away from zero, and a NaN may become anything.
+  kNearestAway,  // Two instructions. Ties round away from zero.
+  kQuick,        // One instruction. The same, but a NaN may become anything.
 };
 
 template <class Element, Rounding kRounding>
@@ -39,6 +40,11 @@ TW_DEVICE Word pack(float low, float high) {
     return isa::pack_halves(low, high);
   } else if constexpr (kRounding == Rounding::kQuick) {
     return isa::high_halves(bit_cast<Word>(low) + 0x8000U, bit_cast<Word>(high) + 0x8000U);
+  } else if constexpr (kRounding == Rounding::kNearestAway) {
+    const auto add_half_a_place = [](float x) TW_LAMBDA {
+      return bit_cast<Word>(bit_cast<float>(bit_cast<Word>(x) & 0xFF800000U) * 0x1p-8F + x);
+    };
+    return isa::high_halves(add_half_a_place(low), add_half_a_place(high));
   } else {
     return isa::low_halves(narrow<BFloat16>(low).bits, narrow<BFloat16>(high).bits);
   }

@@ -34,6 +34,15 @@ struct Wave {
   TW_DEVICE static T from_other_half(T value) {
     return bit_cast<T>(isa::read_lane(bit_cast<Word>(value), lane() ^ kSize));
   }
+
+  // The sum over a half of the wave, with the same bits in each of its lanes.
+  TW_DEVICE static float sum_across_half(float value) {
+    TW_UNROLL
+    for (int distance = 1; distance < kSize; distance *= 2) {
+      value += bit_cast<float>(isa::read_lane(bit_cast<Word>(value), lane() ^ distance));
+    }
+    return value;
+  }
 };
 
 // Where each half of the wave brings one of a step's two chunks.

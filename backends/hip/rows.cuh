@@ -22,7 +22,7 @@ class RowOperands {
     }
   }
 
-  TW_DEVICE Matrix::Operand operator[](int step) const {
+  TW_DEVICE Matrix::Operand operator()(int step) const {
     return kResident ? operands_[step] : load(step);
   }
 
@@ -35,7 +35,7 @@ class RowOperands {
     return Matrix::load_operand([&](int c) TW_LAMBDA {
       const int column = step * kStepDepth + c * kChunkColumns;
       const Element* row = column < columns ? first_ : isa::zero_row<Element>();
-      return *reinterpret_cast<const Chunk*>(row + column);
+      return isa::load_chunk(row + column);
     });
   }
 
@@ -43,6 +43,17 @@ class RowOperands {
   int columns_;
   Matrix::Operand operands_[kResident ? kSteps : 1]{};
 };
+
+// Eight elements of any type, from a 16-byte boundary.
+template <class T>
+struct alignas(Chunk) Elements {
+  T at[kChunkColumns];
+};
+
+template <class T>
+TW_DEVICE Elements<T> load_elements(const T* first) {
+  return *reinterpret_cast<const Elements<T>*>(first);
+}
 
 // Writes the lane's half of a row of `columns` elements, which are Element or float.
 template <class Element, class Sums>
@@ -62,6 +73,23 @@ TW_DEVICE void store_row(Sums& sums, Element* row, int columns) {
       *reinterpret_cast<Chunk*>(row + column) =
           sums.template rounded<Element, Rounding::kNearestEven>(step);
     }
+  }
+}
+
+// Which row of a tensor.
+struct RowIndex {
+  int batch;
+  int head;
+  int row;
+};
+
+// The same into a tensor whose `type` is Element or float.
+template <class Element, class Sums>
+TW_DEVICE void store_row(Sums& sums, const View& tensor, DType type, RowIndex at, int columns) {
+  if (type == DType::kFloat32) {
+    store_row(sums, tensor.at<float>(at.batch, at.head, at.row), columns);
+  } else {
+    store_row(sums, tensor.at<Element>(at.batch, at.head, at.row), columns);
   }
 }
 

@@ -18,6 +18,10 @@ class alignas(128) SharedTile {
   // Where a lane's accesses start. The rest lie a constant number of rows and chunks from there.
   struct Origin {
     int offset;
+
+    // The compiler keeps every swizzled form of an origin in a register of its own. With this it
+    // works them out at each use.
+    [[nodiscard]] TW_DEVICE Origin afresh() const { return {isa::opaque(offset)}; }
   };
 
   TW_DEVICE static Origin origin(int row, int chunk, int byte = 0) {
@@ -34,7 +38,7 @@ class alignas(128) SharedTile {
   // Adds this tile times B^T to the sums; b(step) gives B's operands. Each read is issued a few
   // products before it is needed, and neighbouring products go to different sums.
   template <class Element, class OperandOfB>
-  TW_DEVICE void multiply(OperandOfB b, Accumulator<kRows>& sums) {
+  TW_DEVICE void multiply(const OperandOfB& b, Accumulator<kRows>& sums) {
     constexpr int kBlocks = Accumulator<kRows>::kBlocks;
     constexpr int kProducts = kBlocks * kColumns / kStepDepth;
     constexpr int kAhead = 64 / sizeof(Matrix::Operand);

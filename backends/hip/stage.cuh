@@ -14,19 +14,29 @@ namespace tw::hip {
 
 template <class Element, int kRows, int kColumns>
 class Stage {
+  static constexpr int kPatchRows = 4;
+
  public:
+  // How many threads it takes. If the workgroup has more, each such team may carry its own tile.
+  static constexpr int kCarriers = kRows / kPatchRows * kColumns / kChunkColumns;
+
   // For some rows of one head of a tensor, which have `columns` elements. Nothing else is read, and
   // the rest of a tile is 0.
   TW_DEVICE Stage(const View& view, int batch, int head, Interval rows, int columns)
-      : next_(view.at<const Element>(batch, head, rows.begin + row()) + chunk() * kChunkColumns),
-        row_stride_(view.row_stride),
-        rows_left_(chunk() * kChunkColumns < columns ? rows.size() - row() : 0) {}
+      : row_stride_(view.row_stride) {
+    // Hoisted out of a loop over heads, these would take registers that the main loop needs.
+    const unsigned thread = isa::opaque(isa::thread_index());
+    const int first = row(thread);
+    const int column = chunk(thread) * kChunkColumns;
+    next_ = view.at<const Element>(batch, head, rows.begin + first) + column;
+    rows_left_ = column < columns ? rows.size() - first : 0;
+  }
 
   // Starts to load the next tile.
   TW_DEVICE void fetch() {
     TW_UNROLL
     for (int r = 0; r < kPatchRows; ++r) {
-      rows_[r] = *reinterpret_cast<const Chunk*>(r < rows_left_ ? next_ : isa::zero_row<Element>());
+      rows_[r] = isa::load_chunk(r < rows_left_ ? next_ : isa::zero_row<Element>());
       next_ += row_stride_;
     }
     next_ += (kRows - kPatchRows) * row_stride_;
@@ -34,15 +44,17 @@ class Stage {
   }
 
   TW_DEVICE void store(SharedTile<kRows, kColumns>& tile) const {
-    const auto from = SharedTile<kRows, kColumns>::origin(row(), chunk());
+    const auto from = SharedTile<kRows, kColumns>::origin(row(), chunk()).afresh();
     TW_UNROLL
     for (int r = 0; r < kPatchRows; ++r) isa::store_shared(tile.at(from, r, 0), rows_[r]);
   }
 
   // Each column of the patch becomes half a chunk.
   TW_DEVICE void store_transposed(SharedTile<kColumns, kRows>& tile) const {
-    const auto from = SharedTile<kColumns, kRows>::origin(
-        chunk() * kChunkColumns, row() / kChunkColumns, row() % kChunkColumns * sizeof(Element));
+    const auto from =
+        SharedTile<kColumns, kRows>::origin(chunk() * kChunkColumns, row() / kChunkColumns,
+                                            row() % kChunkColumns * sizeof(Element))
+            .afresh();
     TW_UNROLL
     for (int c = 0; c < kChunkColumns; ++c) {
       const auto pair = [&](int r) TW_LAMBDA {
@@ -55,16 +67,15 @@ class Stage {
   }
 
  private:
-  static constexpr int kPatchRows = 4;
   static constexpr int kRowGroups = kRows / kPatchRows;
-  static_assert(kRowGroups * kColumns / kChunkColumns == kThreads && kRowGroups % 2 == 0);
+  static_assert(kThreads % kCarriers == 0 && kCarriers % Matrix::kLanes == 0 &&
+                kRowGroups % 2 == 0);
 
-  TW_DEVICE static int row() {
-    return static_cast<int>(isa::thread_index() / 8 % kRowGroups * kPatchRows);
+  TW_DEVICE static int row(unsigned thread = isa::thread_index()) {
+    return static_cast<int>(thread / 8 % kRowGroups * kPatchRows);
   }
-  TW_DEVICE static int chunk() {
-    const unsigned thread = isa::thread_index();
-    return static_cast<int>(thread / 8 / kRowGroups * 8 + thread % 8);
+  TW_DEVICE static int chunk(unsigned thread = isa::thread_index()) {
+    return static_cast<int>(thread % kCarriers / 8 / kRowGroups * 8 + thread % 8);
   }
 
   const Element* next_;

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+ELEMENTS = {"4Half": "f16", "8BFloat16": "bf16"}
+TARGETS = ("dq", "dkdv", "dk", "dv")  # In the order of Target, in backends/hip/backward.cuh.
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,11 @@ def kernels_in(library: Path) -> Iterator[Kernel]:
             file.write(image)
             file.flush()
             notes = _llvm("readelf", "--notes", file.name)
-            (symbol,) = re.findall(r"\.symbol: +(\w+)\.kd", notes)  # One to a translation unit.
-            listing = _llvm("objdump", f"--disassemble-symbols={symbol}", file.name)
-        metadata = {key: int(value) for key, value in re.findall(r"\.(\w+): +(\d+)\n", notes)}
-        yield Kernel(_name(symbol), architecture, metadata, _instructions(listing))
+            for entry in re.split(r"^  - ", notes, flags=re.MULTILINE):
+                if symbol := re.search(r"\.symbol: +(\w+)\.kd", entry):
+                    listing = _llvm("objdump", f"--disassemble-symbols={symbol[1]}", file.name)
+                    facts = {key: int(n) for key, n in re.findall(r"\.(\w+): +(\d+)\n", entry)}
+                    yield Kernel(_name(symbol[1]), architecture, facts, _instructions(listing))
 
 
 def code_objects(library: bytes) -> Iterator[tuple[str, bytes]]:
@@ -51,10 +54,14 @@ def code_objects(library: bytes) -> Iterator[tuple[str, bytes]]:
 
 
 def _name(symbol: str) -> str:
-    found = re.search(r"\d([a-z]+)_kernel.*(Half|BFloat16).*?(d\d+_[a-z_]+)", symbol)
+    """As in cmake/Kernels.cmake; the kernels of one backward entry also name their gradients."""
+    found = re.search(r"\d([a-z_]+)_kernel", symbol)
     if not found:
         raise ValueError(f"{symbol} is not named as one of Tilewise's kernels")
-    return f"hip_{found[1]}_{'f16' if found[2] == 'Half' else 'bf16'}_{found[3]}"
+    parts = ["hip", found[1]]
+    parts += [TARGETS[int(target)] for target in re.findall(r"6TargetE(\d)", symbol)]
+    parts += [name for element, name in ELEMENTS.items() if element in symbol]
+    return "_".join(parts + re.findall(r"d\d+_[a-z_]+", symbol))
 
 
 def _instructions(listing: str) -> list[Instruction]:

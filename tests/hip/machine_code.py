@@ -17,8 +17,12 @@ LDS_BYTES = 64 << 10
 
 # The accesses whose banks the wavefront model enumerates (a pair counts as two), and the shuffle.
 ENUMERATED_LDS = re.compile(
-    r"ds_((read|load|write|store)_b128|(write|store)(2|2st64|_2addr|_2addr_stride64)?_b64|bpermute_b32)"
+    r"ds_((read|load|write|store)_b128|bpermute_b32"
+    r"|(write|store)(2|2st64|_2addr|_2addr_stride64)?_b(32|64)|(read|load)(2|_2addr)?_b32)"
 )
+
+# The kernels whose main loop streams tiles through LDS. The others are short helpers.
+TILED = ("hip_forward", "hip_backward")
 
 
 @dataclass(frozen=True)
@@ -70,12 +74,15 @@ def main_loop(kernel: Kernel) -> list[str]:
     return [kernel.code[i].opcode for leg in legs for i in shortest_path(kernel.code, *leg)]
 
 
-def faults(kernel: Kernel, loop: list[str]) -> Iterator[str]:
-    facts = kernel.metadata
+def loop_faults(kernel: Kernel, loop: list[str]) -> Iterator[str]:
     if not loop:
         yield f"has no {CHIPS[kernel.architecture].matrix}"
     elif (barriers := loop.count("s_barrier") + loop.count("s_barrier_wait")) != 2:
         yield f"has {barriers} barriers in its main loop; expected 2"
+
+
+def faults(kernel: Kernel) -> Iterator[str]:
+    facts = kernel.metadata
     if facts["group_segment_fixed_size"] > LDS_BYTES:
         yield f"takes {facts['group_segment_fixed_size']} bytes of LDS; the limit is {LDS_BYTES}"
     if kernel.name.endswith("_plain"):
@@ -85,6 +92,8 @@ def faults(kernel: Kernel, loop: list[str]) -> Iterator[str]:
     for opcode in sorted({each.opcode for each in kernel.code}):
         if opcode.startswith("flat_") and facts["group_segment_fixed_size"]:
             yield f"has {opcode}, so the compiler has lost track of an address space"
+        if "atomic" in opcode:
+            yield f"has {opcode}, so its results may differ from run to run"
         if opcode.startswith("ds_") and not ENUMERATED_LDS.fullmatch(opcode):
             yield f"has {opcode}, whose banks the wavefront model does not enumerate"
 
@@ -112,13 +121,16 @@ def main(library: Path, output: Path) -> int:
         problems += [f"{name} is missing for {chip}" for chip in CHIPS if chip not in built]
 
     rows = []
-    print(f"{'':40}registers   spills      LDS    waves   matrix    other")
+    print(f"{'':46}registers   spills      LDS    waves   matrix    other")
     for kernel in kernels:
-        loop = main_loop(kernel)
-        problems += [f"{kernel.name} for {kernel.architecture} {f}" for f in faults(kernel, loop)]
-        rows.append(figures(kernel, loop))
-        numbers = "".join(f"{value:9}" for value in rows[-1].values() if isinstance(value, int))
-        print(f"{kernel.architecture:8}{kernel.name:32}{numbers}")
+        found = list(faults(kernel))
+        if kernel.name.startswith(TILED):
+            loop = main_loop(kernel)
+            found += loop_faults(kernel, loop)
+            rows.append(figures(kernel, loop))
+            numbers = "".join(f"{n:9}" for n in rows[-1].values() if isinstance(n, int))
+            print(f"{kernel.architecture:8}{kernel.name:38}{numbers}")
+        problems += [f"{kernel.name} for {kernel.architecture} {fault}" for fault in found]
     output.write_text(json.dumps(rows, indent=1) + "\n")
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)

@@ -26,11 +26,15 @@ target_link_libraries(tilewise_model_checks PRIVATE tilewise_model_settings tile
 
 set(element_f16 Half)
 set(element_bf16 BFloat16)
+set(policies_forward tiles)
+set(policies_backward backward_tiles)
 set(entries "")
-foreach(type IN LISTS tilewise_hip_types)
-  foreach(tiles IN LISTS tilewise_hip_forward_tiles)
-    string(APPEND entries
-      "forward<${element_${type}}, tiles::${tiles}>(\"hip_forward_${type}_${tiles}\"),\n")
+foreach(pass forward backward)
+  foreach(type IN LISTS tilewise_hip_types)
+    foreach(tiles IN LISTS tilewise_hip_${pass}_tiles)
+      string(APPEND entries "${pass}<${element_${type}}, ${policies_${pass}}::${tiles}>"
+        "(\"hip_${pass}_${type}_${tiles}\"),\n")
+    endforeach()
   endforeach()
 endforeach()
 file(CONFIGURE OUTPUT kernels.inc CONTENT "${entries}")
@@ -56,15 +60,18 @@ function(tilewise_model_program family chip)
     ENVIRONMENT TILEWISE_MODEL_CHIP=${chip} LABELS wavefront COST 100)
 
   # Each fault must fail the suite, and for the right reason.
-  set(symptom_layout "FAILED:.*out at batch .* expected")
-  set(symptom_barrier1 "FAILED:.*reads LDS byte")
-  set(symptom_barrier2 ${symptom_barrier1})
-  foreach(fault layout barrier1 barrier2)
-    add_test(NAME wavefront.${chip}.${fault} COMMAND ${program} hip.model [sample] --abort)
+  function(expect_failure fault tests symptom)
+    add_test(NAME wavefront.${chip}.${fault} COMMAND ${program} hip.model ${tests} --abort)
     set_tests_properties(wavefront.${chip}.${fault} PROPERTIES
       ENVIRONMENT "TILEWISE_MODEL_CHIP=${chip};TILEWISE_MODEL_FAULT=${fault}"
-      PASS_REGULAR_EXPRESSION ${symptom_${fault}} LABELS wavefront)
-  endforeach()
+      PASS_REGULAR_EXPRESSION "FAILED:.*${symptom}" LABELS wavefront)
+  endfunction()
+  expect_failure(layout "[sample]~[backward]" "out at batch .* expected")
+  expect_failure(forward.barrier1 "[sample]~[backward]" "reads LDS byte")
+  expect_failure(forward.barrier2 "[sample]~[backward]" "reads LDS byte")
+  expect_failure(backward.barrier1 "[sample][backward]" "reads LDS byte")
+  expect_failure(backward.barrier2 "[sample][backward]" "LDS byte .* in a race")
+  expect_failure(sink_gradient.barrier1 "*d_bias and d_sinks" "reads LDS byte")
 endfunction()
 
 tilewise_model_program(Cdna gfx942)

@@ -88,9 +88,14 @@ TEST_CASE("The model counts bank conflicts", "[model]") {
 // LDS addresses depend on the lane and on nothing else, so one whole tile enumerates them all.
 TEST_CASE("No LDS access of any kernel has a bank conflict", "[model]") {
   const int head_size = GENERATE(64, 128, 256);
-  const double softcap = GENERATE(0.0, 30.0);
+  const double dropout = GENERATE(0.0, 0.25);
   bank_tally() = {};
-  conformance::conform_in_each_type({.queries = 128, .head_size = head_size, .softcap = softcap});
+  conformance::conform_in_each_type({.queries = 128,
+                                     .head_size = head_size,
+                                     .sinks = true,
+                                     .dropout = dropout,
+                                     .backward = true,
+                                     .d_sinks = true});
   INFO("head size " << head_size << ", of " << bank_tally().instructions << " instructions");
   CHECK(bank_tally().instructions > 0);
   CHECK(bank_tally().conflicts == 0);

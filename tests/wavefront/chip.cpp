@@ -31,9 +31,11 @@ const Chip& find_chip(const std::string& wanted) {
 Sabotage parse_fault(const std::string& fault) {
   if (fault.empty()) return {};
   if (fault == "layout") return {.layout = true};
-  if (fault == "barrier1" || fault == "barrier2") return {.barrier = fault.back() - '0'};
+  if (fault.ends_with(".barrier1") || fault.ends_with(".barrier2")) {
+    return {.file = fault.substr(0, fault.find('.')), .barrier = fault.back() - '0'};
+  }
   throw std::invalid_argument("TILEWISE_MODEL_FAULT is \"" + fault +
-                              "\"; expected layout, barrier1 or barrier2");
+                              "\"; expected layout, <file>.barrier1 or <file>.barrier2");
 }
 
 }  // namespace

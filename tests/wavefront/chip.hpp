@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 #include "hip/registers.hpp"
 
@@ -22,7 +23,9 @@ const Chip& chip();
 // Faults that the tests must notice, from TILEWISE_MODEL_FAULT.
 struct Sabotage {
   bool layout = false;  // "layout": two registers of the accumulator trade rows.
-  int barrier = 0;  // "barrier1", "barrier2": that barrier of the source, as first met, is gone.
+  // "forward.barrier2" and so on: that barrier of that source file, as first met, is gone.
+  std::string file;
+  int barrier = 0;
 };
 
 const Sabotage& sabotage();

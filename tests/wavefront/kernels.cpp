@@ -2,8 +2,11 @@
 
 #include <array>
 
+#include "hip/backward.cuh"
+#include "hip/bias_gradient.hip"
 #include "hip/forward.cuh"
 #include "hip/merge.hip"
+#include "hip/sink_gradient.hip"
 
 namespace tw::hip {
 

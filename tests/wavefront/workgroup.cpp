@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <vector>
 
 #include "core/error.hpp"
@@ -78,6 +79,7 @@ class Workgroup {
   int lane = 0;
   Wave wave{};
   Lds lds;
+  const char* source_file = "";  // Of the kernel's barriers.
 
  private:
   static void start() {
@@ -129,6 +131,8 @@ class Workgroup {
   }
 
   bool is_removed(int line) {
+    if (sabotage().barrier == 0) return false;
+    if (std::filesystem::path(source_file).stem() != sabotage().file) return false;
     if (std::ranges::count(barrier_lines_, line) == 0) barrier_lines_.push_back(line);
     return std::ranges::find(barrier_lines_, line) - barrier_lines_.begin() + 1 ==
            sabotage().barrier;
@@ -181,6 +185,9 @@ void multiply(Family family, tw::DType type, const MatrixRegisters& registers) {
   group().wait_at({.kind = Stop::kMatrix, .family = family, .type = type});
 }
 
-void barrier(int line) { group().wait_at({Stop::kBarrier, line}); }
+void barrier(const char* file, int line) {
+  group().source_file = file;
+  group().wait_at({Stop::kBarrier, line});
+}
 
 }  // namespace wavefront

@@ -29,6 +29,6 @@ void note_shared_access(const void* address, int bytes, bool is_write);
 bool any(bool flag);
 std::uint32_t read_lane(std::uint32_t value, int lane);
 void multiply(Family family, tw::DType type, const MatrixRegisters& registers);
-void barrier(int line = __builtin_LINE());
+void barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 
 }  // namespace wavefront

@@ -44,6 +44,13 @@ T opaque(T value) {
 
 // ---- Memory ----
 
+template <class Arguments>
+const Arguments& reread(const Arguments& arguments) {
+  return arguments;  // NOLINT(bugprone-return-const-ref-from-parameter)
+}
+
+inline Chunk load_chunk(const void* address) { return *static_cast<const Chunk*>(address); }
+
 template <class Element>
 const Element* zero_row() {
   alignas(Chunk) static const Element kZeros[256]{};

@@ -1,0 +1,193 @@
+// The two roles of the backward kernel. A workgroup owns 128 queries or 128 keys, one to a lane,
+// and the other side streams past. Each side has a pair of tensors: q and dO, or k and v.
+#pragma once
+
+#include "core/schedule.hpp"
+#include "hip/row_terms.cuh"
+#include "hip/rows.cuh"
+
+namespace tw::hip {
+
+struct BackwardArguments {
+  TypedProblem<float> problem;
+  TermsTable terms;
+  Schedule<unsigned> query_schedule;
+  KeySchedule<unsigned> key_schedule;
+  unsigned first_tile;
+};
+
+using StreamedScores = Accumulator<kStreamedTile>;
+
+// What a workgroup has to do, in terms that fit either role.
+struct Share {
+  int batch;
+  int head;             // Of the owned tensors.
+  Interval heads;       // Of the streamed ones.
+  Interval owned_rows;  // Where the sequence lies in the owned tensors,
+  int streamed_start;   // and in the streamed ones. What follows counts from those starts.
+  int first;            // The first owned row.
+  Interval in_use;      // The owned rows that may be read.
+  Interval visited;     // The streamed rows that some owned row meets.
+  int wave = Matrix::index();
+
+  [[nodiscard]] TW_DEVICE Interval wave_block() const {
+    return Interval{first, first + Matrix::kSize} + wave * Matrix::kSize;
+  }
+  [[nodiscard]] TW_DEVICE int row() const { return wave_block().begin + Matrix::b_row(); }
+  [[nodiscard]] TW_DEVICE RowIndex index() const { return {batch, head, owned_rows.begin + row()}; }
+  [[nodiscard]] TW_DEVICE bool row_in_use() const { return in_use.contains({row(), row() + 1}); }
+};
+
+template <class Element, bool kModified>
+class QueryOwner {
+ public:
+  TW_DEVICE static const View& owned(const Problem& problem, int tensor) {
+    return tensor == 0 ? problem.q : problem.d.out;
+  }
+  TW_DEVICE static const View& streamed(const Problem& problem, int tensor) {
+    return tensor == 0 ? problem.k : problem.v;
+  }
+  TW_DEVICE static const View& result(const Problem& problem, int) { return problem.d.q; }
+
+  TW_DEVICE explicit QueryOwner(const BackwardArguments& arguments) : arguments_(arguments) {
+    const Problem& problem = arguments.problem;
+    const QueryTile job = arguments.query_schedule[arguments.first_tile + isa::workgroup_index()];
+    const int kv_head = problem.kv_head_of(job.head);
+    sequence_ = Sequence::of(problem, job.batch);
+    share = {.batch = job.batch,
+             .head = job.head,
+             .heads = {kv_head, kv_head + 1},
+             .owned_rows = sequence_.query_rows,
+             .streamed_start = sequence_.key_rows.begin,
+             .first = job.first_row,
+             .in_use = {0, sequence_.queries},
+             .visited = sequence_.keys_seen_by_any({job.first_row, job.first_row + kOwnedTile})};
+  }
+
+  // Works out the terms of the lane's row, and leaves them for the later kernels too.
+  TW_DEVICE void begin() {
+    const BackwardArguments& arguments = isa::reread(arguments_);
+    const Problem& problem = arguments.problem;
+    const float out_dot =
+        problem.out_type == DType::kFloat32 ? dot_out<float>(problem) : dot_out<Element>(problem);
+    row_.terms = RowTerms<float>::of<Math>(problem, sequence_, share.batch, share.head, share.row(),
+                                           out_dot, kModified);
+    if (Matrix::half() == 0 && share.row() < share.owned_rows.size()) {
+      *arguments.terms.at(share.batch, share.head, share.index().row) = row_.terms;
+    }
+  }
+
+  [[nodiscard]] TW_DEVICE Interval visited_by_wave() const {
+    return sequence_.keys_seen_by_any(share.wave_block());
+  }
+  [[nodiscard]] TW_DEVICE bool has_gradient() const { return !row_.sees_nothing(); }
+
+  // Keys bring no terms with them.
+  TW_DEVICE void fetch_terms(int /*head*/, int /*first*/) {}
+  TW_DEVICE void store_terms(SharedTerms&) const {}
+
+  TW_DEVICE void differentiate(StreamedScores& scores, StreamedScores& gradients,
+                               const SharedTerms&, int /*head*/, Interval tile) const {
+    const Corner at{share.batch, share.head, share.row(),
+                    tile.begin + StreamedScores::first_column()};
+    const auto hide = [&]() TW_LAMBDA {
+      hide_unseen(scores, sequence_, tile, sequence_.keys_seen_by_all(share.wave_block()), at);
+    };
+    differentiate_scores<Element, kModified>(scores, gradients, row_, arguments_.problem,
+                                             sequence_.q_offset, at, hide, []() TW_LAMBDA {});
+  }
+
+  Share share;
+
+ private:
+  // dO.O. The halves of the wave take turns along the row.
+  template <class Out>
+  [[nodiscard]] TW_DEVICE float dot_out(const Problem& problem) const {
+    const auto [batch, head, row] = share.index();
+    const Out* out = problem.out.at<const Out>(batch, head, row);
+    const Element* d_out = problem.d.out.at<const Element>(batch, head, row);
+    const int columns = share.row_in_use() ? problem.value_size : 0;
+    float sum = 0;
+    for (int first = StreamedScores::first_column(); first < columns; first += kStepDepth) {
+      const auto a = load_elements(out + first);
+      const auto b = load_elements(d_out + first);
+      TW_UNROLL
+      for (int c = 0; c < kChunkColumns; ++c) sum += Math::widen(a.at[c]) * Math::widen(b.at[c]);
+    }
+    return StreamedScores::sum_across_row(sum);
+  }
+
+  const BackwardArguments& arguments_;
+  Sequence sequence_;
+  LaneTerms row_;
+};
+
+template <class Element, bool kModified>
+class KeyOwner {
+ public:
+  TW_DEVICE static const View& owned(const Problem& problem, int tensor) {
+    return tensor == 0 ? problem.k : problem.v;
+  }
+  TW_DEVICE static const View& streamed(const Problem& problem, int tensor) {
+    return tensor == 0 ? problem.q : problem.d.out;
+  }
+  TW_DEVICE static const View& result(const Problem& problem, int tensor) {
+    return tensor == 0 ? problem.d.k : problem.d.v;
+  }
+
+  TW_DEVICE explicit KeyOwner(const BackwardArguments& arguments) : arguments_(arguments) {
+    const Problem& problem = arguments.problem;
+    const KeyBlock job = arguments.key_schedule[arguments.first_tile + isa::workgroup_index()];
+    const int group = problem.group_size();
+    sequence_ = Sequence::of(problem, job.batch);
+    share = {.batch = job.batch,
+             .head = job.kv_head,
+             .heads = Interval{0, group} + job.kv_head * group,
+             .owned_rows = sequence_.key_rows,
+             .streamed_start = sequence_.query_rows.begin,
+             .first = job.first_key,
+             .in_use = sequence_.keys,
+             .visited = sequence_.rows_seeing_any({job.first_key, job.first_key + kOwnedTile})};
+  }
+
+  TW_DEVICE void begin() {}
+
+  [[nodiscard]] TW_DEVICE Interval visited_by_wave() const {
+    return sequence_.rows_seeing_any(share.wave_block());
+  }
+  [[nodiscard]] TW_DEVICE bool has_gradient() const { return share.row_in_use(); }
+
+  // Rows past the last that is visited repeat its terms, and are hidden.
+  TW_DEVICE void fetch_terms(int head, int first) {
+    const int row = smaller(first + tile_row(), share.visited.end - 1);
+    staged_ = *arguments_.terms.at(share.batch, head, share.streamed_start + row);
+  }
+  TW_DEVICE void store_terms(SharedTerms& terms) const {
+    if (share.wave == kThreads / Matrix::kLanes - 1) terms.store<kModified>(tile_row(), staged_);
+  }
+
+  TW_DEVICE void differentiate(StreamedScores& sums, StreamedScores& gradient_sums,
+                               const SharedTerms& terms, int head, Interval tile) const {
+    Transposed<StreamedScores> scores{sums};
+    Transposed<StreamedScores> gradients{gradient_sums};
+    const Corner at{share.batch, head, tile.begin + StreamedScores::first_column(), share.row()};
+    const auto hide = [&]() TW_LAMBDA {
+      if (TW_RARELY(!sequence_.rows_seeing_all(share.wave_block()).contains(tile))) {
+        hide_unseeing(scores, sequence_, at);
+      }
+    };
+    differentiate_scores<Element, kModified>(scores, gradients, terms, arguments_.problem,
+                                             sequence_.q_offset, at, hide, []() TW_LAMBDA {});
+  }
+
+  Share share;
+
+ private:
+  TW_DEVICE static int tile_row() { return Matrix::lane() % kStreamedTile; }
+
+  const BackwardArguments& arguments_;
+  Sequence sequence_;
+  RowTerms<float> staged_;
+};
+
+}  // namespace tw::hip
