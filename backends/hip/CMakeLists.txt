@@ -46,7 +46,8 @@ target_include_directories(tilewise_hip_runtime SYSTEM INTERFACE ${TILEWISE_HIP_
 target_compile_definitions(tilewise_hip_runtime INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(tilewise_hip_runtime INTERFACE ${TILEWISE_HIP_LIBRARY})
 
-add_library(tilewise_hip OBJECT backend.cpp platform.cpp bias_gradient.hip sink_gradient.hip)
+add_library(tilewise_hip OBJECT backend.cpp platform.cpp
+  bias_gradient.hip merge.hip sink_gradient.hip)
 tilewise_generate_kernels(hip hip hip)
 set_source_files_properties(backend.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEWISE_HIP_ARCHITECTURES=${architecture_numbers})
@@ -56,7 +57,6 @@ target_compile_options(tilewise_hip PRIVATE
   "$<$<COMPILE_LANGUAGE:HIP>:-Wno-missing-field-initializers;-Wno-bitwise-instead-of-logical>"
   "$<$<AND:$<COMPILE_LANGUAGE:HIP>,$<BOOL:${TILEWISE_STRICT}>>:-Werror>")
 target_link_libraries(tilewise_hip PRIVATE tilewise_hip_runtime)
-target_sources(tilewise_hip PRIVATE merge.hip)
 tilewise_add_backend(hip)
 
 # CMake assumes that the loader searches any folder that a compiler does, which ROCm's need not be.

@@ -1,4 +1,4 @@
-// The backend's table, with every kernel of cmake/Kernels.cmake compiled for the model.
+// The backend's table, with every one of its kernels compiled for the model.
 
 #include <array>
 
