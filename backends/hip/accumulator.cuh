@@ -86,7 +86,7 @@ template <class Sums>
 struct Transposed {
   using Real = float;
   using Math = hip::Math;
-  static constexpr int kRows = Sums::columns();
+  static constexpr int kRows = Sums::kSteps * kChunkColumns;
 
   Sums& sums;
 

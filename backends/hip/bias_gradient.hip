@@ -97,7 +97,7 @@ TW_DEVICE void store_tile(BiasSums& sums, const Gradients& d, Corner tile) {
   }
   const int row = tile.row + Matrix::b_row();
   if (row >= d.bias_shape.queries) return;
-  Entry* entries = d.bias.at<Entry>(tile.batch, tile.head, row);
+  auto* entries = d.bias.at<Entry>(tile.batch, tile.head, row);
   for_each_element(sums, [&](float sum, int, int c) TW_LAMBDA {
     const int key = tile.key + BiasSums::first_column() + BiasSums::column_offset(c);
     if (key < d.bias_shape.keys) entries[key * d.bias.column_stride] = narrow<Entry>(sum);

@@ -104,8 +104,8 @@ class QueryOwner {
   template <class Out>
   [[nodiscard]] TW_DEVICE float dot_out(const Problem& problem) const {
     const auto [batch, head, row] = share.index();
-    const Out* out = problem.out.at<const Out>(batch, head, row);
-    const Element* d_out = problem.d.out.at<const Element>(batch, head, row);
+    const auto* out = problem.out.at<const Out>(batch, head, row);
+    const auto* d_out = problem.d.out.at<const Element>(batch, head, row);
     const int columns = share.row_in_use() ? problem.value_size : 0;
     float sum = 0;
     for (int first = StreamedScores::first_column(); first < columns; first += kStepDepth) {

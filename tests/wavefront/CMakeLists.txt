@@ -77,3 +77,7 @@ endfunction()
 tilewise_model_program(Cdna gfx942)
 tilewise_model_program(Rdna3 gfx1100)
 tilewise_model_program(Rdna4 gfx1201)
+
+# clang-tidy reads every layout in any one of them.
+set_target_properties(test_wavefront_rdna3 test_wavefront_rdna4 PROPERTIES
+  EXPORT_COMPILE_COMMANDS OFF)
