@@ -108,6 +108,7 @@ void backward_kernel(const BackwardArguments arguments) {
         StreamedScores scores{};
         StreamedScores gradients{};
         shared.tiles[0].template multiply<Element>(a0, scores);
+        scores.settle();
         if constexpr (Config::kOperands == 2) {
           shared.tiles[1].template multiply<Element>(a1, gradients);
           gradients.settle();
