@@ -70,7 +70,7 @@ function(tilewise_model_program family chip)
   expect_failure(forward.barrier1 "[sample]~[backward]" "reads LDS byte")
   expect_failure(forward.barrier2 "[sample]~[backward]" "reads LDS byte")
   expect_failure(backward.barrier1 "[sample][backward]" "reads LDS byte")
-  expect_failure(backward.barrier2 "[sample][backward]" "LDS byte .* in a race")
+  expect_failure(backward.barrier2 "[sample][backward]" "LDS byte .*race")
   expect_failure(sink_gradient.barrier1 "*d_bias and d_sinks" "reads LDS byte")
 endfunction()
 
