@@ -26,7 +26,7 @@ struct Transfer {
   Corner corner{};
 };
 
-// It lands when no warp can run, and one waits for its barrier.
+// It lands when no warp of its block can run, and one waits for its barrier.
 struct BulkLoad {
   Transfer transfer;
   Address barrier;

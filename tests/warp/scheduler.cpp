@@ -35,6 +35,21 @@ bool wake(Warp& warp) {
   return warp.ready != 0;
 }
 
+// A warp that can go on, once as few loads as need be have landed. Null if there is none.
+Warp* wake_any(Block& block) {
+  const std::size_t count = block.warps.size();
+  do {
+    const std::size_t first = random_below(count);
+    for (std::size_t i = first; i < first + count; ++i) {
+      if (Warp& warp = block.warps[i % count]; wake(warp)) return &warp;
+    }
+  } while (land_one_load(block));
+  return nullptr;
+}
+
+// Short and long ones are equally likely.
+int random_turn(int octaves) { return (1 << random_below(octaves)) - 1; }
+
 // A card takes back a block's shared memory and registers whether or not they are still in use.
 void check_ending(const Block& block) {
   if (!block.loads.empty()) violate("the block ends with a bulk copy still landing in it");
@@ -117,29 +132,20 @@ class Scheduler {
 
   // Null when the grid has ended.
   Warp* choose_warp() {
-    turn_ = (1 << random_below(14)) - 1;
-    const std::size_t count = slots_.size() * warps_;
-    do {
-      const std::size_t first = random_below(count);
-      for (std::size_t i = first; i < first + count; ++i) {
-        Block* block = slots_[i % count / warps_].get();
-        if (block != nullptr && wake(block->warps[i % warps_])) return &block->warps[i % warps_];
-      }
-    } while (land_a_load());
+    turn_ = random_turn(14);
+    if (--block_turn_ < 0) {
+      block_turn_ = random_turn(10);
+      favourite_ = random_below(slots_.size());
+    }
+    for (std::size_t i = favourite_; i < favourite_ + slots_.size(); ++i) {
+      Block* block = slots_[i % slots_.size()].get();
+      if (Warp* warp = block == nullptr ? nullptr : wake_any(*block)) return warp;
+    }
 
     std::string waits;
     for (const auto& block : slots_) waits += block ? describe_waits(*block) : "";
     if (!waits.empty()) throw Violation("deadlock:" + waits);
     return nullptr;
-  }
-
-  bool land_a_load() {
-    const std::size_t first = random_below(slots_.size());
-    for (std::size_t i = first; i < first + slots_.size(); ++i) {
-      Block* block = slots_[i % slots_.size()].get();
-      if (block != nullptr && land_one_load(*block)) return true;
-    }
-    return false;
   }
 
   void start_block(int slot) {
@@ -186,7 +192,9 @@ class Scheduler {
   Fibers fibers_;
   std::int64_t started_ = 0;
   int fiber_ = 0;
-  int turn_ = 0;  // How many more instructions the running warp gets.
+  int turn_ = 0;               // How many more instructions the running warp gets.
+  std::size_t favourite_ = 0;  // The slot whose warps go first.
+  int block_turn_ = 0;         // For how many more turns.
   std::string failure_;
 };
 

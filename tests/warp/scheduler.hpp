@@ -2,7 +2,8 @@
 //
 // Each lane is a fiber. It runs until it must wait, or comes to an instruction that involves its
 // whole warp, and hands over to the next lane. Warps take turns of random length, from one
-// instruction to as far as they can go. Blocks start in order, one on each processor.
+// instruction to as far as they can go. Blocks start in order, one on each processor, and take
+// turns likewise.
 #pragma once
 
 #include <functional>
