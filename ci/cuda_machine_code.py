@@ -20,8 +20,10 @@ class Rule(NamedTuple):
 RULES = {
     "sm75": Rule("sm_75", ("HMMA.1688", "LDSM"), has_ptx=True),
     "sm80": Rule("sm_80", ("HMMA.16816", "LDSM", "LDGSTS"), has_ptx=True),
-    "sm90": Rule("sm_90a", ("HGMMA", "UTMALDG", "UTMASTG"), has_ptx=False),
+    "sm90": Rule("sm_90a", ("HGMMA", "UTMALDG"), has_ptx=False),
 }
+# How sm90's results leave shared memory: by TMA, and by bulk reduction.
+STORES = {"sm90_forward": "UTMASTG", "sm90_backward": "UBLKRED"}
 
 
 def shared_limit(backend: str, kernel: str) -> int:
@@ -38,7 +40,8 @@ def faults_of(build: Path, backend: str, kernel: str, shared_bytes: int) -> list
     rule = RULES[backend]
     (path,) = (build / "backends").rglob(f"{kernel}.cu.o")
     code = output_of("cuobjdump", "-sass", "-arch", rule.architecture, path)
-    faults = [f"has no {name}" for name in rule.instructions if f" {name}" not in code]
+    stores = [name for prefix, name in STORES.items() if kernel.startswith(prefix)]
+    faults = [f"has no {name}" for name in (*rule.instructions, *stores) if f" {name}" not in code]
     if kernel.endswith("plain") and re.search(r"\b(LDL|STL)\b", code):
         faults.append("spills")
     if rule.has_ptx and ".ptx" not in output_of("cuobjdump", "-lptx", path):

@@ -5,8 +5,10 @@ if(kokkos IN_LIST TILEWISE_BACKENDS)
     ${PROJECT_SOURCE_DIR}/src/runtime/tensor.cpp ${PROJECT_SOURCE_DIR}/src/runtime/validate.cpp)
 endif()
 foreach(backend 75 80)
-  list(JOIN tilewise_sm${backend}_forward_tiles , policies)
-  target_compile_definitions(test_unit PRIVATE TILEWISE_SM${backend}_POLICIES=${policies})
+  list(JOIN tilewise_sm${backend}_forward_tiles , forward)
+  list(JOIN tilewise_sm${backend}_backward_tiles , backward)
+  set_property(SOURCE banks.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+    TILEWISE_SM${backend}_FORWARD_POLICIES=${forward} TILEWISE_SM${backend}_BACKWARD_POLICIES=${backward})
 endforeach()
 add_test(NAME unit COMMAND test_unit)
 

@@ -9,18 +9,21 @@
 
 namespace {
 
+using tw::cuda::MmaBackwardShared;
+using tw::cuda::MmaBackwardTiles;
 using tw::cuda::MmaShared;
 using tw::cuda::MmaTiles;
 
-// All accesses are 16 bytes a lane, which the hardware serves eight lanes at a time. Each group
-// takes one wavefront for every different word in its busiest bank; one would be ideal.
+// The hardware serves as many lanes at a time as ask for 128 bytes. Each such group takes one
+// wavefront for every different word in its busiest bank; one would be ideal.
 template <class Address>
-int excess_wavefronts(Address address_of_lane) {
+int excess_wavefronts(Address address_of_lane, int words_per_lane = 4) {
+  const int lanes = 32 / words_per_lane;
   int excess = 0;
-  for (int first = 0; first < 32; first += 8) {
+  for (int first = 0; first < 32; first += lanes) {
     std::array<std::set<std::uint32_t>, 32> banks;
-    for (int lane = first; lane < first + 8; ++lane) {
-      for (std::uint32_t i = 0; i < 4; ++i) {
+    for (int lane = first; lane < first + lanes; ++lane) {
+      for (int i = 0; i < words_per_lane; ++i) {
         const std::uint32_t word = address_of_lane(lane) / 4 + i;
         banks.at(word % banks.size()).insert(word);
       }
@@ -36,6 +39,7 @@ struct Excess {
   int query_loads = 0;
   int key_loads = 0;
   int value_loads = 0;
+  int handing_over = 0;
 };
 
 template <class Tile, int kThreads>
@@ -62,12 +66,16 @@ int excess_in_filling() {
 
 // ldmatrix of each 16x16 block, addressed as the kernels do: one base, and constant steps.
 template <class Tile>
-int excess_in_loading(std::uint32_t (*block)(int row, int lane), int head_size) {
+int excess_in_loading(bool column_major, int head_size) {
+  const auto block = [&](int row, int lane) {
+    return column_major ? Tile::column_major_block(row, lane) : Tile::row_major_block(row, lane);
+  };
   int excess = 0;
   for (int row = 0; row < Tile::kRows; row += 16) {
     for (int chunk = 0; chunk < head_size / 8; chunk += 2) {
       excess += excess_wavefronts([&](int lane) { return Tile::step(block(0, lane), row, chunk); });
       excess += excess_wavefronts([&](int lane) { return Tile::step(block(row, lane), 0, chunk); });
+      excess += excess_wavefronts([&](int lane) { return Tile::column_major_block(row, lane, 8 * chunk); });
     }
   }
   return excess;
@@ -79,18 +87,40 @@ Excess excess_in_kernel() {
   using Query = typename Shared::QueryTile;
   using Key = typename Shared::KeyTile;
   return {excess_in_filling<Query, Shared::kThreads>() + excess_in_filling<Key, Shared::kThreads>(),
-          excess_in_loading<Query>(Query::column_major_block, kTiles.head_size),
-          excess_in_loading<Key>(Key::row_major_block, kTiles.head_size),
-          excess_in_loading<Key>(Key::column_major_block, kTiles.head_size)};
+          excess_in_loading<Query>(true, kTiles.head_size),
+          excess_in_loading<Key>(false, kTiles.head_size),
+          excess_in_loading<Key>(true, kTiles.head_size)};
 }
 
-template <const MmaTiles&... kPolicies>
+template <const MmaBackwardTiles& kTiles, bool kSwizzled>
+Excess excess_in_kernel() {
+  using Shared = MmaBackwardShared<kTiles, kSwizzled>;
+  using Rows = typename Shared::RowTile;
+  using Keys = typename Shared::KeyTile;
+  using Scores = typename Shared::ScoreTile;
+  int handing_over = 0;
+  for (int key = 0; key < Keys::kRows; key += 16) {
+    for (int row = 0; row < Rows::kRows; row += 16) {
+      const std::uint32_t block = Scores::block(key, row);
+      handing_over += excess_wavefronts([&](int lane) { return block + Scores::matrix_row(lane); });
+      for (int matrix = 0; matrix < 4; ++matrix)
+        handing_over += excess_wavefronts([&](int lane) { return block + Scores::word(matrix, lane); }, 1);
+    }
+  }
+  return {excess_in_filling<Rows, Shared::kThreads>() + excess_in_filling<Keys, Shared::kThreads>(),
+          excess_in_loading<Rows>(false, kTiles.head_size),
+          excess_in_loading<Keys>(true, kTiles.head_size),
+          excess_in_loading<Rows>(true, kTiles.head_size), handing_over};
+}
+
+template <const auto&... kPolicies>
 void check_policies() {
   for (const Excess& excess : {excess_in_kernel<kPolicies, true>()...}) {
     CHECK(excess.fills == 0);
     CHECK(excess.query_loads == 0);
     CHECK(excess.key_loads == 0);
     CHECK(excess.value_loads == 0);
+    CHECK(excess.handing_over == 0);
   }
   // The same count must condemn the layout without its swizzle.
   for (const Excess& excess : {excess_in_kernel<kPolicies, false>()...}) {
@@ -105,10 +135,20 @@ void check_policies() {
 // The lists come from cmake/Kernels.cmake.
 TEST_CASE("sm75 has no bank conflicts") {
   using namespace tw::sm75::tiles;
-  check_policies<TILEWISE_SM75_POLICIES>();
+  check_policies<TILEWISE_SM75_FORWARD_POLICIES>();
 }
 
 TEST_CASE("sm80 has no bank conflicts") {
   using namespace tw::sm80::tiles;
-  check_policies<TILEWISE_SM80_POLICIES>();
+  check_policies<TILEWISE_SM80_FORWARD_POLICIES>();
+}
+
+TEST_CASE("sm75's backward pass has no bank conflicts") {
+  using namespace tw::sm75::backward_tiles;
+  check_policies<TILEWISE_SM75_BACKWARD_POLICIES>();
+}
+
+TEST_CASE("sm80's backward pass has no bank conflicts") {
+  using namespace tw::sm80::backward_tiles;
+  check_policies<TILEWISE_SM80_BACKWARD_POLICIES>();
 }

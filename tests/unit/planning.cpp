@@ -40,7 +40,9 @@ tw::Problem problem_of(DType type, int head_size, int length = 8192) {
                       .value_size = head_size,
                       .type = type,
                       .out_type = type};
-  problem.q = problem.k = problem.v = problem.out = {.row_stride = head_size, .column_stride = 1};
+  const tw::View rows{.row_stride = head_size, .column_stride = 1};
+  problem.q = problem.k = problem.v = problem.out = rows;
+  problem.d = {.out = rows, .q = rows, .k = rows, .v = rows, .type = type};
   return problem;
 }
 
@@ -58,14 +60,17 @@ std::string refusal_of(const char* backend, const tw::Problem& problem, const tw
 TEST_CASE("Each card gets its own backend, and a kernel that fits it, at every head size") {
   const Card each = GENERATE(from_range(kCards));
   const double softcap = GENERATE(0, 30);
+  const tw::Pass pass = GENERATE(tw::Pass::kForward, tw::Pass::kBackward);
   for (int head_size = 8; head_size <= 256; head_size += 8) {
     tw::Problem problem = problem_of(DType::kFloat16, head_size);
+    problem.pass = pass;
     problem.softcap = softcap;
     const auto [backend, plan] = tw::choose_backend("auto", problem, each.device);
     CAPTURE(each.device.name, head_size, plan.name);
     CHECK(backend->name == each.backend);
     CHECK(plan.kernel->shared_bytes * plan.kernel->blocks_per_processor <=
           each.device.shared_bytes);
+    CHECK(plan.kernel->pass == pass);
     CHECK(plan.kernel->modified == (softcap != 0));
     CHECK(plan.kernel->head_size >= head_size);
     CHECK(plan.kernel->head_size < 2 * std::max(head_size, 64));
@@ -107,6 +112,17 @@ TEST_CASE("Extra memory does not grow with length") {
   problem.window_right = 0;
   for (const Card& each : {kA100, kH100})
     CHECK(tw::choose_backend("auto", problem, each.device).plan.workspace_bytes <= 16);
+}
+
+TEST_CASE("The backward pass takes little more than a float for each element of q") {
+  tw::Problem problem = problem_of(DType::kFloat16, 128, GENERATE(1 << 10, 1 << 20));
+  problem.pass = tw::Pass::kBackward;
+  problem.deterministic = GENERATE(false, true);
+  const double floats = 1.0 * problem.batch * problem.heads * problem.queries * problem.head_size;
+  for (const Card& each : kCards) {
+    const std::size_t bytes = tw::choose_backend("auto", problem, each.device).plan.workspace_bytes;
+    CHECK(static_cast<double>(bytes) < 1.05 * sizeof(float) * floats);
+  }
 }
 
 TEST_CASE("Under batch_invariant the kernel does not depend on the shape") {
