@@ -11,7 +11,7 @@ set(tilewise_sm80_types f16 bf16)
 set(tilewise_sm80_forward_tiles
   d64_plain d128_plain d128_99k_plain d256_plain d256_99k_plain
   d64_modified d128_modified d256_modified)
-set(tilewise_sm80_backward_tiles ${tilewise_sm80_forward_tiles})
+set(tilewise_sm80_backward_tiles d64_99k_plain ${tilewise_sm80_forward_tiles})
 
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kThreads) open_kernel(const __grid_constant__ 
 
   const Sequence sequence = Sequence::of(problem, strip.batch);
   const Workspace::Place place{strip.batch, strip.head, sequence.query_rows.begin, strip.first_row};
-  if (strip.first_row < sequence.query_rows.size()) {
+  if (pass.summing == Summing::kAtomic && strip.first_row < sequence.query_rows.size()) {
     auto* sums = reinterpret_cast<uint4*>(workspace.sums(place));
     for (int i = lane_index(); i < workspace.strip_floats() / 4; i += kWarpSize) sums[i] = {};
   }
@@ -134,15 +134,17 @@ __global__ void __launch_bounds__(kThreads) close_kernel(const __grid_constant__
   const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
   if (strip.first_row >= rows.size()) return;
 
-  const float* piece = pass.workspace.sums({strip.batch, strip.head, rows.begin, strip.first_row});
+  const Workspace::Place place{strip.batch, strip.head, rows.begin, strip.first_row};
+  const bool bulk = pass.summing == Summing::kBulk;
+  const bool untouched = bulk && *pass.workspace.turn(place) == 0;
+  const float* piece = pass.workspace.sums(place);
   for (int column = 0; column < problem.head_size; column += kWidth) {
-    Accumulator<1, kWidth> sums;
+    Accumulator<1, kWidth> sums{};
     TW_UNROLL
-    for (int i = 0; i < kWidth / 2; i += 4, piece += kPieceFloats) {
+    for (int i = 0; i < kWidth / 2 && !untouched; i += 4, piece += kPieceFloats) {
       const float* lane = piece + lane_index();
-      const float4 four = pass.order == PieceOrder::kByLane
-                              ? reinterpret_cast<const float4*>(piece)[lane_index()]
-                              : float4{lane[0], lane[32], lane[64], lane[96]};
+      const float4 four = bulk ? reinterpret_cast<const float4*>(piece)[lane_index()]
+                               : float4{lane[0], lane[32], lane[64], lane[96]};
       sums.blocks[0][i] = four.x;
       sums.blocks[0][i + 1] = four.y;
       sums.blocks[0][i + 2] = four.z;

@@ -272,8 +272,7 @@ constexpr Kernel mma_backward_kernel(const char* name) {
           .launch =
               [](const Problem& problem, const Plan& plan, const Launch& launch) {
                 const int resident = launch.device.processors * Config::kBlocksPerProcessor;
-                const Backward pass(problem, *plan.kernel, launch.workspace,
-                                    PieceOrder::kByRegister);
+                const Backward pass(problem, *plan.kernel, launch.workspace, Summing::kAtomic);
                 open_backward(pass, launch.stream);
                 launch_kernel(kFunction, {pass, {problem, Config::kKeyTile, resident}},
                               {plan.blocks, Config::kThreads, kSharedBytes}, launch.stream);

@@ -1,6 +1,6 @@
 // The memory through which the kernels of a backward pass talk:
 //
-//   open_backward    works out each row's terms, and zeroes the sums and counters
+//   open_backward    works out each row's terms, and zeroes what must start from zero
 //   the main kernel  owns keys, so dK and dV are its own; it adds its share of dQ to the sums
 //   close_backward   turns the sums into dQ, and takes the gradients of the sinks and the bias
 #pragma once
@@ -51,11 +51,13 @@ struct alignas(16) TermTile {
   [[nodiscard]] TW_INLINE TermsAt from(int row) { return TermsAt::of(words, kRows).from(row); }
 };
 
-// The sums of dQ stay in accumulator order, so that adding to them needs no transpose. A strip is
-// a run of 16 x 8 pieces, in which each of 32 lanes has four floats.
-enum class PieceOrder : std::uint8_t {
-  kByLane,      // A lane's four are together, for 16-byte stores.
-  kByRegister,  // They are 32 apart, so that a warp's atomic addition covers one line.
+// How the main kernel gets its shares of dQ into the sums. These stay in accumulator order, so that
+// it needs no transpose: a strip is a run of 16 x 8 pieces, in which each lane has four floats.
+enum class Summing : std::uint8_t {
+  // A lane's four are 32 apart, so that a warp's addition covers one line. The sums start as zeros.
+  kAtomic,
+  // They are together. A tile's first share is stored and counted, so a count of 0 means zeros.
+  kBulk,
 };
 inline constexpr int kPieceFloats = 128;
 
@@ -96,7 +98,7 @@ class Workspace {
     const std::int64_t offset = terms_offset_ + tiles_.index(at) * tiles_.rows * kTermBytes;
     return TermsAt::of(part<float>(offset), tiles_.rows);
   }
-  // How many key tiles have added to its sums, in deterministic mode.
+  // Counts the shares in its sums that another key tile may be waiting for.
   [[nodiscard]] TW_INLINE unsigned* turn(Place at) const {
     return part<unsigned>(turns_offset_) + tiles_.index(at);
   }
@@ -153,14 +155,11 @@ class Workspace {
 struct Backward {
   TypedProblem<float> problem;
   Workspace workspace;
-  PieceOrder order;
+  Summing summing;
   bool modified;  // The main kernel's kind, which decides the form of RowTerms::shift.
 
-  Backward(const Problem& given, const Kernel& kernel, void* memory, PieceOrder piece_order)
-      : problem(given),
-        workspace(given, kernel, memory),
-        order(piece_order),
-        modified(kernel.modified) {}
+  Backward(const Problem& given, const Kernel& kernel, void* memory, Summing way)
+      : problem(given), workspace(given, kernel, memory), summing(way), modified(kernel.modified) {}
 };
 
 void open_backward(const Backward& pass, void* stream);

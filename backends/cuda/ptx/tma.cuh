@@ -59,6 +59,12 @@ TW_DEVICE void bulk_load(std::uint32_t destination, const void* source, int byte
       : "memory");
 }
 
+TW_DEVICE void bulk_store(void* destination, std::uint32_t source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
 // Adds each float to its counterpart, atomically. It counts as a store.
 TW_DEVICE void bulk_add(float* destination, std::uint32_t source, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(

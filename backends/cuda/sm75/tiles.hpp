@@ -28,11 +28,11 @@ namespace backward_tiles {
 
 // clang-format off
 //                                            modified head warps keys sharers rows stages blocks
-inline constexpr BackwardTiles d64_plain     {false,   64,   4,   32,    1,    32,   1,    2,   220};
-inline constexpr BackwardTiles d128_plain    {false,  128,   4,   16,    1,    32,   1,    2,   180};
+inline constexpr BackwardTiles d64_plain     {false,   64,   4,   32,    1,    32,   1,    1,   251};
+inline constexpr BackwardTiles d128_plain    {false,  128,   4,   32,    2,    32,   1,    1,   220};
 inline constexpr BackwardTiles d256_plain    {false,  256,   4,   16,    2,    16,   1,    1,   100};
 inline constexpr BackwardTiles d64_modified  {true,    64,   8,   16,    1,    32,   1,    1,   150};
-inline constexpr BackwardTiles d128_modified {true,   128,   4,   16,    1,    32,   1,    2,   150};
+inline constexpr BackwardTiles d128_modified {true,   128,   4,   16,    1,    32,   1,    1,   150};
 inline constexpr BackwardTiles d256_modified {true,   256,   4,   16,    2,    16,   1,    1,    90};
 // clang-format on
 

@@ -33,13 +33,14 @@ namespace backward_tiles {
 
 // clang-format off
 //                                             modified head warps keys sharers rows stages blocks
-inline constexpr BackwardTiles d64_plain      {false,   64,   4,   32,    1,    32,   2,    2,   300};
-inline constexpr BackwardTiles d128_plain     {false,  128,   8,   16,    1,    64,   2,    1,   300};
-inline constexpr BackwardTiles d128_99k_plain {false,  128,   8,   16,    1,    16,   2,    1,   220};
-inline constexpr BackwardTiles d256_plain     {false,  256,   8,   16,    2,    32,   2,    1,   220};
+inline constexpr BackwardTiles d64_plain      {false,   64,   4,   32,    1,    32,   2,    2,   282};
+inline constexpr BackwardTiles d64_99k_plain  {false,   64,   8,   32,    1,    32,   2,    1,   252};
+inline constexpr BackwardTiles d128_plain     {false,  128,   8,   32,    2,    64,   2,    1,   278};
+inline constexpr BackwardTiles d128_99k_plain {false,  128,   8,   16,    1,    16,   2,    1,   182};
+inline constexpr BackwardTiles d256_plain     {false,  256,   8,   16,    2,    32,   2,    1,   200};
 inline constexpr BackwardTiles d256_99k_plain {false,  256,   8,   16,    4,    16,   2,    1,   120};
 inline constexpr BackwardTiles d64_modified   {true,    64,   8,   16,    1,    64,   2,    1,   200};
-inline constexpr BackwardTiles d128_modified  {true,   128,   8,   16,    1,    16,   2,    1,   180};
+inline constexpr BackwardTiles d128_modified  {true,   128,   8,   16,    1,    16,   2,    1,   150};
 inline constexpr BackwardTiles d256_modified  {true,   256,   8,   16,    4,    16,   2,    1,   110};
 // clang-format on
 

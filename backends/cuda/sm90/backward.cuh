@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
 template <class Config>
 void launch_backward(const Problem& problem, const Plan& plan, const Launch& launch) {
-  const cuda::Backward pass(problem, *plan.kernel, launch.workspace, cuda::PieceOrder::kByLane);
+  const cuda::Backward pass(problem, *plan.kernel, launch.workspace, cuda::Summing::kBulk);
   BackwardArguments arguments{.pass = pass,
                               .schedule = {problem, Config::kKeyTile, launch.device.processors}};
   // A map cannot be empty, and with no rows or no keys nothing is loaded.

@@ -69,53 +69,52 @@ class BackwardProducer {
                      workspace_.terms(job.place(step)).shifts, Terms::kBytes, landed);
     };
     const Interval live = job.sequence.rows_seeing_any(job.sequence.keys);
-    load_pair(q, d_out, live + -step.first_row, problem_.packed_queries.rows - at.row,
-              shared_.row_pipeline.acquire(slot), shared_.ragged_rows_landed, start);
+    load(start, live + -step.first_row, problem_.packed_queries.rows - at.row,
+         shared_.row_pipeline.acquire(slot), shared_.ragged_rows_landed, q, d_out);
   }
 
-  // The one buffer is free only when the last job ends, so L2 stands in for a second.
+  // A slot may be free only when the last job ends, so L2 holds the tiles until then.
   TW_DEVICE void load_keys() {
-    Cursor<1> slot;
+    Cursor<Config::kKeySlots> slot;
     for_each_job([&](const Job& job) TW_LAMBDA {
       if (job.rows.empty()) return;
       const ptx::BoxCorner at{0, job.sequence.key_rows.begin + job.first_key, job.kv_head,
                               job.batch};
       if (ptx::elect_one()) {
-        prefetch_tile<typename Config::KeyTile>(arguments_.k, at);
         prefetch_tile<typename Config::KeyTile>(arguments_.v, at);
+        prefetch_tile<typename Config::KeyTile>(arguments_.k, at);
       }
-      const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
-        landed.arrive_expecting(2 * Config::KeyTile::kBytes);
-        start_load(shared_.k, arguments_.k, at, landed, ptx::L2Policy::kEvictFirst);
-        start_load(shared_.v, arguments_.v, at, landed, ptx::L2Policy::kEvictFirst);
-      };
-      load_pair(shared_.k, shared_.v, job.sequence.keys + -job.first_key,
-                problem_.packed_keys.rows - at.row, shared_.key_pipeline.acquire(slot),
-                shared_.ragged_keys_landed, start);
-      slot.advance();
+      for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
+        auto& tile = shared_.keys[slot.stage];
+        const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
+          landed.arrive_expecting(Config::KeyTile::kBytes);
+          start_load(tile, tensor == 0 ? arguments_.v : arguments_.k, at, landed,
+                     ptx::L2Policy::kEvictFirst);
+        };
+        load(start, job.sequence.keys + -job.first_key, problem_.packed_keys.rows - at.row,
+             shared_.key_pipeline.acquire(slot), shared_.ragged_keys_landed, tile);
+      }
     });
   }
 
-  // Loads two tiles, with zeros outside the `live` rows. TMA gives them only from `present` on.
-  template <class Tile, class Start>
-  TW_DEVICE void load_pair(Tile& first, Tile& second, Interval live, int present,
-                           ptx::MBarrier& filled, ptx::MBarrier& landed, Start start) {
-    const bool ragged = !live.contains({0, smaller(present, Tile::kRows)});
+  // Loads tiles, with zeros outside the `live` rows. TMA gives them only from `present` on.
+  template <class Start, class... Tiles>
+  TW_DEVICE void load(Start start, Interval live, int present, ptx::MBarrier& filled,
+                      ptx::MBarrier& landed, Tiles&... tiles) {
+    constexpr int kRows = (Tiles::kRows + ...) / sizeof...(Tiles);
+    const bool ragged = !live.contains({0, smaller(present, kRows)});
     if (ptx::elect_one()) start(ragged ? landed : filled);
     __syncwarp();
     if (!ragged) return;
     landed.wait(ragged_parity_);
     ragged_parity_ ^= 1;
-    live = live.within({0, Tile::kRows});
-    zero_rows(first, {0, live.begin});
-    zero_rows(first, {live.end, Tile::kRows});
-    zero_rows(second, {0, live.begin});
-    zero_rows(second, {live.end, Tile::kRows});
+    (zero_rows(tiles, {0, live.begin}), ...);
+    (zero_rows(tiles, {live.end, kRows}), ...);
     filled.warp_arrive();
   }
 
-  // In deterministic mode a share must have arrived before the next key tile's may leave. That is
-  // two round trips, longer than a step; hence two warps.
+  // Waiting for another block's share, and then for one's own to arrive, takes longer than a step;
+  // hence two warps.
   TW_DEVICE void add_d_queries(int steps_to_skip) {
     Cursor<Config::kStages> slot;
     for_each_job([&](const Job& job) TW_LAMBDA {
@@ -127,22 +126,32 @@ class BackwardProducer {
     });
   }
 
+  // The first key tile stores its share, which spares zeroing the sums and reading those zeros
+  // back. The others wait for that one alone; or in deterministic mode, for all that come before
+  // them.
   TW_DEVICE void add_d_query(const Job& job, cuda::Step step, Cursor<Config::kStages> slot) const {
     constexpr int kStripBytes = cuda::kStripRows * Config::kHeadSize * sizeof(float);
-    const int rows = smaller(job.rows.end - step.first_row, Config::kRowTile);
-    if (problem_.deterministic) {
-      ptx::wait_for_count(workspace_.turn(job.place(step)), job.turn(step));
+    const int rows = smaller(job.sequence.query_rows.size() - step.first_row, Config::kRowTile);
+    const int bytes = ceil_div(rows, cuda::kStripRows) * kStripBytes;
+    const std::uint32_t share = ptx::shared_address(&shared_.rows[slot.stage]);
+    const unsigned turn = job.turn(step);
+    unsigned* arrived = workspace_.turn(job.place(step));
+    if (turn > 0) {
+      ptx::wait_for_count(arrived, problem_.deterministic ? turn : 1);
       ptx::fence_async_global();
     }
     shared_.d_q_staged[slot.stage].wait(slot.lap);
     ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
-    ptx::bulk_add(workspace_.sums(job.place(step)), ptx::shared_address(&shared_.rows[slot.stage]),
-                  ceil_div(rows, cuda::kStripRows) * kStripBytes);
+    if (turn == 0) {
+      ptx::bulk_store(workspace_.sums(job.place(step)), share, bytes);
+    } else {
+      ptx::bulk_add(workspace_.sums(job.place(step)), share, bytes);
+    }
     ptx::tma_drain_stores();
     shared_.row_pipeline.drained[slot.stage].arrive();
-    if (problem_.deterministic) {
+    if (turn == 0 || problem_.deterministic) {
       ptx::tma_complete_stores();
-      ptx::raise_count(workspace_.turn(job.place(step)));
+      ptx::raise_count(arrived);
     }
   }
 

@@ -19,15 +19,13 @@ struct BackwardConfig {
   static constexpr int kRowTile = kTiles.row_tile;
   static constexpr int kKeyTile = kTiles.key_tile;
   static constexpr int kStages = kTiles.stages;
-  static constexpr bool kDefers = kTiles.defers;
-  static constexpr bool kTakesTurns = kTiles.takes_turns;
+  static constexpr int kKeySlots = kTiles.key_slots;
   static constexpr int kTeraflops = kTiles.teraflops;
 
   static constexpr int kConsumers = 2;
   static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
   static constexpr bool kSharesKeys = kKeyTile == kGroupRows;
   static constexpr int kScoreStages = kSharesKeys ? 1 : 2;
-  static_assert(!(kSharesKeys && (kDefers || kTakesTurns)), "sharers work in step");
 
   using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;
   using RowTile = cuda::SharedTile<kRowTile, kHeadSize>;
@@ -53,15 +51,15 @@ struct BackwardShared {
     typename Config::RowTile d_out;
   };
 
-  typename Config::KeyTile k;
-  typename Config::KeyTile v;
+  typename Config::KeyTile
+      keys[Config::kKeySlots];  // Each job's V, then its K: the order of release.
   Rows rows[Config::kStages];
   typename Config::ScoreTile scores[2];  // dS of two steps; or, for sharers, dS and P of one.
   typename Config::Terms terms[Config::kStages];
   typename Config::Job jobs[kKeyJobStages];
 
   Pipeline<kKeyJobStages> job_pipeline;
-  Pipeline<1> key_pipeline;
+  Pipeline<Config::kKeySlots> key_pipeline;
   Pipeline<Config::kScoreStages> score_pipeline;
   Pipeline<Config::kStages> row_pipeline;     // Drained once dQ has left.
   ptx::MBarrier rows_read[Config::kStages];   // Both consumers have finished with Q and dO.

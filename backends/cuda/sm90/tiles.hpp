@@ -44,22 +44,21 @@ struct BackwardTiles {
   // With 128, each of the two consumers has 64 keys. With 64 they share them, and split the rows of
   // S and dP, and the columns of dK and dV.
   int key_tile;
-  int stages;   // Buffers for Q and dO.
-  bool defers;  // Whether dQ is taken a step late, so that neither consumer waits for the other.
-  bool takes_turns;
+  int stages;     // Buffers for Q and dO.
+  int key_slots;  // Buffers that K and V share. With a third, both arrive before their job starts.
   int teraflops;
 };
 
 namespace backward_tiles {
 
 // clang-format off
-//                                           modified head  rows  keys stages defers turns
-inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,   true,  true,  600};
-inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,   true,  true,  660};
-inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,   false, false, 450};
-inline constexpr BackwardTiles d64_modified {true,    64,  128,  128,   3,   true,  true,  300};
-inline constexpr BackwardTiles d128_modified{true,   128,   64,  128,   3,   true,  true,  450};
-inline constexpr BackwardTiles d256_modified{true,   256,   64,   64,   2,   false, false, 400};
+//                                           modified head  rows  keys stages slots
+inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,    3,   580};
+inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,    2,   650};
+inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,    2,   390};
+inline constexpr BackwardTiles d64_modified {true,    64,  128,  128,   3,    3,   300};
+inline constexpr BackwardTiles d128_modified{true,   128,   64,  128,   3,    2,   450};
+inline constexpr BackwardTiles d256_modified{true,   256,   64,   64,   2,    2,   350};
 // clang-format on
 
 }  // namespace backward_tiles

@@ -32,6 +32,10 @@ inline void bulk_load(std::uint32_t destination, const void* source, int bytes, 
   warp::bulk_load(destination, source, bytes, landed.address());
 }
 
+inline void bulk_store(void* destination, std::uint32_t source, int bytes) {
+  warp::bulk_store(destination, source, bytes, false);
+}
+
 inline void bulk_add(float* destination, std::uint32_t source, int bytes) {
   warp::bulk_store(destination, source, bytes, true);
 }
