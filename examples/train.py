@@ -6,7 +6,6 @@ Reference as it ships with Python for help(): (c) the Python Software Foundation
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -63,7 +62,6 @@ def train(attention: Attention, text: Tensor, steps: int, dtype: torch.dtype) ->
     model = Model(attention).to(text.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     losses = []
-    started = time.perf_counter()
     for starts in torch.randint(len(text) - CONTEXT, (steps, BATCH, 1)):
         batch = text[starts + torch.arange(CONTEXT + 1)]
         with torch.autocast(text.device.type, dtype, enabled=dtype != torch.float32):
@@ -74,7 +72,6 @@ def train(attention: Attention, text: Tensor, steps: int, dtype: torch.dtype) ->
         torch.autograd.backward(loss)
         optimizer.step()
         losses.append(loss.item())
-    print(f"{attention.__name__}: {time.perf_counter() - started:.1f} s")
     return torch.tensor(losses, dtype=torch.float64)
 
 
@@ -94,7 +91,7 @@ def main() -> None:
         train(attention, text, arguments.steps, getattr(torch, arguments.dtype))
         for attention in (with_tilewise, with_pytorch)
     )
-    print("\nstep  Tilewise   PyTorch")
+    print("step  Tilewise   PyTorch")
     for step in sorted({0, *range(49, arguments.steps, 50), arguments.steps - 1}):
         print(f"{step + 1:4}  {ours[step]:8.5f}  {theirs[step]:8.5f}")
     gap = float(((ours - theirs) / theirs).abs().max())
