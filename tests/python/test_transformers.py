@@ -179,6 +179,7 @@ def test_a_callers_own_mask(device):
     ("name", "settings"),
     [
         ("bert", {}),
+        ("bloom", {}),  # It has attention of its own, which adds the mask to its scores.
         ("modernbert", {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
         ("t5", {"d_kv": 8, "d_ff": 32}),  # Cross-attention, and a learned bias.
         ("llama4_text", {"attention_chunk_size": 4, "num_key_value_heads": 2, "moe_layers": []}),
@@ -195,7 +196,7 @@ def test_other_kinds_of_attention(name, settings):
 def test_a_mask_that_a_model_edits_becomes_an_ordinary_one():
     model = on_tilewise(tiny("llama"))
     mask = masking_utils.create_causal_mask(model.config, torch.ones(1, 4, 32), None, None)
-    mask[..., 0] = False
+    mask[..., 0] = -torch.inf
     q, k, v = torch.randn(3, 1, 2, 4, 8)
     out, _ = transformers.AttentionInterface()["tilewise"](model, q, k, v, mask)
     expected = tilewise.attention(

@@ -1,7 +1,8 @@
 """The mask that a Transformers model hands to its layers, without its Sq x Sk elements.
 
 Transformers describes a mask by a function of (batch, head, query, key), composed from a few named
-parts. Where Tilewise has an option for every part, the mask carries those as `tilewise_options`.
+parts. The mask carries its meaning as `tilewise_options`: an option for each part if all have one,
+and otherwise a boolean mask.
 """
 
 import functools
@@ -16,8 +17,8 @@ from transformers import masking_utils
 
 
 class _LazyMask(Tensor):
-    """The boolean mask that "sdpa" would get. Some models compute with theirs, or edit it: then it
-    is built, and from there on it is an ordinary mask."""
+    """The additive mask of eager attention, which is what a model expects under a name that it does
+    not know. Some compute with it, or edit it: then it is built, and is an ordinary mask."""
 
     build: Callable[[], Tensor]
     tilewise_options: dict[str, Any] | None
@@ -93,13 +94,14 @@ def make_mask(
     kv_offset: int = 0,
     mask_function: Any = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
     **kwargs: Any,
 ) -> Tensor:
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # A static cache advances its own in place.
 
-    def build() -> Tensor:
+    def visible() -> Tensor:
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         mask: Tensor = masking_utils.sdpa_mask(
             *sizes,
@@ -111,28 +113,33 @@ def make_mask(
         )
         return mask
 
-    options = _meaning(mask_function)
-    if options is None:
-        return build()
+    def additive() -> Tensor:
+        zero = torch.zeros((), dtype=dtype, device=device)
+        return torch.where(visible(), zero, torch.finfo(dtype).min)
+
     # generate() makes a static cache's masks here, and passes them to a compiled decoding step,
     # which should see the same kinds of argument every time.
     compiled = torch.compiler.is_compiling() or (
         q_length == 1 and not kwargs.get("allow_is_causal_skip", True)
     )
-    options["q_offset"] = q_offset - kv_offset
-    if compiled or isinstance(q_offset, Tensor):
-        zeros = torch.zeros(batch_size, dtype=torch.int32, device=device)
-        options["q_offset"] = (zeros + options["q_offset"]).int()
-    if attention_mask is not None:
-        real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        options.update(_padding(real[:, kv_offset : kv_offset + kv_length], not compiled))
+    options = _meaning(mask_function)
+    if options is None:
+        options = {"mask": visible()}
+    else:
+        options["q_offset"] = q_offset - kv_offset
+        if compiled or isinstance(q_offset, Tensor):
+            zeros = torch.zeros(batch_size, dtype=torch.int32, device=device)
+            options["q_offset"] = (zeros + options["q_offset"]).int()
+        if attention_mask is not None:
+            real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+            options.update(_padding(real[:, kv_offset : kv_offset + kv_length], not compiled))
 
     mask: Any
     if compiled:
-        mask = build().contiguous()  # One row, or else left out of the graph unless it is used.
+        mask = additive()  # One row, or else left out of the graph unless it is used.
     else:
         shape = batch_size, 1, q_length, kv_length
-        mask = Tensor._make_wrapper_subclass(_LazyMask, shape, dtype=torch.bool, device=device)
-        mask.build = functools.cache(lambda: build().contiguous())
+        mask = Tensor._make_wrapper_subclass(_LazyMask, shape, dtype=dtype, device=device)
+        mask.build = functools.cache(additive)
     mask.tilewise_options = options
     return mask  # type: ignore[no-any-return]
