@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [sanitize, kokkos5, package]
+        stage: [sanitize, kokkos5, package, warp]
     uses: ./.github/workflows/hosted.yml
     with:
       name: ${{ matrix.stage }}
