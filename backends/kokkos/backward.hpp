@@ -22,6 +22,8 @@
 
 namespace tw::kokkos {
 
+enum class Stage : std::uint8_t { kRows, kKeys, kQueries, kBias, kSinks };
+
 // The workspace's arrays have `width` entries for each row of each head of q.
 inline std::size_t entries_for_rows(const Problem& problem, int width = 1) {
   const std::size_t batch = problem.packed_queries.starts ? 1 : problem.batch;

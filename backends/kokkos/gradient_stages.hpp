@@ -5,8 +5,6 @@
 
 namespace tw::kokkos {
 
-enum class Stage : std::uint8_t { kRows, kKeys, kQueries, kBias, kSinks };
-
 // Calls visit(stage), with the stage as a constant, in the order in which they must run.
 template <class Visit>
 void for_each_stage(Visit visit) {

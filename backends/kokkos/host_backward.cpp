@@ -61,27 +61,38 @@ void run(const Problem& problem, int threads, void* workspace) {
   Arena measure;
   const Tiles measured(typed, shared, block_keys, measure);
 
-  const auto stage = [&](const char* label, std::int64_t tasks, auto work) {
-    run_host_tasks(label, tasks, threads, measure.used(), [&](std::int64_t index, void* scratch) {
-      Shape::run([&]() TW_LAMBDA {
-        Arena arena(scratch);
-        Tiles tiles(typed, shared, block_keys, arena);
-        work(Backward(tiles, typed, terms), index);
-      });
-    });
-  };
-  using Team = Backward<Tiles>;
   const Schedule<std::int64_t> rows(problem, Tiles::kRowTile, threads);
   const KeySchedule<std::int64_t> keys(problem, block_keys, threads);
   const BiasTiling bias(problem, Tiles::kRowTile, Tiles::kKeyTile);
-  stage("tilewise::backward::rows", rows.size(),
-        [&](Team team, std::int64_t index) TW_LAMBDA { team.prepare_rows(rows[index]); });
-  stage("tilewise::backward::keys", keys.size(),
-        [&](Team team, std::int64_t index) TW_LAMBDA { team.sum_for_keys(keys[index]); });
-  stage("tilewise::backward::bias", bias.size(),
-        [&](Team team, std::int64_t index) TW_LAMBDA { team.sum_for_bias(bias[index]); });
-  stage("tilewise::backward::sinks", problem.d.sinks ? problem.heads : 0,
-        [](Team team, std::int64_t head) TW_LAMBDA { team.sum_for_sink(static_cast<int>(head)); });
+  using Team = Backward<Tiles>;
+
+  // Each stage is a function of its own: as one, they take much longer to compile.
+  Stage stage{};
+  const auto task = [&](std::int64_t index, void* scratch) {
+    const auto run_team = [&](auto work) {
+      Shape::run([&]() TW_LAMBDA {
+        Arena arena(scratch);
+        Tiles tiles(typed, shared, block_keys, arena);
+        work(Team(tiles, typed, terms));
+      });
+    };
+    if (stage == Stage::kRows)
+      run_team([&](Team team) TW_LAMBDA { team.prepare_rows(rows[index]); });
+    if (stage == Stage::kKeys)
+      run_team([&](Team team) TW_LAMBDA { team.sum_for_keys(keys[index]); });
+    if (stage == Stage::kBias)
+      run_team([&](Team team) TW_LAMBDA { team.sum_for_bias(bias[index]); });
+    if (stage == Stage::kSinks)
+      run_team([&](Team team) TW_LAMBDA { team.sum_for_sink(static_cast<int>(index)); });
+  };
+  const auto run_stage = [&](Stage next, std::int64_t tasks) {
+    stage = next;
+    run_host_tasks("tilewise::backward", tasks, threads, measure.used(), task);
+  };
+  run_stage(Stage::kRows, rows.size());
+  run_stage(Stage::kKeys, keys.size());
+  run_stage(Stage::kBias, bias.size());
+  run_stage(Stage::kSinks, problem.d.sinks ? problem.heads : 0);
 }
 
 }  // namespace

@@ -230,7 +230,7 @@ class RegisterProduct {
     for_each_element(scores, [&](Real score, int r, int c) TW_LAMBDA {
       const int row = group() + Scores::row_offset(r);
       const int key = lane() + Scores::column_offset(c);
-      (kTransposed ? posted(key, row) : posted(row, key)) = score;
+      posted(kTransposed ? key : row, kTransposed ? row : key) = score;
     });
   }
 

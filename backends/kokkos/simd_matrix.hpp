@@ -122,9 +122,9 @@ class SimdMoves {
   // Both extents, which are those of `from`, are rounded up to whole vectors.
   static void transpose(Matrix<Real> to, Matrix<Real> from, int lines, int columns) {
     Shape::run([=]() TW_LAMBDA {
-      for (int line = 0; line < lines; line += kLanes) {
-        for (int column = 0; column < columns; column += kLanes) {
-          transpose_square(to.from(column, line), from.from(line, column),
+      for (int i = 0; i < lines; i += kLanes) {
+        for (int j = 0; j < columns; j += kLanes) {
+          transpose_square(to.from(j, i), from.from(i, j),
                            std::make_integer_sequence<int, kLanes>{});
         }
       }
