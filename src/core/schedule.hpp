@@ -93,8 +93,11 @@ class KeySchedule {
     // Q and dO in 16 bits, and the sums of dQ in 32.
     const double head_bytes = (problem.queries + 1.0) * problem.group_size() *
                               (6 * problem.head_size + 2 * problem.value_size);
-    band_ = static_cast<Index>(clamped(kCacheBytes / head_bytes, 1.0, 64.0));
-    const Index wanted = ceil_div(kClosingWaves * static_cast<Index>(workers), tiles_per_head_);
+    // Tiles that wait for each other must start further apart, even at the price of cache misses.
+    const double band_bytes = problem.deterministic ? 32 << 20 : 8 << 20;
+    const Index closing_waves = problem.deterministic ? 2 : 1;
+    band_ = static_cast<Index>(clamped(band_bytes / head_bytes, 1.0, 64.0));
+    const Index wanted = ceil_div(closing_waves * static_cast<Index>(workers), tiles_per_head_);
     const Index least = problem.is_uniform() ? 0 : smaller(wanted, all_heads);
     leading_heads_ = (all_heads - least) / band_ * band_;
     closing_heads_ = all_heads - leading_heads_;
@@ -116,9 +119,6 @@ class KeySchedule {
   }
 
  private:
-  static constexpr double kCacheBytes = 16 << 20;
-  static constexpr int kClosingWaves = 3;
-
   Index kv_heads_ = 1;
   int tile_keys_ = 1;
   Index tiles_per_head_ = 1;

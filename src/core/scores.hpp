@@ -213,7 +213,8 @@ TW_INLINE void hide_unseeing(Scores& scores, const Sequence& sequence, Corner at
     const int key = Scores::column_offset(c);
     const Interval rows = local.rows_seeing_any({key, key + 1});
     for_each_row<Scores>([&](int r) TW_LAMBDA {
-      const bool seen = (Scores::row_offset(r) >= rows.begin) & (Scores::row_offset(r) < rows.end);
+      const int row = Scores::row_offset(r);
+      const bool seen = (row >= rows.begin) & (row < rows.end);
       scores(r, c) = seen ? scores(r, c) : -kInfinity<Real>;
     });
   }

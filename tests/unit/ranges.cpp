@@ -122,7 +122,8 @@ TEST_CASE("A key schedule holds every tile once, and each head's in order") {
                             .keys = length,
                             .head_size = 64,
                             .value_size = 64,
-                            .window_right = causal ? 0 : tw::kUnbounded};
+                            .window_right = causal ? 0 : tw::kUnbounded,
+                            .deterministic = GENERATE(false, true)};
   const tw::KeySchedule<unsigned> schedule(problem, 128, workers);
   std::vector<int> next_key(13 * 7);
   int out_of_order = 0;

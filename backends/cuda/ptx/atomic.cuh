@@ -12,10 +12,11 @@ TW_DEVICE void add_global(float* sum, float term) {
 
 // Returns when the counter has reached this value, and sees all that was done before it got there.
 TW_DEVICE void wait_for_count(const unsigned* counter, unsigned value) {
-  unsigned found = 0;
-  do {
+  for (;;) {
+    unsigned found = 0;
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
-  } while (found < value);
+    if (found >= value) return;
+  }
 }
 
 TW_DEVICE void raise_count(unsigned* counter) {
