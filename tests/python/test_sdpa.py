@@ -92,7 +92,7 @@ def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(compiled):
     if compiled:
         sdpa = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
     inputs = leaves(*[(1, 2, 3, 600)] * 3)
-    with pytest.warns(RuntimeWarning, match="to PyTorch.*\\n.*head size 600"):
+    with pytest.warns(RuntimeWarning, match="(?s)to PyTorch.*head size 600"):
         sdpa(*inputs)
     assert torch.equal(sdpa(*inputs), scaled_dot_product_attention(*inputs))
 

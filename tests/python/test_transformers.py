@@ -209,7 +209,7 @@ def test_a_mask_that_a_model_edits_becomes_an_ordinary_one():
 def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(name):
     _fallback._warn_once.cache_clear()
     model, inputs = tiny(name, head_dim=600, initializer_range=0.1), batch("left")
-    with pytest.warns(RuntimeWarning, match="to PyTorch.*\\n.*head size 600") as caught:
+    with pytest.warns(RuntimeWarning, match="(?s)to PyTorch.*head size 600") as caught:
         assert_matches_eager(model, "cpu", inputs["attention_mask"].bool(), **inputs)
     assert len(caught) == 1
     packed = {"input_ids": inputs["input_ids"], "position_ids": POSITIONS, "use_cache": False}
