@@ -54,7 +54,7 @@ set_source_files_properties(backend.cpp PROPERTIES
 # -mcumode keeps an RDNA workgroup on one compute unit, so a barrier need not invalidate a cache.
 target_compile_options(tilewise_hip PRIVATE
   "$<$<COMPILE_LANGUAGE:HIP>:-O3;-mcumode;-Wall;-Wextra;-Wshadow>"
-  "$<$<COMPILE_LANGUAGE:HIP>:-Wno-missing-field-initializers;-Wno-bitwise-instead-of-logical>"
+  "$<$<COMPILE_LANGUAGE:HIP>:-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:HIP>,$<BOOL:${TILEWISE_STRICT}>>:-Werror>")
 target_link_libraries(tilewise_hip PRIVATE tilewise_hip_runtime)
 tilewise_add_backend(hip)

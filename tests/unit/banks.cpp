@@ -75,7 +75,8 @@ int excess_in_loading(bool column_major, int head_size) {
     for (int chunk = 0; chunk < head_size / 8; chunk += 2) {
       excess += excess_wavefronts([&](int lane) { return Tile::step(block(0, lane), row, chunk); });
       excess += excess_wavefronts([&](int lane) { return Tile::step(block(row, lane), 0, chunk); });
-      excess += excess_wavefronts([&](int lane) { return Tile::column_major_block(row, lane, 8 * chunk); });
+      excess += excess_wavefronts(
+          [&](int lane) { return Tile::column_major_block(row, lane, 8 * chunk); });
     }
   }
   return excess;
@@ -104,7 +105,8 @@ Excess excess_in_kernel() {
       const std::uint32_t block = Scores::block(key, row);
       handing_over += excess_wavefronts([&](int lane) { return block + Scores::matrix_row(lane); });
       for (int matrix = 0; matrix < 4; ++matrix)
-        handing_over += excess_wavefronts([&](int lane) { return block + Scores::word(matrix, lane); }, 1);
+        handing_over +=
+            excess_wavefronts([&](int lane) { return block + Scores::word(matrix, lane); }, 1);
     }
   }
   return {excess_in_filling<Rows, Shared::kThreads>() + excess_in_filling<Keys, Shared::kThreads>(),
