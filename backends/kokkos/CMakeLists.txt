@@ -30,6 +30,9 @@ target_compile_definitions(tilewise_kokkos PRIVATE
 # in every build type, since the tile products are a hundred times slower without it.
 set_source_files_properties(host_backward.cpp host_forward.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno;-ffp-contract=fast;-Wno-psabi")
+if(TILEWISE_ONLY_SHAPE)
+  target_compile_definitions(tilewise_kokkos PRIVATE TILEWISE_ONLY_SHAPE=${TILEWISE_ONLY_SHAPE})
+endif()
 
 find_package(OpenMP QUIET COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)

@@ -117,11 +117,15 @@ template <class Use>
 auto with_simd_types(DType type, Use use) {
   [[maybe_unused]] const Isa widest = isa();
   const auto with_shape = [&](auto element) {
+#ifdef TILEWISE_ONLY_SHAPE  // For ci/sanitize, where each one takes minutes to compile.
+    return use(element, TILEWISE_ONLY_SHAPE{});
+#else
 #ifdef __x86_64__
     if (widest >= Isa::kAvx512) return use(element, Avx512{});
     if (widest == Isa::kAvx2) return use(element, Avx2{});
 #endif
     return use(element, Portable{});
+#endif
   };
   switch (type) {
     case DType::kFloat16: return with_shape(Half{});
