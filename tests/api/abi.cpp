@@ -68,6 +68,7 @@ FIELD(tw_gradients, d_bias, 448, 88);
 FIELD(tw_gradients, d_sinks, 536, 88);
 FIELD(tw_merge_args, size, 0, 8);
 FIELD(tw_merge_args, count, 8, 8);
+// NOLINTBEGIN(bugprone-sizeof-expression): the size of a pointer is what is meant.
 FIELD(tw_merge_args, outs, 16, 8);
 FIELD(tw_merge_args, lses, 24, 8);
 FIELD(tw_merge_args, out, 32, 88);
@@ -76,6 +77,7 @@ FIELD(tw_merge_gradients, size, 0, 8);
 FIELD(tw_merge_gradients, d_out, 8, 88);
 FIELD(tw_merge_gradients, d_outs, 96, 8);
 FIELD(tw_merge_gradients, d_lses, 104, 8);
+// NOLINTEND(bugprone-sizeof-expression)
 FIELD(tw_merge_gradients, d_lse, 112, 88);
 FIELD(tw_plan, size, 0, 8);
 FIELD(tw_plan, workspace_bytes, 8, 8);

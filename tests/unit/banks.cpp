@@ -101,8 +101,8 @@ Excess excess_in_kernel() {
   using Scores = typename Shared::ScoreTile;
   int handing_over = 0;
   for (int key = 0; key < Keys::kRows; key += 16) {
-    for (int row = 0; row < Rows::kRows; row += 16) {
-      const std::uint32_t block = Scores::block(key, row);
+    for (int query = 0; query < Rows::kRows; query += 16) {
+      const std::uint32_t block = Scores::block(key, query);
       handing_over += excess_wavefronts([&](int lane) { return block + Scores::matrix_row(lane); });
       for (int matrix = 0; matrix < 4; ++matrix)
         handing_over +=
