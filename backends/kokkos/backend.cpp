@@ -24,6 +24,9 @@ Verdict plan(const Problem& problem, const Device& device) {
     if (size > kLargestHead)
       return Refusal{text(name, " has head size ", size, "; the limit is ", kLargestHead)};
   }
+  if (problem.type == DType::kFloat8E4M3) return Refusal{"q is float8_e4m3; needs a wider type"};
+  if (problem.kv_type != problem.type) return Refusal{"k is float8_e4m3; needs q's type"};
+  if (problem.is_paged()) return Refusal{"page_table is given; takes no paged cache"};
   if constexpr (kHasGpu) {
     if (device.type != DeviceType::kCpu) return plan_on_gpu(problem, device);
   }

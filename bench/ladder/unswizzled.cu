@@ -14,7 +14,7 @@ LADDER_RUNG(unswizzled) {
   const auto view = [&](void* data) { return tw::View{data, batch_stride, kSize, row_stride, 1}; };
 
   tw::Problem problem{batch, heads, heads, length, length, kSize, kSize};
-  problem.type = problem.out_type = tw::DType::kFloat16;
+  problem.type = problem.kv_type = problem.out_type = tw::DType::kFloat16;
   problem.q = view(q);
   problem.k = view(k);
   problem.v = view(v);

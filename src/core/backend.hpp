@@ -40,7 +40,8 @@ struct Kernel;
 
 struct Plan {
   const char* name = "";
-  const Kernel* kernel = nullptr;  // For backends that keep a table of them.
+  const Kernel* kernel = nullptr;   // For backends that keep a table of them.
+  const Kernel* decoder = nullptr;  // Beside it or in its place, for sequences with few queries.
   std::int64_t blocks = 0;
   std::size_t workspace_bytes = 0;
 };

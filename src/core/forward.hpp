@@ -16,6 +16,12 @@ class RowState {
   using Real = typename Scores::Real;
   using Rows = PerRow<Scores>;
 
+  TW_INLINE RowState() : softmax_({-kInfinity<Real>, 0}) {}
+  TW_INLINE explicit RowState(Share<Real> gathered) : softmax_(gathered) {}
+
+  // In place of finish, where other keys of these rows are visited elsewhere.
+  [[nodiscard]] TW_INLINE Share<Real> share(int r) const { return softmax_.share(r); }
+
   // Turns q.k into weights for the product with v. `tile` and `unmasked` are as in hide_unseen.
   // If it returns true, the output so far must be multiplied by `rescale`.
   template <bool kFirstTile = false>

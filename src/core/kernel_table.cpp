@@ -16,7 +16,7 @@ constexpr int kRowAlignment = 16;
 constexpr std::int64_t kMostTiles = std::int64_t{1} << 30;
 
 std::optional<Refusal> refuse_rows(const char* name, const View& view, DType type) {
-  const int element_bytes = type == DType::kFloat32 ? 4 : 2;
+  const int element_bytes = bytes_of(type);
   if (view.column_stride != 1) {
     return Refusal{text(name, " has stride ", view.column_stride, " on its last axis; needs 1")};
   }
@@ -30,6 +30,13 @@ std::optional<Refusal> refuse_rows(const char* name, const View& view, DType typ
     }
   }
   return std::nullopt;
+}
+
+bool takes(const Kernel& kernel, const Problem& problem) {
+  return kernel.pass == problem.pass && kernel.type == problem.type &&
+         kernel.fp8_cache == (problem.kv_type != problem.type) &&
+         kernel.head_size >= problem.head_size && kernel.value_size >= problem.value_size &&
+         (kernel.modified || problem.has_plain_scores()) && (kernel.paged || !problem.is_paged());
 }
 
 // In arbitrary units. Tiles are paid for whole, so short and ragged lengths favour small ones.
@@ -73,8 +80,8 @@ std::optional<Refusal> refuse_untuned(const Problem& problem) {
     }
   }
   if (auto refusal = refuse_rows("q", problem.q, problem.type)) return refusal;
-  if (auto refusal = refuse_rows("k", problem.k, problem.type)) return refusal;
-  if (auto refusal = refuse_rows("v", problem.v, problem.type)) return refusal;
+  if (auto refusal = refuse_rows("k", problem.k, problem.kv_type)) return refusal;
+  if (auto refusal = refuse_rows("v", problem.v, problem.kv_type)) return refusal;
   if (auto refusal = refuse_rows("out", problem.out, problem.out_type)) return refusal;
   if (problem.pass == Pass::kForward) return std::nullopt;
   if (auto refusal = refuse_rows("d_out", problem.d.out, problem.type)) return refusal;
@@ -83,18 +90,15 @@ std::optional<Refusal> refuse_untuned(const Problem& problem) {
   return refuse_rows("d_v", problem.d.v, problem.d.type);
 }
 
-Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device) {
+Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device,
+                      bool decodes) {
   const bool plain = problem.has_plain_scores();
   const bool backward = problem.pass == Pass::kBackward;
   const Kernel* best = nullptr;
   double best_time = std::numeric_limits<double>::infinity();
   int least_shared_bytes = 0;
   for (const Kernel* kernel : kernels) {
-    if (kernel->pass != problem.pass || kernel->type != problem.type ||
-        kernel->head_size < problem.head_size || kernel->value_size < problem.value_size ||
-        (!plain && !kernel->modified)) {
-      continue;
-    }
+    if (kernel->decodes != decodes || !takes(*kernel, problem)) continue;
     if (least_shared_bytes == 0 || kernel->shared_bytes < least_shared_bytes) {
       least_shared_bytes = kernel->shared_bytes;
     }
@@ -114,7 +118,9 @@ Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device&
   if (best == nullptr) {
     return Refusal{text("TILEWISE_KERNELS left this build without a ", backward ? "backward " : "",
                         "kernel for ", problem.type, ", head sizes ", problem.head_size, " and ",
-                        problem.value_size, plain ? "" : ", and modified scores")};
+                        problem.value_size, plain ? "" : ", modified scores",
+                        problem.is_paged() ? ", a page_table" : "",
+                        problem.kv_type == problem.type ? "" : ", a float8_e4m3 cache")};
   }
   const std::int64_t tiles = Schedule<int>::count(problem, best->query_tile);
   if (tiles > kMostTiles) return Refusal{text("q has ", tiles, " tiles; the limit is 2^30")};

@@ -13,8 +13,11 @@ struct Kernel {
   const char* name;
   Pass pass = Pass::kForward;
   DType type;
-  bool modified;  // Whether it takes more than plain scores.
-  int head_size;  // The largest it takes.
+  bool modified;           // Whether it takes more than plain scores.
+  bool paged = false;      // Whether it can follow a page table.
+  bool fp8_cache = false;  // Whether its k and v are fp8 under a 16-bit q.
+  bool decodes = false;    // Whether it folds heads and cuts keys, as core/decode.hpp has it.
+  int head_size;           // The largest it takes.
   int value_size;
   int query_tile;
   int key_tile;
@@ -32,7 +35,8 @@ using KernelTable = std::span<const Kernel* const>;
 std::optional<Refusal> refuse_untuned(const Problem& problem);
 
 // Plans the kernel that should finish first, with one block for each query tile; or in the backward
-// pass, for each key tile.
-Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device);
+// pass, for each key tile. It looks only at the kernels that decode, or only at the others.
+Verdict choose_kernel(KernelTable kernels, const Problem& problem, const Device& device,
+                      bool decodes = false);
 
 }  // namespace tw

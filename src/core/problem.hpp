@@ -61,6 +61,13 @@ struct Packing {
   int rows = 0;  // Of the tensor, either way.
 };
 
+// A cache in pages. The batch stride of k and v then steps from page to page.
+struct Paging {
+  View table;  // Absent if there are no pages. Its columns are a sequence's pages, in order.
+  int page_size = 1;
+  int pages = 0;
+};
+
 struct Problem {
   int batch = 0;
   int heads = 0;
@@ -70,7 +77,8 @@ struct Problem {
   int head_size = 0;
   int value_size = 0;
 
-  DType type = DType::kAbsent;
+  DType type = DType::kAbsent;     // Of q,
+  DType kv_type = DType::kAbsent;  // and of k and v: the same, or fp8.
   DType out_type = DType::kAbsent;
   DType bias_type = DType::kAbsent;
 
@@ -91,6 +99,12 @@ struct Problem {
   Dropout dropout;
 
   Packing packed_queries, packed_keys;
+  Paging paging;
+  View q_scale, k_scale, v_scale;  // Of fp8 tensors, by sequence and KV head. Absent means 1.
+
+  // A backend that has a second kernel for decoding sets this for its first one, to which a
+  // sequence with no more queries than this then seems to have none.
+  int left_to_decoding = 0;
 
   bool batch_invariant = false;
   bool deterministic = false;
@@ -102,6 +116,7 @@ struct Problem {
   [[nodiscard]] TW_INLINE bool is_packed() const {
     return packed_queries.starts || packed_keys.starts;
   }
+  [[nodiscard]] TW_INLINE bool is_paged() const { return static_cast<bool>(paging.table); }
   [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / group_size(); }
 
   // Whether a factor on all scores can wait for the exponential: it must keep their order, and

@@ -64,7 +64,7 @@ struct Sequence {
       return static_cast<int>(clamped<std::int64_t>(key, -kMaxLength, kMaxLength));
     };
     Sequence sequence{
-        queries,
+        queries > problem.left_to_decoding ? queries : 0,
         {key_begin, key_end},
         {edge(q_offset - problem.window_left), edge(q_offset + problem.window_right + 1)},
         q_offset,

@@ -11,6 +11,14 @@
 
 namespace tw {
 
+// What some of a row's keys add to its denominator. Unlike an LSE, this loses nothing to rounding
+// when the logits are huge.
+template <class Real>
+struct alignas(2 * sizeof(Real)) Share {
+  Real reference;
+  Real sum;
+};
+
 template <class Scores>
 class OnlineSoftmax {
  public:
@@ -23,11 +31,15 @@ class OnlineSoftmax {
     Real lse;
   };
 
-  TW_INLINE OnlineSoftmax() {
+  TW_INLINE explicit OnlineSoftmax(Share<Real> start) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
-      reference_[r] = -kInfinity<Real>;
-      sum_[r] = 0;
+      reference_[r] = start.reference;
+      sum_[r] = start.sum;
     });
+  }
+
+  [[nodiscard]] TW_INLINE Share<Real> share(int r) const {
+    return {reference_[r], Scores::sum_across_row(sum_[r])};
   }
 
   // Replaces scores by weights; the logits are scale * score, with scale > 0. If it returns true,

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -45,18 +46,10 @@ std::string name_of(tw_device device) {
 }
 
 std::int64_t Argument::element_bytes() const {
-  switch (static_cast<int>(type()) == tensor_.dtype ? type() : DType::kAbsent) {
-    case DType::kFloat8E4M3:
-    case DType::kBool: return 1;
-    case DType::kFloat16:
-    case DType::kBFloat16: return 2;
-    case DType::kFloat32:
-    case DType::kInt32: return 4;
-    case DType::kFloat64:
-    case DType::kInt64: return 8;
-    case DType::kAbsent: break;
+  if (tensor_.dtype <= TW_ABSENT || tensor_.dtype > TW_BOOL) {
+    reject(name_, " has dtype ", tensor_.dtype, "; expected a tw_dtype");
   }
-  reject(name_, " has dtype ", tensor_.dtype, "; expected a tw_dtype");
+  return bytes_of(type());
 }
 
 bool Argument::empty() const { return std::ranges::count(shape_of(tensor_), 0) != 0; }
@@ -115,12 +108,14 @@ void Argument::expect_shape_of(const Argument& other) const {
          tuple(shape_of(other.tensor_)));
 }
 
-void Argument::expect_broadcast_to(const std::array<int, 4>& shape) const {
-  for (int axis = 0; axis < rank(); ++axis) {
-    if (extent(axis) != 1 && extent(axis) != shape.at(shape.size() - rank() + axis)) {
-      reject(name_, " has shape ", tuple(shape_of(tensor_)),
-             "; expected one that broadcasts to (B, H, Sq, Sk) = ", tuple(shape));
-    }
+void Argument::expect_broadcast_to(std::initializer_list<int> shape, const char* axes) const {
+  bool fits = std::cmp_less_equal(rank(), shape.size());
+  for (int axis = 0; fits && axis < rank(); ++axis) {
+    fits = extent(axis) == 1 || extent(axis) == *(shape.end() - rank() + axis);
+  }
+  if (!fits) {
+    reject(name_, " has shape ", tuple(shape_of(tensor_)), "; expected one that broadcasts to ",
+           axes, " = ", tuple(shape));
   }
 }
 

@@ -3,7 +3,6 @@
 
 #include <tilewise/tilewise.h>
 
-#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <string>
@@ -36,7 +35,7 @@ class Argument {
   void expect_rank(int expected, const char* axes) const;
   void expect_shape(std::initializer_list<int> shape, const char* axes) const;
   void expect_shape_of(const Argument& other) const;
-  void expect_broadcast_to(const std::array<int, 4>& shape) const;
+  void expect_broadcast_to(std::initializer_list<int> shape, const char* axes) const;
 
   // For outputs.
   void expect_distinct_elements() const;

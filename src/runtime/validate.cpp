@@ -50,6 +50,10 @@ Tensors tensors_of(const Request& request) {
                        {"device_seed", args.device_seed},
                        {"cu_seqlens_q", args.cu_seqlens_q},
                        {"cu_seqlens_k", args.cu_seqlens_k},
+                       {"page_table", args.page_table},
+                       {"q_scale", args.q_scale},
+                       {"k_scale", args.k_scale},
+                       {"v_scale", args.v_scale},
                        {"d_out", gradients.d_out},
                        {"d_lse", gradients.d_lse}});
   add(pass == Pass::kForward ? tensors.outputs : tensors.inputs,
@@ -60,20 +64,6 @@ Tensors tensors_of(const Request& request) {
                         {"d_bias", gradients.d_bias},
                         {"d_sinks", gradients.d_sinks}});
   return tensors;
-}
-
-void refuse_unimplemented(const tw_attention_args& args) {
-  const auto refuse_if = [](bool given, const char* name, const char* feature) {
-    if (given) throw Fault(Failure::kUnsupported, text(name, ": no backend takes ", feature));
-  };
-  const auto given = [](const tw_tensor& t) { return t.dtype != TW_ABSENT || t.data != nullptr; };
-  refuse_if(given(args.page_table), "page_table", "paged caches");
-  refuse_if(args.q.dtype == TW_FLOAT8_E4M3, "q", "float8_e4m3");
-  refuse_if(args.k.dtype == TW_FLOAT8_E4M3, "k", "float8_e4m3");
-  refuse_if(args.v.dtype == TW_FLOAT8_E4M3, "v", "float8_e4m3");
-  refuse_if(given(args.q_scale), "q_scale", "fp8 scales");
-  refuse_if(given(args.k_scale), "k_scale", "fp8 scales");
-  refuse_if(given(args.v_scale), "v_scale", "fp8 scales");
 }
 
 // A value without its flag would be ignored, and that is always a mistake.
@@ -127,18 +117,25 @@ void read_operands(const tw_attention_args& args, Problem& problem) {
   const Argument out{"out", args.out};
   const Argument lse{"lse", args.lse};
 
-  q.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64});
-  k.expect_type({q.type()});
-  v.expect_type({q.type()});
-  out.expect_type({q.type(), kFloat32});
+  q.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3});
+  if (bytes_of(q.type()) != 2 || k.type() != kFloat8E4M3) k.expect_type({q.type()});
+  v.expect_type({k.type()});
+  out.expect_type({q.type() == kFloat8E4M3 ? kBFloat16 : q.type(), kFloat32});
+  const bool paged = args.page_table.dtype != TW_ABSENT;
+  if (paged && args.cu_seqlens_k.dtype != TW_ABSENT) {
+    reject("cu_seqlens_k and page_table are both given; expected at most one");
+  }
+  const char* k_axes = paged ? "(N, page_size, Hk, D)" : "(B, Sk, Hk, D)";
+  const char* v_axes = paged ? "(N, page_size, Hk, Dv)" : "(B, Sk, Hk, Dv)";
   const Side queries(q, {"cu_seqlens_q", args.cu_seqlens_q}, args.max_seqlen_q, "max_seqlen_q",
                      "(B, Sq, H, D)", "(Tq, H, D)");
-  Side keys(k, {"cu_seqlens_k", args.cu_seqlens_k}, args.max_seqlen_k, "max_seqlen_k",
-            "(B, Sk, Hk, D)", "(Tk, Hk, D)");
+  Side keys(k, {"cu_seqlens_k", args.cu_seqlens_k}, args.max_seqlen_k, "max_seqlen_k", k_axes,
+            "(Tk, Hk, D)");
   if (keys.packing.starts)
     Argument("cu_seqlens_k", args.cu_seqlens_k).expect_shape({queries.batch + 1}, "(B + 1)");
-  keys.batch = problem.batch = queries.batch;
-  v.expect_rank(k.rank(), keys.packing.starts ? "(Tk, Hk, Dv)" : "(B, Sk, Hk, Dv)");
+  problem.batch = queries.batch;
+  if (!paged) keys.batch = queries.batch;
+  v.expect_rank(k.rank(), keys.packing.starts ? "(Tk, Hk, Dv)" : v_axes);
 
   const int heads = problem.heads = q.extent(q.rank() - 2);
   const int head_size = problem.head_size = q.extent(q.rank() - 1);
@@ -150,8 +147,8 @@ void read_operands(const tw_attention_args& args, Problem& problem) {
   if (kv_heads == 0 || heads % kv_heads != 0) {
     reject("k has ", kv_heads, " heads; expected a divisor of q's ", heads);
   }
-  keys.expect_rows(k, kv_heads, head_size, "(B, Sk, Hk, D)", "(Tk, Hk, D)");
-  keys.expect_rows(v, kv_heads, value_size, "(B, Sk, Hk, Dv)", "(Tk, Hk, Dv)");
+  keys.expect_rows(k, kv_heads, head_size, k_axes, "(Tk, Hk, D)");
+  keys.expect_rows(v, kv_heads, value_size, v_axes, "(Tk, Hk, Dv)");
   queries.expect_rows(out, heads, value_size, "(B, Sq, H, Dv)", "(Tq, H, Dv)");
   if (lse.given() || problem.pass == Pass::kBackward) {
     lse.expect_type({q.type() == kFloat64 ? kFloat64 : kFloat32});
@@ -167,12 +164,46 @@ void read_operands(const tw_attention_args& args, Problem& problem) {
   problem.packed_queries = queries.packing;
   problem.packed_keys = keys.packing;
   problem.type = q.type();
+  problem.kv_type = k.type();
   problem.out_type = out.type();
   problem.q = rows_view(q);
   problem.k = rows_view(k);
   problem.v = rows_view(v);
   problem.out = rows_view(out);
   problem.lse = lse.view({kBatch, kHead, kRow});
+}
+
+void read_cache(const tw_attention_args& args, Problem& problem) {
+  const auto forward_only = [&](const char* name, const char* what) {
+    if (problem.pass == Pass::kBackward)
+      throw Fault(Failure::kUnsupported, text(name, ": no backend differentiates ", what));
+  };
+  if (const Argument table{"page_table", args.page_table}; table.given()) {
+    forward_only("page_table", "a paged cache");
+    table.expect_type({kInt32});
+    table.expect_rank(2, "(B, max_pages)");
+    table.expect_shape({problem.batch, table.extent(1)}, "(B, max_pages)");
+    const Argument k{"k", args.k};
+    const std::int64_t capacity = std::int64_t{table.extent(1)} * k.extent(1);
+    if (capacity > kMaxLength) {
+      reject("page_table lists ", capacity, " keys for each sequence; expected at most 2^29");
+    }
+    problem.paging = {table.view({kBatch, kColumn}), larger(k.extent(1), 1), k.extent(0)};
+    problem.keys = k.extent(0) == 0 ? 0 : static_cast<int>(capacity);
+  }
+  if (problem.kv_type == kFloat8E4M3) forward_only("k", "float8_e4m3");
+
+  const auto scale = [&](const Argument& argument, const char* tensor, DType type) {
+    if (!argument.given()) return View{};
+    if (type != kFloat8E4M3)
+      reject(argument.name(), " is given but ", tensor, " is ", type, "; expected float8_e4m3");
+    argument.expect_type({kFloat32});
+    argument.expect_broadcast_to({problem.batch, problem.kv_heads}, "(B, Hk)");
+    return argument.view({kBatch, kHead});
+  };
+  problem.q_scale = scale({"q_scale", args.q_scale}, "q", problem.type);
+  problem.k_scale = scale({"k_scale", args.k_scale}, "k", problem.kv_type);
+  problem.v_scale = scale({"v_scale", args.v_scale}, "v", problem.kv_type);
 }
 
 void read_visibility(const tw_attention_args& args, Problem& problem) {
@@ -243,10 +274,12 @@ void read_score_options(const tw_attention_args& args, Problem& problem) {
     if (!argument.given()) return View{};
     if (problem.is_packed()) reject(argument.name(), " is given; expected none in a packed batch");
     argument.expect_type(types);
-    argument.expect_broadcast_to({problem.batch, problem.heads, problem.queries, problem.keys});
+    argument.expect_broadcast_to({problem.batch, problem.heads, problem.queries, problem.keys},
+                                 "(B, H, Sq, Sk)");
     return problem.keys == 0 ? View{} : argument.view({kBatch, kHead, kRow, kColumn});
   };
-  problem.bias = per_score({"bias", args.bias}, {problem.type, kFloat32});
+  problem.bias = per_score({"bias", args.bias},
+                           {problem.type == kFloat8E4M3 ? kBFloat16 : problem.type, kFloat32});
   problem.bias_type = static_cast<DType>(args.bias.dtype);
   problem.mask = per_score({"mask", args.mask}, {kBool});
 }
@@ -304,7 +337,6 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
   if ((args.flags & ~kKnownFlags) != 0) {
     reject("flags has the unknown bits 0x", std::hex, args.flags & ~kKnownFlags);
   }
-  refuse_unimplemented(args);
   const auto [inputs, outputs] = tensors_of(request);
   const tw_device home{static_cast<std::int32_t>(device.type), device.index};
   for (const Argument& input : inputs) input.check_well_formed(home, needs_data);
@@ -312,6 +344,7 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
 
   Problem problem{.pass = request.pass};
   read_operands(args, problem);
+  read_cache(args, problem);
   read_visibility(args, problem);
   read_score_options(args, problem);
   read_dropout(args, problem);

@@ -263,11 +263,6 @@ TEST_CASE("An output may interleave with an input") {
 }
 
 TEST_CASE("What no backend implements is refused by name") {
-  FAILS(TW_UNSUPPORTED, "page_table: ", a.page_table = call.ints({2, 1}));
-  FAILS(TW_UNSUPPORTED, "k: no backend takes float8_e4m3", a.k.dtype = TW_FLOAT8_E4M3);
-  FAILS(TW_UNSUPPORTED, "q_scale: ", a.q_scale = call.floats({}));
-  FAILS(TW_UNSUPPORTED, "k_scale: ", a.k_scale = call.floats({}));
-  FAILS(TW_UNSUPPORTED, "v_scale: ", a.v_scale = call.floats({}));
   FAILS(TW_UNSUPPORTED, "sm90: ", a.backend = "sm90");
 }
 

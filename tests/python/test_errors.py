@@ -73,7 +73,6 @@ def test_bad_lengths_are_reported_on_the_cpu(lengths):
     [
         (WIDE, {}, "kokkos: q has head size 600"),
         (X, {"backend": "sm90"}, "^sm90: "),
-        (X.to(torch.float8_e4m3fn), {}, "float8_e4m3"),
         (X, {"mask": X[0, 0, 0, :3].bool().to("meta")}, "^mask is on meta"),
         (X, {"alibi_slopes": torch.ones(4, requires_grad=True)}, "^alibi_slopes requires grad"),
     ],

@@ -39,6 +39,7 @@ tw::Problem problem_of(DType type, int head_size, int length = 8192) {
                       .head_size = head_size,
                       .value_size = head_size,
                       .type = type,
+                      .kv_type = type,
                       .out_type = type};
   const tw::View rows{.row_stride = head_size, .column_stride = 1};
   problem.q = problem.k = problem.v = problem.out = rows;

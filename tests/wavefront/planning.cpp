@@ -20,6 +20,7 @@ Problem problem_of(int head_size, double softcap = 0) {
           .head_size = head_size,
           .value_size = head_size,
           .type = DType::kBFloat16,
+          .kv_type = DType::kBFloat16,
           .q = kRows,
           .k = kRows,
           .v = kRows,
