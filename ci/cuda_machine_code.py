@@ -22,13 +22,15 @@ RULES = {
     "sm80": Rule("sm_80", ("HMMA.16816", "LDSM", "LDGSTS"), has_ptx=True),
     "sm90": Rule("sm_90a", ("HGMMA", "UTMALDG"), has_ptx=False),
 }
+# Decoding is the same on sm90 as on sm80.
+SM90_DECODE = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
 # How sm90's results leave shared memory: by TMA, and by bulk reduction.
 STORES = {"sm90_forward": "UTMASTG", "sm90_backward": "UBLKRED"}
 
 
 def shared_limit(backend: str, kernel: str) -> int:
     """Every sm80 kernel must fit an A100; those that sm_86 and sm_89 rely on must fit them too."""
-    small = "99k" in kernel or "d64" in kernel or kernel.endswith("modified")
+    small = any(part in kernel for part in ("99k", "d64", "modified", "decode"))
     return 1024 * {"sm75": 64, "sm80": 99 if small else 163, "sm90": 227}[backend]
 
 
@@ -37,7 +39,7 @@ def output_of(*command: str | Path) -> str:
 
 
 def faults_of(build: Path, backend: str, kernel: str, shared_bytes: int) -> list[str]:
-    rule = RULES[backend]
+    rule = SM90_DECODE if kernel.startswith("sm90_decode") else RULES[backend]
     (path,) = (build / "backends").rglob(f"{kernel}.cu.o")
     code = output_of("cuobjdump", "-sass", "-arch", rule.architecture, path)
     stores = [name for prefix, name in STORES.items() if kernel.startswith(prefix)]

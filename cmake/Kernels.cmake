@@ -6,12 +6,14 @@ set(tilewise_sm75_forward_tiles
   d64_plain d128_plain d256_plain
   d64_modified d128_modified d256_modified)
 set(tilewise_sm75_backward_tiles ${tilewise_sm75_forward_tiles})
+set(tilewise_sm75_decode_tiles d64 d128 d256)
 
 set(tilewise_sm80_types f16 bf16)
 set(tilewise_sm80_forward_tiles
   d64_plain d128_plain d128_99k_plain d256_plain d256_99k_plain
   d64_modified d128_modified d256_modified)
 set(tilewise_sm80_backward_tiles d64_99k_plain ${tilewise_sm80_forward_tiles})
+set(tilewise_sm80_decode_tiles d64 d128 d256 d128_fp8 d256_fp8)
 
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles
@@ -19,6 +21,7 @@ set(tilewise_sm90_forward_tiles
   d64_modified d128_modified d256_modified)
 set(tilewise_sm90_backward_tiles
   d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
+set(tilewise_sm90_decode_tiles ${tilewise_sm80_decode_tiles})
 
 set(tilewise_hip_types f16 bf16)
 set(tilewise_hip_forward_tiles
@@ -31,11 +34,12 @@ function(tilewise_generate_kernels backend folder extension)
   set(element_bf16 BFloat16)
   set(policies_forward tiles)
   set(policies_backward backward_tiles)
+  set(policies_decode decode_tiles)
   set(generated ${PROJECT_BINARY_DIR}/kernels)
   set(declarations "")
   set(entries "")
   set(count 0)
-  foreach(pass forward backward)
+  foreach(pass forward backward decode)
     foreach(type IN LISTS tilewise_${backend}_types)
       foreach(tiles IN LISTS tilewise_${backend}_${pass}_tiles)
         set(name ${backend}_${pass}_${type}_${tiles})

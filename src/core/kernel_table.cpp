@@ -47,7 +47,8 @@ double estimate_time(const Kernel& kernel, const Problem& problem, const Device&
   const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops *
                                 kernel.blocks_per_processor / resident;
   // Another tile size would round differently, so this promise rules out looking at the shape.
-  if (problem.batch_invariant || problem.pass == Pass::kBackward) return time_per_score;
+  if (problem.batch_invariant || problem.pass == Pass::kBackward || kernel.decodes)
+    return time_per_score;
 
   const std::int64_t slots = std::int64_t{device.processors} * resident;
   const std::int64_t tiles = Schedule<int>::count(problem, kernel.query_tile);

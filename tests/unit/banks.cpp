@@ -1,6 +1,7 @@
 // Every shared-memory access of the sm75 and sm80 kernels, enumerated with their own layout code.
 
 #include <array>
+#include <optional>
 #include <set>
 
 #include "catch.hpp"
@@ -9,6 +10,7 @@
 
 namespace {
 
+using tw::cuda::DecodeTiles;
 using tw::cuda::MmaBackwardShared;
 using tw::cuda::MmaBackwardTiles;
 using tw::cuda::MmaShared;
@@ -36,7 +38,7 @@ int excess_wavefronts(Address address_of_lane, int words_per_lane = 4) {
 
 struct Excess {
   int fills = 0;
-  int query_loads = 0;
+  std::optional<int> query_loads;  // Decoding keeps Q out of shared memory.
   int key_loads = 0;
   int value_loads = 0;
   int handing_over = 0;
@@ -115,18 +117,33 @@ Excess excess_in_kernel() {
           excess_in_loading<Rows>(true, kTiles.head_size), handing_over};
 }
 
+template <const DecodeTiles& kTiles, bool kSwizzled>
+Excess excess_in_kernel() {
+  using Shared = tw::cuda::DecodeShared<kTiles, kSwizzled>;
+  using Slice = typename Shared::Slice;
+  constexpr int kColumns = Slice::kPanels * tw::cuda::kPanelColumns;
+  int handing_over = 0;
+  for (int index = 0; index <= kTiles.head_size / 8; ++index)
+    handing_over +=
+        excess_wavefronts([&](int lane) { return Shared::Handover::offset(index, lane); });
+  return {.fills = excess_in_filling<Slice, tw::cuda::kDecodeThreads>(),
+          .key_loads = excess_in_loading<Slice>(false, kColumns),
+          .value_loads = excess_in_loading<Slice>(true, kColumns),
+          .handing_over = handing_over};
+}
+
 template <const auto&... kPolicies>
 void check_policies() {
   for (const Excess& excess : {excess_in_kernel<kPolicies, true>()...}) {
     CHECK(excess.fills == 0);
-    CHECK(excess.query_loads == 0);
+    CHECK(excess.query_loads.value_or(0) == 0);
     CHECK(excess.key_loads == 0);
     CHECK(excess.value_loads == 0);
     CHECK(excess.handing_over == 0);
   }
   // The same count must condemn the layout without its swizzle.
   for (const Excess& excess : {excess_in_kernel<kPolicies, false>()...}) {
-    CHECK(excess.query_loads > 0);
+    CHECK(excess.query_loads != 0);
     CHECK(excess.key_loads > 0);
     CHECK(excess.value_loads > 0);
   }
@@ -153,4 +170,14 @@ TEST_CASE("sm75's backward pass has no bank conflicts") {
 TEST_CASE("sm80's backward pass has no bank conflicts") {
   using namespace tw::sm80::backward_tiles;
   check_policies<TILEWISE_SM80_BACKWARD_POLICIES>();
+}
+
+TEST_CASE("sm75 decodes with no bank conflicts") {
+  using namespace tw::sm75::decode_tiles;
+  check_policies<TILEWISE_SM75_DECODE_POLICIES>();
+}
+
+TEST_CASE("sm80 and sm90 decode with no bank conflicts") {
+  using namespace tw::cuda::decode_tiles;
+  check_policies<TILEWISE_SM80_DECODE_POLICIES>();
 }

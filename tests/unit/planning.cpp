@@ -135,3 +135,39 @@ TEST_CASE("Under batch_invariant the kernel does not depend on the shape") {
   CHECK(kernel_for(128, false) != kernel_for(16384, false));
   CHECK(kernel_for(128, true) == kernel_for(16384, true));
 }
+
+TEST_CASE("Each card decodes with a kernel that fits it, and a workspace that stays small") {
+  const Card each = GENERATE(from_range(kCards));
+  const DType cache = GENERATE(DType::kFloat16, DType::kFloat8E4M3);
+  for (int head_size = 16; head_size <= 256; head_size += 16) {
+    tw::Problem problem = problem_of(DType::kFloat16, head_size, 1 << 28);
+    problem.queries = 8;
+    problem.kv_type = cache;
+    if (cache == DType::kFloat8E4M3 && each.backend == "sm75") {
+      CHECK(refusal_of("sm75", problem, each.device) == "sm75: k is float8_e4m3; needs float16");
+      continue;
+    }
+    const auto [backend, plan] = tw::choose_backend("auto", problem, each.device);
+    CAPTURE(each.device.name, head_size, plan.name);
+    CHECK(backend->name == each.backend);
+    CHECK(plan.kernel == nullptr);
+    REQUIRE(plan.decoder != nullptr);
+    CHECK(plan.decoder->shared_bytes <= each.device.shared_bytes);
+    CHECK(plan.decoder->head_size >= head_size);
+    CHECK(plan.decoder->head_size <= std::max(2 * head_size - 1, 128));
+    CHECK(plan.workspace_bytes < 64 << 20);
+  }
+}
+
+TEST_CASE("A packed batch gets both kernels if it is paged or must be invariant") {
+  const Card each = GENERATE(from_range(kCards));
+  const bool paged = GENERATE(false, true);
+  tw::Problem problem = problem_of(DType::kFloat16, 128);
+  problem.batch_invariant = GENERATE(false, true);
+  int integers = 0;
+  problem.packed_queries.starts.data = &integers;
+  if (paged) problem.paging = {{&integers}, 16, 512};
+  const tw::Plan plan = tw::choose_backend("auto", problem, each.device).plan;
+  CHECK(plan.kernel != nullptr);
+  CHECK((plan.decoder != nullptr) == (paged || problem.batch_invariant));
+}

@@ -12,6 +12,12 @@ void* shared_memory(std::size_t bytes) {
 
 Address shared_address(const void* pointer) { return this_block().shared.address_of(pointer); }
 
+void load_shared(void* value, Address source, int bytes) {
+  Warp& warp = this_warp();
+  std::memcpy(value, warp.block.shared.read(source, bytes, warp.index, warp.clock), bytes);
+  warp.accesses.add(__builtin_return_address(0), position.lane, source, bytes);
+}
+
 void store_shared(Address destination, const void* value, int bytes) {
   Warp& warp = this_warp();
   std::memcpy(warp.block.shared.write(destination, bytes, warp.index, warp.clock), value, bytes);

@@ -38,6 +38,7 @@ void set_registers(int count);
 
 void* shared_memory(std::size_t bytes);
 Address shared_address(const void* pointer);
+void load_shared(void* value, Address source, int bytes);
 void store_shared(Address destination, const void* value, int bytes);
 void check_alignment(const void* global, int bytes);
 void fence_async_proxy();

@@ -1,6 +1,7 @@
 #include "cuda/common/platform.hpp"
 
 #include "core/error.hpp"
+#include "cuda/common/decode_grid.hpp"
 #include "cuda/common/workspace.hpp"
 
 namespace tw {
@@ -21,6 +22,8 @@ void* driver_function(const char* name) {
 }
 
 namespace {
+
+constexpr std::int64_t kMostBlocks = std::int64_t{1} << 30;
 
 struct ContextFunctions {
   CUresult (*get)(CUcontext*);
@@ -96,11 +99,50 @@ Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& d
   return verdict;
 }
 
+Verdict plan_with_decoding(KernelTable kernels, const Problem& problem, const Device& device,
+                           Verdict (*plan_tiles)(const Problem&, const Device&)) {
+  if (problem.pass == Pass::kBackward || refuse_untuned(problem))
+    return plan_tiles(problem, device);
+  const Verdict decoding = choose_kernel(kernels, problem, device, true);
+  const bool fp8_cache = problem.kv_type != problem.type;
+  const Plan* decoder = std::get_if<Plan>(&decoding);
+  if (decoder == nullptr) return fp8_cache ? decoding : plan_tiles(problem, device);
+
+  Plan plan{.name = decoder->name};
+  if (problem.queries > kMostDecodedQueries) {
+    const Verdict tiles = fp8_cache ? decoding : plan_tiles(problem, device);
+    // A second launch is worth it for a serving batch, and needed where the route that a sequence
+    // takes may not depend on the others.
+    const bool mixed = (problem.packed_queries.starts || problem.q_lengths) &&
+                       (problem.is_paged() || problem.batch_invariant);
+    if (!mixed || std::holds_alternative<Refusal>(tiles)) return tiles;
+    plan = std::get<Plan>(tiles);
+  }
+  plan.decoder = decoder->kernel;
+  const DecodeGrid grid(problem, *plan.decoder, device, nullptr);
+  if (grid.blocks() > kMostBlocks || grid.rows > kMostBlocks)
+    return Refusal{text("q has ", grid.rows, " rows to decode in ", grid.blocks(),
+                        " blocks; the limit is 2^30")};
+  plan.workspace_bytes = larger(plan.workspace_bytes, grid.partials.bytes());
+  return plan;
+}
+
 // Loading again costs a fraction of a microsecond, and is right even after cudaDeviceReset.
 void launch_planned(const Problem& problem, const Plan& plan, const Launch& launch) {
   const DeviceScope scope(launch.device.index);
-  plan.kernel->load();
-  plan.kernel->launch(problem, plan, launch);
+  const auto run = [&](const Kernel& kernel, const Problem& its_problem, const Plan& its_plan) {
+    kernel.load();
+    kernel.launch(its_problem, its_plan, launch);
+  };
+  if (plan.decoder == nullptr) return run(*plan.kernel, problem, plan);
+  if (plan.kernel != nullptr) {
+    Problem long_sequences = problem;
+    long_sequences.left_to_decoding = kMostDecodedQueries;
+    Plan tiles = plan;
+    tiles.decoder = nullptr;
+    run(*plan.kernel, long_sequences, tiles);
+  }
+  run(*plan.decoder, problem, plan);
 }
 
 std::optional<Refusal> refuse_device(const Device& device, int oldest, int newest) {

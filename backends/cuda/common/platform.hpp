@@ -37,6 +37,11 @@ void load_kernels(KernelTable kernels, const Device& device);
 // Chooses from the table, and sizes a backward pass's workspace.
 Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device);
 
+// Gives the sequences that have few queries to the table's decode kernel, and the others to the
+// kernel that plan_tiles chooses.
+Verdict plan_with_decoding(KernelTable kernels, const Problem& problem, const Device& device,
+                           Verdict (*plan_tiles)(const Problem&, const Device&));
+
 // The Platform's merge and prepare_merge.
 void launch_merge(const Merge& merge, const Device& device, void* stream);
 void load_merge(const Device& device);

@@ -50,6 +50,15 @@ TW_DEVICE void store_matrices(std::uint32_t row_address, const Matrices& m) {
       : "memory");
 }
 
+TW_DEVICE uint4 load_shared(std::uint32_t address) {
+  uint4 chunk;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(address)
+               : "memory");
+  return chunk;
+}
+
 TW_DEVICE void store_shared(std::uint32_t address, uint4 chunk) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x),
                "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)

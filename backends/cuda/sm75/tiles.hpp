@@ -1,6 +1,7 @@
 // Tile policies of the sm_75 kernels. cmake/Kernels.cmake lists which are compiled.
 #pragma once
 
+#include "cuda/common/decode_tiles.hpp"
 #include "cuda/common/mma_tiles.hpp"
 
 namespace tw::sm75 {
@@ -37,4 +38,15 @@ inline constexpr BackwardTiles d256_modified {true,   256,   4,   16,    2,    1
 // clang-format on
 
 }  // namespace backward_tiles
+
+namespace decode_tiles {
+
+// clang-format off
+//                                      fp8   head slices keys stages blocks
+inline constexpr cuda::DecodeTiles d64 {false,  64,   4,   32,   1,    2};
+inline constexpr cuda::DecodeTiles d128{false, 128,   4,   16,   1,    2};
+inline constexpr cuda::DecodeTiles d256{false, 256,   2,   16,   1,    1};
+// clang-format on
+
+}  // namespace decode_tiles
 }  // namespace tw::sm75

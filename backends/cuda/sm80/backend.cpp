@@ -9,9 +9,13 @@ KernelTable kernels();
 
 namespace {
 
+Verdict plan_tiles(const Problem& problem, const Device& device) {
+  return cuda::plan_kernel(kernels(), problem, device);
+}
+
 Verdict plan(const Problem& problem, const Device& device) {
   if (auto refusal = cuda::refuse_device(device, 80, cuda::kAnyNewer)) return *refusal;
-  return cuda::plan_kernel(kernels(), problem, device);
+  return cuda::plan_with_decoding(kernels(), problem, device, plan_tiles);
 }
 
 void prepare(const Device& device, void* /*stream*/) {

@@ -27,8 +27,7 @@ std::optional<Refusal> refuse_strides(const Problem& problem) {
   return std::nullopt;
 }
 
-Verdict plan(const Problem& problem, const Device& device) {
-  if (auto refusal = cuda::refuse_device(device, kArchitecture, kArchitecture)) return *refusal;
+Verdict plan_tiles(const Problem& problem, const Device& device) {
   if (auto refusal = refuse_strides(problem)) return *refusal;
   Verdict verdict = cuda::plan_kernel(kernels(), problem, device);
   if (Plan* plan = std::get_if<Plan>(&verdict);
@@ -39,6 +38,11 @@ Verdict plan(const Problem& problem, const Device& device) {
       plan->workspace_bytes = sizeof(unsigned);
   }
   return verdict;
+}
+
+Verdict plan(const Problem& problem, const Device& device) {
+  if (auto refusal = cuda::refuse_device(device, kArchitecture, kArchitecture)) return *refusal;
+  return cuda::plan_with_decoding(kernels(), problem, device, plan_tiles);
 }
 
 void prepare(const Device& device, void* /*stream*/) {

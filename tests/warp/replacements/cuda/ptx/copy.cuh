@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "cuda/ptx/shared.cuh"
 
@@ -19,6 +20,15 @@ inline void prefetch_to_l2(const void* /*address*/) {}
 // Inlined, so that the model can tell one call from another.
 TW_INLINE void copy_async(std::uint32_t destination, const void* source, bool exists) {
   const uint4 chunk = load_global(source, exists);
+  warp::copy_async(destination, &chunk);
+}
+
+TW_INLINE void stream_async(std::uint32_t destination, const void* source, int bytes) {
+  uint4 chunk{};
+  if (bytes != 0) {
+    warp::check_alignment(source, sizeof chunk);
+    std::memcpy(&chunk, source, bytes);
+  }
   warp::copy_async(destination, &chunk);
 }
 

@@ -37,6 +37,12 @@ inline void store_matrices(std::uint32_t row_address, const Matrices& m) {
 }
 
 // Inlined, so that the model can tell one call from another.
+TW_INLINE uint4 load_shared(std::uint32_t address) {
+  uint4 chunk;
+  warp::load_shared(&chunk, address, sizeof chunk);
+  return chunk;
+}
+
 TW_INLINE void store_shared(std::uint32_t address, uint4 chunk) {
   warp::store_shared(address, &chunk, sizeof chunk);
 }

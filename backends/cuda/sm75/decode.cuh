@@ -1,0 +1,60 @@
+// The sm_75 decode kernel. It has one stage, and fills it through registers. Two blocks share a
+// multiprocessor, so one's requests are in flight while the other multiplies.
+#pragma once
+
+#include "cuda/common/decode_launch.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/sm75/tiles.hpp"
+
+namespace tw::sm75 {
+
+struct DecodeChip {
+  using Mma = ptx::MmaK8;
+  static constexpr bool kConvertsFloat8 = false;
+  static constexpr bool kOverlapsGrids = false;
+};
+
+// Gives each thread a run of loads before it waits for the first.
+template <int kRun, class Source, class Stage>
+TW_DEVICE void fill(Stage& stage, Source& source) {
+  uint4 chunks[kRun];
+  std::uint32_t destinations[kRun];
+  int count = 0;
+  source.take(stage, [&](std::uint32_t destination, const void* chunk, int bytes) TW_LAMBDA {
+    chunks[count] = ptx::load_global(chunk, bytes != 0);
+    destinations[count] = destination;
+    count = (count + 1) % kRun;
+    if (count != 0) return;
+    TW_UNROLL
+    for (int i = 0; i < kRun; ++i) ptx::store_shared(destinations[i], chunks[i]);
+  });
+}
+
+template <class Config>
+__global__ void __launch_bounds__(cuda::kDecodeThreads, Config::kBlocksPerProcessor)
+    decode_kernel(const __grid_constant__ cuda::DecodeArguments arguments) {
+  auto& shared = ptx::shared_memory<typename Config::Shared>();
+  cuda::DecodeBlock<Config> block(arguments, shared);
+  if (!block.has_work()) return;
+
+  if (const int tiles = block.key_tiles(); tiles > 0) {
+    auto source = block.source();
+    block.load_queries();
+    for (int tile = 0; tile < tiles; ++tile) {
+      fill<(Config::kHeadSize > 128 ? 4 : 16)>(shared.stages[0], source);
+      __syncthreads();  // The stage is whole.
+      block.absorb(shared.stages[0], tile);
+      __syncthreads();  // No warp still reads it.
+    }
+  }
+  block.finish();
+}
+
+template <class Element, const cuda::DecodeTiles& kTiles>
+constexpr Kernel decode(const char* name) {
+  using Config = cuda::DecodeConfig<Element, DecodeChip, kTiles>;
+  static_assert(sizeof(typename Config::Shared) <= kSharedLimit);
+  return cuda::decode_entry<Config, decode_kernel<Config>>(name);
+}
+
+}  // namespace tw::sm75
