@@ -10,7 +10,8 @@ if(TILEWISE_KOKKOS_DEVICE AND NOT Kokkos_ENABLE_${TILEWISE_KOKKOS_DEVICE})
 endif()
 
 # Only the launchers include Kokkos, so only they go through its GPU compiler.
-add_library(tilewise_kokkos OBJECT backend.cpp host_backward.cpp host_forward.cpp)
+set(host_kernels host_backward.cpp host_decode.cpp host_forward.cpp)
+add_library(tilewise_kokkos OBJECT backend.cpp ${host_kernels})
 add_library(tilewise_kokkos_launch OBJECT host_launch.cpp)
 target_link_libraries(tilewise_kokkos_launch PRIVATE tilewise_internal)
 target_link_libraries(tilewise PRIVATE tilewise_kokkos_launch)
@@ -28,7 +29,7 @@ target_compile_definitions(tilewise_kokkos PRIVATE
 
 # These let loops with selects vectorise, and fuse multiply-adds. Results stay IEEE. The -O3 holds
 # in every build type, since the tile products are a hundred times slower without it.
-set_source_files_properties(host_backward.cpp host_forward.cpp PROPERTIES
+set_source_files_properties(${host_kernels} PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno;-ffp-contract=fast;-Wno-psabi")
 if(TILEWISE_ONLY_SHAPE)
   target_compile_definitions(tilewise_kokkos PRIVATE TILEWISE_ONLY_SHAPE=${TILEWISE_ONLY_SHAPE})

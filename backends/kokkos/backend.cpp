@@ -3,6 +3,7 @@
 #include "core/backend.hpp"
 
 #include "core/error.hpp"
+#include "kokkos/decode.hpp"
 #include "kokkos/gpu_launch.hpp"
 #include "kokkos/host_kernels.hpp"
 #include "kokkos/host_launch.hpp"
@@ -25,13 +26,11 @@ Verdict plan(const Problem& problem, const Device& device) {
       return Refusal{text(name, " has head size ", size, "; the limit is ", kLargestHead)};
   }
   if (problem.type == DType::kFloat8E4M3) return Refusal{"q is float8_e4m3; needs a wider type"};
-  if (problem.kv_type != problem.type) return Refusal{"k is float8_e4m3; needs q's type"};
-  if (problem.is_paged()) return Refusal{"page_table is given; takes no paged cache"};
   if constexpr (kHasGpu) {
     if (device.type != DeviceType::kCpu) return plan_on_gpu(problem, device);
   }
-  return problem.pass == Pass::kForward ? plan_forward_on_host(problem)
-                                        : plan_backward_on_host(problem);
+  if (problem.pass == Pass::kBackward) return plan_backward_on_host(problem);
+  return plan_both_ways(problem, plan_forward_on_host, plan_decode_on_host);
 }
 
 void launch(const Problem& problem, [[maybe_unused]] const Plan& plan, const Launch& launch) {
@@ -39,8 +38,11 @@ void launch(const Problem& problem, [[maybe_unused]] const Plan& plan, const Lau
     if (launch.device.type != DeviceType::kCpu) return launch_on_gpu(problem, plan, launch);
   }
   const int threads = host_concurrency(launch.device.processors);
-  if (problem.pass == Pass::kForward) return run_forward_on_host(problem, threads);
-  run_backward_on_host(problem, threads, launch.workspace);
+  if (problem.pass == Pass::kBackward)
+    return run_backward_on_host(problem, threads, launch.workspace);
+  if (has_tiled_sequences(problem))
+    run_forward_on_host(without_decoded_sequences(problem), threads);
+  if (has_decoded_sequences(problem)) run_decode_on_host(problem, threads, launch.workspace);
 }
 
 void prepare(const Device& device, [[maybe_unused]] void* stream) {

@@ -3,7 +3,7 @@
 #include <Kokkos_Core.hpp>
 #include <limits>
 
-#include "kokkos/forward.hpp"
+#include "kokkos/decode.hpp"
 #include "kokkos/gpu_space.hpp"
 #include "kokkos/gradient_stages.hpp"
 #include "kokkos/register_gradient_tiles.hpp"
@@ -92,6 +92,37 @@ class Forward {
   int slices_;
 };
 
+template <class Element>
+struct DecodeSweep {
+  static constexpr int kWidth = 128;
+  using Tiles = RegisterTiles<Element, GpuTeam, WarpLanes, 16, kWidth, 1>;
+  static constexpr int kTeamsPerProcessor = 2;
+
+  Decoding<Element> decoding;
+  int slices;
+
+  TW_INLINE void operator()(const GpuTeam& team, typename Tiles::Scratch& scratch) const {
+    Tiles tiles(team, decoding.problem(), team.league_rank() % slices * kWidth, scratch);
+    decoding.sweep_piece(tiles, static_cast<unsigned>(team.league_rank() / slices));
+  }
+};
+
+template <class Element>
+struct DecodeGather {
+  struct Tiles {
+    struct Scratch {};
+    static constexpr int kThreads = 128;
+  };
+  static constexpr int kTeamsPerProcessor = 1;
+
+  Decoding<Element> decoding;
+
+  TW_INLINE void operator()(const GpuTeam& team, typename Tiles::Scratch& /*scratch*/) const {
+    decoding.template gather<GpuMath<RealOf<Element>>, 1>(static_cast<unsigned>(team.league_rank()),
+                                                          team.team_rank(), Tiles::kThreads);
+  }
+};
+
 template <class Element, Stage kStage>
 struct GradientStage {
   using Tiles = RegisterGradientTiles<Element, GpuTeam, WarpLanes>;
@@ -106,11 +137,43 @@ struct GradientStage {
 
 namespace {
 
+// Tiles for the sequences with many queries, then decoding for the others.
+template <class Element, int kWidth>
+struct BothWays {
+  using Tiled = Forward<Element, kWidth>;
+  using Sweep = DecodeSweep<Element>;
+
+  static Sweep sweep_of(const Problem& problem, const Device& device, void* workspace) {
+    return {{problem, Sweep::Tiles::kQueryTile, Sweep::Tiles::kKeyTile,
+             Sweep::kTeamsPerProcessor * device.processors, workspace},
+            ceil_div(problem.value_size, Sweep::kWidth)};
+  }
+
+  static Plan plan(const Problem& problem, const Device& device) {
+    return plan_both_ways(problem, Tiled::plan, [&](const Problem&) {
+      const auto [decoding, slices] = sweep_of(problem, device, nullptr);
+      return Plan{.name = "kokkos_decode_gpu",
+                  .blocks = larger(decoding.sweeps() * slices, decoding.gathers()),
+                  .workspace_bytes = decoding.workspace_bytes()};
+    });
+  }
+
+  static void launch(const Problem& problem, const Launch& launch, const GpuSpace& space) {
+    if (has_tiled_sequences(problem))
+      Tiled::launch(without_decoded_sequences(problem), launch, space);
+    if (!has_decoded_sequences(problem)) return;
+    const Sweep sweep = sweep_of(problem, launch.device, launch.workspace);
+    League<Sweep>{sweep}.launch("tilewise::decode", space, sweep.decoding.sweeps() * sweep.slices);
+    League<DecodeGather<Element>>{{sweep.decoding}}.launch("tilewise::gather", space,
+                                                           sweep.decoding.gathers());
+  }
+};
+
 template <class Element>
 struct AllStages {
   using Stages = GradientStages<RegisterGradientTiles<Element, GpuTeam, WarpLanes>>;
 
-  static Plan plan(const Problem& problem) {
+  static Plan plan(const Problem& problem, const Device& /*device*/) {
     Plan plan{.name = "kokkos_backward_gpu", .workspace_bytes = Stages::workspace_bytes(problem)};
     const Stages stages(problem, nullptr, 1);
     for_each_stage([&](Stage stage) { plan.blocks = larger(plan.blocks, stages.teams(stage)); });
@@ -127,7 +190,7 @@ struct AllStages {
 };
 
 struct GpuKernel {
-  Plan (*plan)(const Problem& problem);
+  Plan (*plan)(const Problem& problem, const Device& device);
   void (*launch)(const Problem& problem, const Launch& launch, const GpuSpace& space);
 };
 
@@ -135,8 +198,8 @@ template <class Element>
 GpuKernel typed_kernel_for(const Problem& problem) {
   if (problem.pass == Pass::kBackward)
     return {AllStages<Element>::plan, AllStages<Element>::launch};
-  if (problem.value_size <= 64) return {Forward<Element, 64>::plan, Forward<Element, 64>::launch};
-  return {Forward<Element, 128>::plan, Forward<Element, 128>::launch};
+  if (problem.value_size <= 64) return {BothWays<Element, 64>::plan, BothWays<Element, 64>::launch};
+  return {BothWays<Element, 128>::plan, BothWays<Element, 128>::launch};
 }
 
 GpuKernel kernel_for(const Problem& problem) {
@@ -152,7 +215,7 @@ GpuKernel kernel_for(const Problem& problem) {
 
 Verdict plan_on_gpu(const Problem& problem, const Device& device) {
   if (device.type != kGpuType) return Refusal{text("this Kokkos was built for ", GpuSpace::name())};
-  const Plan plan = kernel_for(problem).plan(problem);
+  const Plan plan = kernel_for(problem).plan(problem, device);
   if (plan.blocks > std::numeric_limits<int>::max())
     return Refusal{text("the problem has ", plan.blocks, " tiles; the limit is 2^31")};
   return plan;

@@ -56,6 +56,7 @@ struct Operand {
   const View& tensor;
   Block block;
   int first;
+  bool is_float8 = false;  // Otherwise it has q's type.
 };
 
 // Each thread holds kRows by kKeys scores, and kRows rows of an output that is kWidth wide.
@@ -94,8 +95,15 @@ class RegisterProduct {
     }
   };
 
-  struct alignas(kPack * sizeof(Element)) Source {
-    Element at[kPack];
+  template <class T>
+  struct alignas(kPack * sizeof(T)) Run {
+    T at[kPack];
+  };
+
+  // A pack as it was loaded. Converting it any earlier than needed would wait for the load.
+  using Source = Run<Element>;
+  struct Float8Source {
+    Run<Float8> run, unused;
   };
 
   // A thread's part of a chunk, on its way to the scratch while the chunk before is multiplied.
@@ -104,8 +112,11 @@ class RegisterProduct {
   struct Share {
     static constexpr int kPacks = kColumnCount / kPack;
     static constexpr int kRowsPerPass = kThreads / kPacks;
-    static constexpr int kPasses = kRowCount / kRowsPerPass;
-    static_assert(kThreads % kPacks == 0 && kRowCount % kRowsPerPass == 0);
+    static constexpr int kPasses = ceil_div(kRowCount, kRowsPerPass);
+    static_assert(kThreads % kPacks == 0 && (kPasses == 1 || kRowCount % kRowsPerPass == 0));
+
+    // A short chunk leaves some threads with no part.
+    TW_INLINE static bool has(int row) { return kRowsPerPass <= kRowCount || row < kRowCount; }
 
     struct Place {
       int row;
@@ -161,8 +172,8 @@ class RegisterProduct {
     fetch_from(0);
     for (int first = 0; first < depth; first += kChunk) {
       barrier();  // Nobody still reads the scratch.
-      put(staged.rows, next_rows);
-      put(staged.keys, next_keys);
+      put(staged.rows, next_rows, rows);
+      put(staged.keys, next_keys, keys);
       barrier();  // The chunks are whole.
       if (first + kChunk < depth) fetch_from(first + kChunk);
 
@@ -202,7 +213,7 @@ class RegisterProduct {
     for (int first = 0; first < kKeyTile; first += kChunk) {
       barrier();  // Nobody still reads the scratch.
       if (first == 0) post<kTransposed>(weights);
-      put(staged.values, next);
+      put(staged.values, next, values);
       barrier();  // The weights and the chunk are whole.
       if (first + kChunk < kKeyTile) fetch(next, values, first + kChunk, columns);
 
@@ -270,55 +281,89 @@ class RegisterProduct {
 
   template <int kRowCount, int kColumnCount>
   TW_INLINE void put(Staged<kRowCount, kColumnCount>& staged,
-                     const Share<kRowCount, kColumnCount>& share) const {
-    const auto [row, pack] = share.first_of(team_.team_rank());
-    TW_UNROLL
-    for (int pass = 0; pass < share.kPasses; ++pass) {
-      Pack widened;
+                     const Share<kRowCount, kColumnCount>& share, const Operand& operand) const {
+    using Parts = Share<kRowCount, kColumnCount>;
+    const auto place = Parts::first_of(team_.team_rank());
+    if (!Parts::has(place.row)) return;
+    const auto each_pass = [&](auto unwrap) TW_LAMBDA {
       TW_UNROLL
-      for (int i = 0; i < kPack; ++i) widened.at[i] = widen(share.sources[pass].at[i]);
-      staged.set(row + pass * share.kRowsPerPass, pack, widened);
+      for (int pass = 0; pass < Parts::kPasses; ++pass) {
+        const auto run = unwrap(share.sources[pass]);
+        Pack widened;
+        TW_UNROLL
+        for (int i = 0; i < kPack; ++i) widened.at[i] = widen(run.at[i]);
+        staged.set(place.row + pass * Parts::kRowsPerPass, place.pack, widened);
+      }
+    };
+    if constexpr (kTakesFloat8Cache<Element>) {
+      if (TW_RARELY(operand.is_float8))
+        return each_pass([](Source source)
+                             TW_LAMBDA { return bit_cast<Float8Source>(source).run; });
     }
+    each_pass([](Source source) TW_LAMBDA { return source; });
   }
 
-  // Reads from `skip` rows into the operand, with zeros past `columns`. A pack is one load where
-  // the layout allows.
+  // Reads from `skip` rows into the operand, with zeros past `columns`.
   template <int kRowCount, int kColumnCount>
   TW_INLINE void fetch(Share<kRowCount, kColumnCount>& share, const Operand& operand, int skip,
                        Interval columns) const {
+    using Parts = Share<kRowCount, kColumnCount>;
     const View& view = operand.tensor;
-    const Interval rows = operand.block.live;
-    const int first_row = operand.first + skip;
-    constexpr int kRowsPerPass = Share<kRowCount, kColumnCount>::kRowsPerPass;
-    const int row = share.first_of(team_.team_rank()).row;
-    const int pack = share.first_of(team_.team_rank()).pack;
-    const int column = columns.begin + pack * kPack;
-    const auto* origin = operand.block.row<const Element>(view, 0);
-    const unsigned height = column < columns.end ? rows.size() : 0;
+    const Block& block = operand.block;
+    const auto place = Parts::first_of(team_.team_rank());
+    const int first_row = operand.first + skip + place.row;
+    const int column = columns.begin + place.pack * kPack;
+    const unsigned height = column < columns.end && Parts::has(place.row) ? block.live.size() : 0;
 
+    // read(n) gives the pack that lies n rows below this thread's first.
     const auto each_pass = [&](auto read) TW_LAMBDA {
-      std::int64_t offset = (first_row + row) * view.row_stride + column * view.column_stride;
       TW_UNROLL
-      for (int pass = 0; pass < kRowCount;
-           pass += kRowsPerPass, offset += kRowsPerPass * view.row_stride) {
-        const bool exists = static_cast<unsigned>(first_row + row + pass - rows.begin) < height;
-        share.sources[pass / kRowsPerPass] = exists ? read(origin + offset) : Source{};
+      for (int pass = 0; pass < Parts::kPasses; ++pass) {
+        const int below = pass * Parts::kRowsPerPass;
+        const bool exists = static_cast<unsigned>(first_row + below - block.live.begin) < height;
+        share.sources[pass] = exists ? read(below) : Source{};
       }
     };
-    if (view.column_stride == 1 && (view.row_stride | columns.end) % kPack == 0 &&
-        reinterpret_cast<std::uintptr_t>(origin) % sizeof(Source) == 0) {
-      each_pass([](const Element* first)
-                    TW_LAMBDA { return *reinterpret_cast<const Source*>(first); });
-    } else {
-      each_pass([&](const Element* first) TW_LAMBDA {
-        Source source{};
-        TW_UNROLL
-        for (int i = 0; i < kPack; ++i) {
-          if (column + i < columns.end) source.at[i] = first[i * view.column_stride];
-        }
-        return source;
-      });
+    const auto run_at = [&](auto zero, int below) TW_LAMBDA {
+      return read_run(block.row<const decltype(zero)>(view, first_row + below), view.column_stride,
+                      {column, columns.end});
+    };
+    if constexpr (kTakesFloat8Cache<Element>) {
+      if (TW_RARELY(operand.is_float8)) {
+        return each_pass([&](int below) TW_LAMBDA {
+          return bit_cast<Source>(Float8Source{run_at(Float8{}, below), {}});
+        });
+      }
     }
+    const auto* origin = view.at<const Element>(block.batch, block.head, block.origin);
+    if (block.is_strided() && view.column_stride == 1 &&
+        (view.row_stride | columns.end) % kPack == 0 && starts_run(origin)) {
+      const Element* first = origin + (first_row * view.row_stride + column);
+      each_pass([&](int below) TW_LAMBDA {
+        return *reinterpret_cast<const Source*>(first + below * view.row_stride);
+      });
+    } else {
+      each_pass([&](int below) TW_LAMBDA { return run_at(Element{}, below); });
+    }
+  }
+
+  template <class T>
+  TW_INLINE static bool starts_run(const T* first) {
+    return reinterpret_cast<std::uintptr_t>(first) % sizeof(Run<T>) == 0;
+  }
+
+  // The first pack of a row's `columns`: one load, where the layout allows.
+  template <class T>
+  TW_INLINE static Run<T> read_run(const T* row, std::int64_t stride, Interval columns) {
+    const T* first = row + columns.begin * stride;
+    if (stride == 1 && columns.size() >= kPack && starts_run(first))
+      return *reinterpret_cast<const Run<T>*>(first);
+    Run<T> run{};
+    TW_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      if (i < columns.size()) run.at[i] = first[i * stride];
+    }
+    return run;
   }
 
   const Team& team_;

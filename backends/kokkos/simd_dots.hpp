@@ -21,12 +21,13 @@ class SimdDots {
   }
 
   // As SimdMoves::load, for an operand.
+  template <class T = Element>
   TW_INLINE static void load(Matrix<Real> to, const View& tensor, const Block& block, Interval rows,
                              int size) {
     if constexpr (kCanPair) {
-      if (in_pairs()) return Moves::template load<Element, Element>(to, tensor, block, rows, size);
+      if (in_pairs()) return Moves::template load<T, Element>(to, tensor, block, rows, size);
     }
-    Moves::template load<Element>(to, tensor, block, rows, size);
+    Moves::template load<T>(to, tensor, block, rows, size);
   }
 
   // scores[key][row] = keys[key] . the row's column of `columns`

@@ -92,8 +92,10 @@ class SimdMoves {
         for (int c = 0; c < count; ++c) {
           if constexpr (std::is_same_v<Kept, Real>) {
             line[c] = widen(source[c * tensor.column_stride]);
-          } else {
+          } else if constexpr (std::is_same_v<Kept, T>) {
             line[c] = source[c * tensor.column_stride].bits;
+          } else {  // bf16 holds any T exactly.
+            line[c] = bit_cast<std::uint32_t>(widen(source[c * tensor.column_stride])) >> 16;
           }
         }
         for (int c = count; c < padded; ++c) line[c] = 0;

@@ -35,6 +35,13 @@ struct Extents {
   int depth;    // The terms in each sum: at least one.
 };
 
+// An instruction set's shape for results of one line, with enough sums to hide their latency.
+template <class Shape>
+struct OneLine : Shape {
+  static constexpr int kVectors = 8;
+  static constexpr int kLines = 1;
+};
+
 template <class Real, class Shape>
 class SimdProduct {
  public:
@@ -62,6 +69,21 @@ class SimdProduct {
     multiply(result, a, b, size, kOnes.data());
   }
 
+  // result[i] = a . b[i]. Both counts are rounded up to whole vectors.
+  static void dot_each(Real* result, const Real* a, Matrix<Real> b, int lines, int depth) {
+    Shape::run([=]() TW_LAMBDA {
+      for (int first = 0; first < lines; first += kLanes) {
+        Vector sums[kLanes] = {};
+        for (int k = 0; k < depth; k += kLanes) {
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i)
+            sums[i] += vector_at(a + k) * vector_at(b[first + i] + k);
+        }
+        store_totals(result + first, sums, std::make_integer_sequence<int, kLanes>{});
+      }
+    });
+  }
+
  private:
   using Vector [[gnu::vector_size(Shape::kVectorBytes), gnu::may_alias]] = Real;
 
@@ -70,6 +92,24 @@ class SimdProduct {
     ones.fill(1);
     return ones;
   }();
+
+  TW_INLINE static const Vector& vector_at(const Real* first) {
+    return *reinterpret_cast<const Vector*>(first);
+  }
+
+  // Sums each vector across its lanes. A round halves both the vectors and the terms of each sum.
+  template <int... kLane>
+  TW_INLINE static void store_totals(Real* totals, Vector* sums,
+                                     std::integer_sequence<int, kLane...>) {
+#pragma GCC unroll 15
+    for (int i = 0; i < kLanes - 1; ++i) {
+      const Vector& a = sums[2 * i % kLanes];
+      const Vector& b = sums[2 * i % kLanes + 1];
+      sums[i] = __builtin_shufflevector(a, b, (2 * kLane)...) +
+                __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+    }
+    *reinterpret_cast<Vector*>(totals) = sums[kLanes - 2];
+  }
 
   // As many panels of kVectors as fit, then narrower ones for the rest.
   template <int kVectors>

@@ -48,6 +48,7 @@ struct Avx512Pairs : SimdShape<64, 4> {
 struct Avx512 : SimdShape<64, 4> {
   using Pairs = Avx512Pairs;
   static constexpr const char* kForwardName = "kokkos_forward_avx512";
+  static constexpr const char* kDecodeName = "kokkos_decode_avx512";
   static constexpr const char* kBackwardName = "kokkos_backward_avx512";
 
   template <class Body>
@@ -59,6 +60,7 @@ struct Avx512 : SimdShape<64, 4> {
 
 struct Avx2 : SimdShape<32, 2> {
   static constexpr const char* kForwardName = "kokkos_forward_avx2";
+  static constexpr const char* kDecodeName = "kokkos_decode_avx2";
   static constexpr const char* kBackwardName = "kokkos_backward_avx2";
 
   template <class Body>
@@ -76,6 +78,7 @@ using PortableShape = SimdShape<16, 2>;
 
 struct Portable : PortableShape {
   static constexpr const char* kForwardName = "kokkos_forward_portable";
+  static constexpr const char* kDecodeName = "kokkos_decode_portable";
   static constexpr const char* kBackwardName = "kokkos_backward_portable";
 
   template <class Body>

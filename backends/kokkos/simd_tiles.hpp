@@ -67,10 +67,12 @@ class SimdTiles {
   // The keys that multiply_keys gives scores for.
   [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) { return keys; }
 
-  TW_INLINE void stage(const Block& keys) {
-    first_staged_ = keys.live.begin;
-    Dots::load(k_, problem_.k, keys, keys.live, problem_.head_size);
-    Moves::template load<Element>(v_, problem_.v, keys, keys.live, problem_.value_size);
+  TW_INLINE void stage(const Block& all_keys, Interval keys) {
+    first_staged_ = keys.begin;
+    with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
+      Dots::template load<T>(k_, problem_.k, all_keys, keys, problem_.head_size);
+      Moves::template load<T>(v_, problem_.v, all_keys, keys, problem_.value_size);
+    });
   }
 
   [[nodiscard]] TW_INLINE Scores multiply_keys(int block, Interval keys) const {
@@ -85,12 +87,12 @@ class SimdTiles {
                       rescale.values);
   }
 
-  TW_INLINE void store(int block, const PerRow<Scores>& factors) const {
+  TW_INLINE void store(int block, const PerRow<Scores>& factors, const Destination& to) const {
     Scores output{output_of(block).data, problem_.value_size};
     normalise(output, factors);
     Moves::transpose(v_, output.matrix(), problem_.value_size, rows_of(block).size());
-    with_type<Element>(problem_.out_type, [&]<class T>(T) TW_LAMBDA {
-      Moves::template store<T>(problem_.out, rows_, rows_of(block), problem_.value_size, v_);
+    with_type<Element>(to.type, [&]<class T>(T) TW_LAMBDA {
+      Moves::template store<T>(to.tensor, to.rows, rows_of(block), problem_.value_size, v_);
     });
   }
 

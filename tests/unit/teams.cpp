@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "catch.hpp"
-#include "kokkos/forward.hpp"
+#include "kokkos/decode.hpp"
 #include "kokkos/gradient_stages.hpp"
 #include "kokkos/register_gradient_tiles.hpp"
 #include "kokkos/register_tiles.hpp"
@@ -64,7 +64,7 @@ void run_team(Body body) {
 }
 
 template <class Element>
-void run_forward(const tw::Problem& problem) {
+void run_tiles(const tw::Problem& problem) {
   using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth>;
   const tw::TypedProblem<typename Tiles::Real> typed(problem);
   const tw::Schedule<unsigned> schedule(problem, Tiles::kQueryTile, 1);
@@ -76,6 +76,34 @@ void run_forward(const tw::Problem& problem) {
       }
     }
   });
+}
+
+template <class Element>
+void run_decoding(const tw::Problem& problem) {
+  using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth, 1>;
+  const auto decoding_in = [&](void* workspace) {
+    return tw::kokkos::Decoding<Element>(problem, Tiles::kQueryTile, Tiles::kKeyTile, 4, workspace);
+  };
+  std::vector<unsigned char> workspace(decoding_in(nullptr).workspace_bytes(), 0xFF);
+  const auto decoding = decoding_in(workspace.data());
+  run_team<Tiles>([&](auto& scratch) {
+    for (unsigned job = 0; job < decoding.sweeps(); ++job) {
+      for (int column = 0; column < problem.value_size; column += kWidth) {
+        Tiles tiles(team, problem, column, scratch);
+        decoding.sweep_piece(tiles, job);
+      }
+    }
+    team.team_barrier();
+    for (unsigned job = 0; job < decoding.gathers(); ++job)
+      decoding.template gather<typename Tiles::Scores::Math, 1>(job, team.rank, kThreads);
+  });
+}
+
+template <class Element>
+void run_forward(const tw::Problem& problem) {
+  if (tw::kokkos::has_tiled_sequences(problem))
+    run_tiles<Element>(tw::kokkos::without_decoded_sequences(problem));
+  if (tw::kokkos::has_decoded_sequences(problem)) run_decoding<Element>(problem);
 }
 
 template <class Element>
