@@ -93,7 +93,7 @@ class Partials {
         heads_(problem.heads),
         tokens_(tokens),
         pieces_(pieces.most()),
-        stride_(kHeader + problem.value_size),
+        stride_(kHeader + ceil_div(problem.value_size, 4) * 4),
         bytes_(pieces_ == 1 ? 0 : offset(problem.batch, {0, 0}, 0) * sizeof(Real)) {}
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
@@ -101,7 +101,7 @@ class Partials {
   [[nodiscard]] TW_INLINE Share<Real>& share(int batch, FoldedRow row, int piece) const {
     return *reinterpret_cast<Share<Real>*>(data_ + offset(batch, row, piece));
   }
-  // Aligned to 16 bytes, if the head size is a multiple of 4.
+  // Aligned to 16 bytes.
   [[nodiscard]] TW_INLINE Real* output(int batch, FoldedRow row, int piece) const {
     return data_ + offset(batch, row, piece) + kHeader;
   }
