@@ -2,6 +2,7 @@
 //
 //   tilewise::attention(space, q, k, v, out, options);
 //   tilewise::attention_backward(space, q, k, v, out, gradients, options);
+//   tilewise::cache_append(space, k, v, k_cache, v_cache, kv_lengths, append_options);
 //
 // Like a Kokkos kernel, a call is ordered on `space`.
 #ifndef TILEWISE_KOKKOS_HPP
@@ -75,7 +76,7 @@ Launch launch_on(const Space& space, const Plan& plan, Workspace& workspace) {
 
 }  // namespace detail
 
-// A View as a Tensor, for the members of Options and Gradients.
+// A View as a Tensor, for the members of Options, AppendOptions and Gradients.
 template <class Space, class View>
 Tensor tensor(const Space& space, const View& view) {
   using Element = typename View::non_const_value_type;
@@ -144,6 +145,20 @@ void attention_backward(const Space& space, const Q& q, const K& k, const V& v, 
   Kokkos::View<char*, typename Space::memory_space> workspace;
   attention_backward(space, q, k, v, out, gradients, options, workspace);
   if (workspace.size() != 0) space.fence();
+}
+
+// Makes k and v the last keys and values of each sequence. kv_lengths already counts them.
+template <class Space, class K, class V, class KCache, class VCache, class Lengths>
+void cache_append(const Space& space, const K& k, const V& v, const KCache& k_cache,
+                  const VCache& v_cache, const Lengths& kv_lengths,
+                  const AppendOptions& options = {}) {
+  static_assert(!std::is_const_v<typename KCache::value_type> &&
+                    !std::is_const_v<typename VCache::value_type>,
+                "the cache must be writable");
+  if (detail::SpaceTraits<Space>::kIsHost) space.fence();
+  detail::context_of(space).cache_append(tensor(space, k), tensor(space, v), tensor(space, k_cache),
+                                         tensor(space, v_cache), tensor(space, kv_lengths), options,
+                                         detail::SpaceTraits<Space>::stream(space));
 }
 
 }  // namespace tilewise

@@ -112,7 +112,7 @@ typedef enum tw_flag {
   TW_HAS_Q_OFFSET = 1 << 4,
   TW_DETERMINISTIC = 1 << 5,   /* Bitwise repeatable gradients. The forward pass always is. */
   TW_BATCH_INVARIANT = 1 << 6, /* A sequence's bits depend on no other sequence, nor on capacity. */
-  TW_CHECK_LENGTHS = 1 << 7    /* Report bad lengths on a GPU, not clamp them. Synchronises. */
+  TW_CHECK_LENGTHS = 1 << 7    /* On a GPU too, report bad lengths and pages. Synchronises. */
 } tw_flag;
 
 /* B sequences, H query heads, Hk key/value heads, Sq queries, Sk keys, head sizes D and Dv.
@@ -122,9 +122,9 @@ typedef struct tw_attention_args {
   size_t size;
 
   tw_tensor q;   /* (B, Sq, H, D) */
-  tw_tensor k;   /* (B, Sk, Hk, D) */
-  tw_tensor v;   /* (B, Sk, Hk, Dv) */
-  tw_tensor out; /* (B, Sq, H, Dv), of q's type or float32 */
+  tw_tensor k;   /* (B, Sk, Hk, D), of q's type; under a 16-bit q, that or float8 */
+  tw_tensor v;   /* (B, Sk, Hk, Dv), of k's type */
+  tw_tensor out; /* (B, Sq, H, Dv), of q's type (bfloat16 for float8) or float32 */
   tw_tensor lse; /* (B, H, Sq), float32; float64 when q is */
 
   const char* backend; /* NULL or "auto": the fastest that accepts. A named one never falls back. */
@@ -158,8 +158,13 @@ typedef struct tw_attention_args {
   int64_t max_seqlen_q;
   int64_t max_seqlen_k;
 
-  /* Paged caches and fp8 scales. No backend takes these yet; each is refused. */
-  tw_tensor page_table;
+  /* A paged cache: k is (N, page_size, Hk, D) and v likewise, and key j of sequence b is row
+   * j % page_size of page page_table[b][j / page_size]. Sk is max_pages * page_size. An entry whose
+   * keys no query sees may hold anything. Forward only, and not with cu_seqlens_k. */
+  tw_tensor page_table; /* int32 (B, max_pages) */
+
+  /* A float8 tensor stands for its elements times its scale, which is float32, broadcasts to
+   * (B, Hk), and is 1 if absent. Forward only. */
   tw_tensor q_scale;
   tw_tensor k_scale;
   tw_tensor v_scale;
@@ -213,6 +218,39 @@ TW_API tw_status tw_attention_backward_plan(const tw_context* context,
 TW_API tw_status tw_attention_backward(tw_context* context, const tw_attention_args* args,
                                        const tw_gradients* gradients, void* workspace,
                                        size_t workspace_bytes, void* stream);
+
+/* ---- Appending to a cache ------------------------------------------------------------------- */
+
+/* New keys and values, and the cache that takes them. The lengths already count them, so attention
+ * can be given the same tensor: of a sequence's n new tokens, token i becomes key
+ * kv_lengths[b] - n + i. Nothing else in the cache changes. */
+typedef struct tw_append_args {
+  size_t size;
+
+  tw_tensor k;          /* (B, S, Hk, D), of any float type */
+  tw_tensor v;          /* (B, S, Hk, Dv), of k's type */
+  tw_tensor k_cache;    /* (B, Sk, Hk, D), of k's type or float8 */
+  tw_tensor v_cache;    /* (B, Sk, Hk, Dv), of k_cache's type */
+  tw_tensor kv_lengths; /* int32 (B) */
+
+  uint64_t flags; /* 0 or TW_CHECK_LENGTHS. */
+
+  /* As in tw_attention_args. No two new tokens may be given the same slot. */
+  tw_tensor page_table;
+
+  /* Packed tokens, as with cu_seqlens_q: k and v are (T, Hk, D) and (T, Hk, Dv). */
+  tw_tensor cu_seqlens; /* int32 (B + 1) */
+  int64_t max_seqlen;
+
+  /* For a float8 cache of wider tokens, which stores x / scale, saturating at 448. Otherwise as in
+   * tw_attention_args. */
+  tw_tensor k_scale;
+  tw_tensor v_scale;
+} tw_append_args;
+
+/* Writes the tokens into the cache. It needs no workspace. On the CPU it runs on the calling
+ * thread. On a GPU, unless checked, a token whose position or page is out of range is dropped. */
+TW_API tw_status tw_cache_append(tw_context* context, const tw_append_args* args, void* stream);
 
 /* ---- Merging -------------------------------------------------------------------------------- */
 

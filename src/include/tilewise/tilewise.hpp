@@ -38,16 +38,21 @@ inline void check(tw_status status) {
 }
 }  // namespace detail
 
-// Storage for 16-bit elements. To use another type, such as __half, specialise dtype_of.
+// Storage for narrow elements. To use another type, such as __half, specialise dtype_of.
 struct Float16 {
   std::uint16_t bits;
 };
 struct BFloat16 {
   std::uint16_t bits;
 };
+struct Float8E4M3 {
+  std::uint8_t bits;
+};
 
 template <class T>
 inline constexpr tw_dtype dtype_of = TW_ABSENT;
+template <>
+inline constexpr tw_dtype dtype_of<Float8E4M3> = TW_FLOAT8_E4M3;
 template <>
 inline constexpr tw_dtype dtype_of<Float16> = TW_FLOAT16;
 template <>
@@ -136,6 +141,20 @@ struct Options {
   Tensor cu_seqlens_k;
   std::int64_t max_seqlen_q = 0;
   std::int64_t max_seqlen_k = 0;
+  Tensor page_table;
+  Tensor q_scale;
+  Tensor k_scale;
+  Tensor v_scale;
+};
+
+// Likewise for tw_append_args.
+struct AppendOptions {
+  bool check_lengths = false;
+  Tensor page_table;
+  Tensor cu_seqlens;
+  std::int64_t max_seqlen = 0;
+  Tensor k_scale;
+  Tensor v_scale;
 };
 
 // Likewise for tw_gradients. The first four are required.
@@ -207,6 +226,10 @@ inline tw_attention_args to_args(const Tensor& q, const Tensor& k, const Tensor&
   args.cu_seqlens_k = options.cu_seqlens_k;
   args.max_seqlen_q = options.max_seqlen_q;
   args.max_seqlen_k = options.max_seqlen_k;
+  args.page_table = options.page_table;
+  args.q_scale = options.q_scale;
+  args.k_scale = options.k_scale;
+  args.v_scale = options.v_scale;
   return args;
 }
 
@@ -274,6 +297,26 @@ class Context {
     const tw_gradients wanted = to_args(gradients);
     detail::check(tw_attention_backward(get(), &args, &wanted, launch.workspace,
                                         launch.workspace_bytes, launch.stream));
+  }
+
+  // Makes k and v the last keys and values of each sequence. kv_lengths already counts them.
+  void cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+                    const Tensor& kv_lengths, const AppendOptions& options = {},
+                    void* stream = nullptr) const {
+    tw_append_args args{};
+    args.size = sizeof args;
+    args.k = k;
+    args.v = v;
+    args.k_cache = k_cache;
+    args.v_cache = v_cache;
+    args.kv_lengths = kv_lengths;
+    if (options.check_lengths) args.flags = TW_CHECK_LENGTHS;
+    args.page_table = options.page_table;
+    args.cu_seqlens = options.cu_seqlens;
+    args.max_seqlen = options.max_seqlen;
+    args.k_scale = options.k_scale;
+    args.v_scale = options.v_scale;
+    detail::check(tw_cache_append(get(), &args, stream));
   }
 
   // From the results for disjoint sets of keys, that for their union. whole.lse is optional.
