@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "catch.hpp"
-#include "conformance/target.hpp"
+#include "conformance/caches.hpp"
 
 namespace conformance {
 namespace {
@@ -74,12 +74,16 @@ void draw_modifiers(Dice& dice, Case& spec) {
   spec.score_layout = static_cast<Layout>(dice.between(0, static_cast<int>(Layout::kReversed)));
 }
 
-Case draw_problem(Dice& dice, Case spec, bool packed) {
-  draw_shape(dice, spec);
+void draw_options(Dice& dice, Case& spec) {
   draw_visibility(dice, spec);
   spec.sinks = dice.one_in(4);
   if (dice.one_in(3)) spec.scale = dice.between(-2, 12) / 10.0;
   if (dice.one_in(2)) draw_modifiers(dice, spec);
+}
+
+Case draw_problem(Dice& dice, Case spec, bool packed) {
+  draw_shape(dice, spec);
+  draw_options(dice, spec);
   if (!packed) return spec;
 
   spec.bias = spec.mask = {};
@@ -97,6 +101,46 @@ Case draw_problem(Dice& dice, Case spec, bool packed) {
     if (!spec.kv_starts.empty()) spec.kv_starts[b] = std::min(spec.kv_starts[b], spec.kv_length(b));
   }
   return spec;
+}
+
+// A step of a server: mostly decoding, dense or packed beside chunks of prefill.
+Case draw_step(Dice& dice, Cache cache, Case spec) {
+  draw_shape(dice, spec);
+  spec.queries = dice.between(1, dice.one_in(3) ? 150 : 8);
+  if (dice.one_in(3)) spec.keys = dice.between(1, target().size(9000, 2000, 700));
+  if (spec.queries <= 8) spec.heads = spec.kv_heads * dice.between(1, 12);
+  draw_options(dice, spec);
+  spec.batch_invariant = dice.one_in(3);
+  if (cache == Cache::kPaged || (cache == Cache::kFp8 && dice.one_in(2))) {
+    spec.page_size = dice.one_in(2) ? 1 << dice.between(0, 8) : dice.between(1, 300);
+    spec.shared_pages = dice.between(0, 2);
+    spec.placement = dice.between(0, 9);
+  }
+  if (cache == Cache::kFp8) {
+    const auto scales = [&] {
+      if (dice.one_in(5)) return support::Shape{};
+      return support::Shape{dice.one_in(3) ? 1 : spec.batch, dice.one_in(3) ? 1 : spec.kv_heads};
+    };
+    if (support::bytes_of(spec.type) != 2) spec.type = TW_BFLOAT16;
+    spec.fp8_cache = true;
+    spec.k_scale = scales();
+    spec.v_scale = scales();
+    spec.signed_scales = dice.one_in(4);
+  }
+  if (dice.one_in(2)) return spec;
+  std::vector<int> counts(spec.batch);
+  for (int& count : counts) count = dice.between(0, dice.one_in(2) ? spec.queries : 8);
+  spec.bias = spec.mask = {};
+  spec.q_lengths = {};
+  return spec.packed(counts, {});
+}
+
+void random_steps(Cache cache) {
+  const std::uint64_t first = 3000 + 1000 * static_cast<int>(cache);
+  for (std::uint64_t seed = first; std::cmp_less(seed - first, target().size(100, 25, 8)); ++seed) {
+    Dice dice(seed);
+    conform(draw_step(dice, cache, {.seed = seed}));
+  }
 }
 
 Case with_gradients(Dice& dice, Case spec) {
@@ -136,5 +180,7 @@ TEST_CASE("Random problems, with gradients", "[backward]") {
     conform(with_gradients(dice, draw_problem(dice, {.seed = seed}, seed % 4 == 0)));
   }
 }
+
+TEST_EACH_CACHE("Random serving steps", "[decode]", random_steps)
 
 }  // namespace conformance

@@ -94,7 +94,10 @@ bool is_required(std::string_view obstacle) {
 
 bool Target::covers(const support::Case& spec) const {
   const int largest = std::max(spec.head_size, spec.value_size);
-  if (std::ranges::count(types, spec.type) == 0) return false;
+  const std::string_view kind = backend;
+  const bool fp8_queries = spec.type == TW_FLOAT8_E4M3;
+  if (fp8_queries ? kind != "sm90" : std::ranges::count(types, spec.type) == 0) return false;
+  if (spec.fp8_cache && (kind == "sm75" || kind == "hip")) return false;
   if (!tuned) return largest <= 576;
   return largest <= 256 && spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
          std::ranges::max(spec.layouts) < Layout::kMisaligned &&
@@ -109,13 +112,17 @@ const tilewise::Context& context() {
   return instance;
 }
 
+void* stream() {
+  static const std::shared_ptr<void> instance =
+      environment("TILEWISE_SIDE_STREAM") == "1" ? support::new_stream(target().device) : nullptr;
+  return instance.get();
+}
+
 void run(support::Attention& attention) {
   INFO(attention.spec.describe());
   attention.upload(context(), target().device, target().backend);
-  static const std::shared_ptr<void> stream =
-      environment("TILEWISE_SIDE_STREAM") == "1" ? support::new_stream(target().device) : nullptr;
-  attention.enqueue(stream.get());
-  if (attention.spec.backward) attention.enqueue_backward(stream.get());
+  attention.enqueue(stream());
+  if (attention.spec.backward) attention.enqueue_backward(stream());
   attention.download();
   CHECK(attention.plan().backend == target().backend);
   if (attention.spec.backward) CHECK(attention.backward_plan().backend == target().backend);
@@ -125,6 +132,10 @@ void run(support::Attention& attention) {
 
 void verify(support::Attention& attention) {
   run(attention);
+  check_results(attention);
+}
+
+void check_results(const support::Attention& attention) {
   INFO(attention.spec.describe() << " by " << attention.plan().kernel << ' '
                                  << attention.backward_plan().kernel);
   const bool backward = attention.spec.backward;

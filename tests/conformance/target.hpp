@@ -27,6 +27,7 @@ struct Target {
 
 const Target& target();
 const tilewise::Context& context();
+void* stream();
 
 // Runs the problem (both passes, if it has `backward`), fetches its outputs and checks the bytes
 // around them.
@@ -34,6 +35,9 @@ void run(support::Attention& attention);
 
 // The same, then checks the result against the oracle.
 void verify(support::Attention& attention);
+
+// The check alone.
+void check_results(const support::Attention& attention);
 
 // Verifies a case that the target must take, or checks that it refuses one that it need not.
 void conform(const support::Case& spec);

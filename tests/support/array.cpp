@@ -8,6 +8,7 @@
 #include <mutex>
 #include <random>
 #include <span>
+#include <stdexcept>
 
 namespace support {
 namespace {
@@ -26,6 +27,7 @@ struct Format {
 
 Format format_of(tw_dtype type) {
   switch (type) {
+    case TW_FLOAT8_E4M3: return {3, 7};
     case TW_FLOAT16: return {10, 15};
     case TW_BFLOAT16: return {7, 127};
     case TW_FLOAT32: return {23, 127};
@@ -53,6 +55,28 @@ const std::vector<double>& values_of(tw_dtype type) {
   static const std::vector<double> half = tabulate(TW_FLOAT16);
   static const std::vector<double> brain = tabulate(TW_BFLOAT16);
   return type == TW_FLOAT16 ? half : brain;
+}
+
+// The same for e4m3, whose first half rises as far as NaN.
+const std::array<double, 256>& e4m3_values() {
+  static const auto values = [] {
+    std::array<double, 256> table{};
+    for (int bits = 0; bits < 128; ++bits) {
+      const double magnitude = bits < 8 ? bits / 512.0 : std::ldexp(8 + bits % 8, bits / 8 - 10);
+      table.at(bits) = bits == 127 ? std::nan("") : magnitude;
+      table.at(bits + 128) = -table.at(bits);
+    }
+    return table;
+  }();
+  return values;
+}
+
+std::uint8_t encode8(double value) {
+  if (std::isnan(value)) return 0x7F;
+  const double* first = e4m3_values().data();
+  const auto bits =
+      std::lower_bound(first, first + 127, std::abs(round_to(TW_FLOAT8_E4M3, value))) - first;
+  return static_cast<std::uint8_t>(bits + (std::signbit(value) ? 0x80 : 0));
 }
 
 std::uint16_t encode16(tw_dtype type, double value) {
@@ -83,6 +107,7 @@ void encode(tw_dtype type, double value, std::byte* destination) {
     case TW_INT32: return store(destination, static_cast<std::int32_t>(value));
     case TW_INT64: return store(destination, static_cast<std::int64_t>(value));
     case TW_BOOL: return store(destination, value != 0);
+    case TW_FLOAT8_E4M3: return store(destination, encode8(value));
     default: return store(destination, encode16(type, value));
   }
 }
@@ -103,7 +128,8 @@ const std::vector<std::byte>& normal_pool(tw_dtype type, double deviation) {
   return pool;
 }
 
-Index element_strides(const Index& shape, Layout layout) {
+Index element_strides(tw_dtype type, Index shape, Layout layout) {
+  if (type == TW_FLOAT8_E4M3) shape[3] = (shape[3] + 15) / 16 * 16;
   Index stored = shape;
   if (layout == Layout::kSlice)
     stored = {shape[0], shape[1] + 3, shape[2] + 1, shape[3] / 8 * 8 + 16};
@@ -120,6 +146,7 @@ Index element_strides(const Index& shape, Layout layout) {
 }  // namespace
 
 double round_to(tw_dtype type, double value) {
+  if (type == TW_FLOAT8_E4M3) value = std::clamp(value, lowest_of(type), -lowest_of(type));
   if (type == TW_FLOAT64 || !std::isfinite(value) || value == 0) return value;
   const Format format = format_of(type);
   const int last_place = std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits;
@@ -131,7 +158,9 @@ double epsilon_of(tw_dtype type) { return std::ldexp(1, -format_of(type).fractio
 
 double smallest_of(tw_dtype type) { return std::ldexp(epsilon_of(type), 1 - format_of(type).bias); }
 
-double lowest_of(tw_dtype type) { return -std::ldexp(2 - epsilon_of(type), format_of(type).bias); }
+double lowest_of(tw_dtype type) {
+  return type == TW_FLOAT8_E4M3 ? -448 : -std::ldexp(2 - epsilon_of(type), format_of(type).bias);
+}
 
 int bytes_of(tw_dtype type) {
   constexpr std::array kBytes{0, 2, 2, 4, 8, 1, 4, 8, 1};
@@ -147,7 +176,7 @@ std::string name_of(tw_dtype type) {
 Array::Array(tw_dtype type, const Shape& shape, Layout layout) : shape_{1, 1, 1, 1} {
   const auto rank = static_cast<int>(shape.size());
   std::ranges::copy(shape, shape_.end() - rank);
-  const Index strides = element_strides(shape_, layout);
+  const Index strides = element_strides(type, shape_, layout);
   tensor_.dtype = type;
   tensor_.rank = rank;
   std::ranges::copy(shape, tensor_.shape);
@@ -176,6 +205,7 @@ double Array::get(const Index& index) const {
     case TW_INT32: return load<std::int32_t>(source);
     case TW_INT64: return static_cast<double>(load<std::int64_t>(source));
     case TW_BOOL: return load<std::uint8_t>(source);
+    case TW_FLOAT8_E4M3: return e4m3_values()[load<std::uint8_t>(source)];
     default: return values_of(type())[load<std::uint16_t>(source)];
   }
 }
@@ -199,9 +229,21 @@ void Array::randomise(std::uint64_t seed, double deviation) {
     }
     const std::byte* value = pool + (hash * 0xD1342543DE82EF95U >> (64 - kPoolBits)) * 8;
     std::byte* element = &bytes_[offset_of(index)];
+    if (width == 1) return store(element, *value);
     if (width == 2) return store(element, load<std::uint16_t>(value));
     std::memcpy(element, value, width);
   });
+}
+
+void Array::copy_row(const Index& index, const Array& source, const Index& source_index) {
+  const std::int64_t width = bytes_of(type());
+  const bool contiguous = stride_bytes_[3] == width && source.stride_bytes_[3] == width;
+  const std::int64_t run = contiguous ? shape_[3] : 1;
+  for (std::int64_t c = 0; c < shape_[3]; c += run) {
+    std::memcpy(&bytes_[offset_of(index) + c * stride_bytes_[3]],
+                &source.bytes_[source.offset_of(source_index) + c * source.stride_bytes_[3]],
+                run * width);
+  }
 }
 
 tilewise::Tensor Array::upload(tilewise::Device device) {
@@ -211,6 +253,13 @@ tilewise::Tensor Array::upload(tilewise::Device device) {
   tensor_.device = device;
   tensor_.data = mirror_.data() + origin_;
   return tensor_;
+}
+
+void Array::reload(const Array& other) {
+  if (type() != other.type() || shape_ != other.shape_ || stride_bytes_ != other.stride_bytes_)
+    throw std::logic_error("an array can be reloaded only from one of its type and layout");
+  bytes_ = other.bytes_;
+  if (mirror_.data() != nullptr) mirror_.write(0, bytes_.data(), bytes_.size());
 }
 
 void Array::download() {

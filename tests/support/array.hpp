@@ -17,6 +17,7 @@ using Index = std::array<std::int64_t, 4>;
 using Shape = std::vector<std::int64_t>;
 
 // Rounds to the nearest value of a float type. It shares nothing with the library's conversions.
+// e4m3 has no infinity, and saturates.
 double round_to(tw_dtype type, double value);
 double epsilon_of(tw_dtype type);
 double smallest_of(tw_dtype type);  // The smallest subnormal.
@@ -24,6 +25,7 @@ double lowest_of(tw_dtype type);
 int bytes_of(tw_dtype type);
 std::string name_of(tw_dtype type);
 
+// Rows of e4m3 are padded to 16 bytes, so that any head size can be aligned.
 enum class Layout : std::uint8_t {
   kDense,
   kHeadMajor,  // Axes 1 and 2 are stored the other way round.
@@ -71,7 +73,12 @@ class Array {
   // Normal random values that depend on the seed and the index, and not on the layout or shape.
   void randomise(std::uint64_t seed, double deviation = 1);
 
+  // Copies the bits along the last axis, from an array of the same type.
+  void copy_row(const Index& index, const Array& source, const Index& source_index);
+
   tilewise::Tensor upload(tilewise::Device device);
+  // Takes the contents of an array like this one, and puts them where this one was uploaded.
+  void reload(const Array& other);
   void download();
 
   [[nodiscard]] bool is_untouched(const Index& index) const;

@@ -44,6 +44,37 @@ void for_each_spare(const Array& array, const std::vector<int>& starts, int axis
   });
 }
 
+Case in_whole_pages(Case spec) {
+  if (spec.page_size == 0 || spec.keys % spec.page_size == 0) return spec;
+  const int capacity = (spec.keys / spec.page_size + 1) * spec.page_size;
+  if (spec.kv_lengths.empty()) spec.kv_lengths.assign(spec.batch, spec.keys);
+  for (Shape* shape : {&spec.bias, &spec.mask}) {
+    if (!shape->empty() && shape->back() != 1) shape->back() = capacity;
+  }
+  spec.keys = capacity;
+  return spec;
+}
+
+// In a paged cache, the layout is that of the pages.
+Array keys_for(const Case& spec, int size, Layout layout) {
+  if (spec.page_size != 0 && layout != Layout::kShared) layout = Layout::kDense;
+  return {spec.kv_type(), key_shape(spec, size), layout};
+}
+
+// With scales, the elements fill the range of e4m3 and the scales bring them back to about 1.
+void draw(Array& operand, Array& scales, const Shape& shape, bool any_sign, std::uint64_t seed) {
+  constexpr double kSpread = 96;
+  operand.randomise(seed, shape.empty() ? 1 : kSpread);
+  if (shape.empty()) return;
+  std::mt19937_64 random(seed);
+  scales = Array(TW_FLOAT32, shape);
+  std::uint64_t turn = seed % 3;
+  scales.generate([&](const Index&) {
+    const double sign = any_sign ? static_cast<double>(turn++ % 3) - 1 : 1;
+    return sign * std::exp2(static_cast<double>(random() % 64) / 32 - 1) / kSpread;
+  });
+}
+
 Array workspace_for(const tilewise::Plan& plan) {
   return {TW_BOOL, {static_cast<std::int64_t>(plan.workspace_bytes)}};
 }
@@ -111,6 +142,14 @@ std::string Case::describe() const {
   list("cu_seqlens_q", cu_seqlens_q);
   list("cu_seqlens_k", cu_seqlens_k);
   value("spare_rows", spare_rows);
+  value("page_size", page_size);
+  value("shared_pages", shared_pages);
+  if (placement != 1) text << " placement=" << placement;
+  value("fp8_cache", fp8_cache);
+  list("q_scale", q_scale);
+  list("k_scale", k_scale);
+  list("v_scale", v_scale);
+  value("signed_scales", signed_scales);
   value("backward", backward);
   value("d_lse", d_lse);
   value("d_bias", d_bias);
@@ -149,19 +188,29 @@ bool Case::in_reach(int b, int row, int key) const {
          !(causal && ahead > 0) && !(right && ahead > *right) && !(left && -ahead > *left);
 }
 
+bool Case::in_use(int b, int key) const {
+  // If any row sees a key, the row whose position is nearest does.
+  const auto nearest =
+      std::clamp<std::int64_t>(key - position(b, 0), 0, std::max(q_length(b) - 1, 0));
+  return in_reach(b, static_cast<int>(nearest), key);
+}
+
 Attention::Attention(Case specification)
-    : spec(std::move(specification)),
+    : spec(in_whole_pages(std::move(specification))),
       q(spec.type, query_shape(spec, spec.head_size), spec.layouts[0]),
-      k(spec.type, key_shape(spec, spec.head_size), spec.layouts[1]),
-      v(spec.type, key_shape(spec, spec.value_size), spec.layouts[2]),
-      out(spec.float_out ? TW_FLOAT32 : spec.type, query_shape(spec, spec.value_size),
+      k(keys_for(spec, spec.head_size, spec.layouts[1])),
+      v(keys_for(spec, spec.value_size, spec.layouts[2])),
+      out(spec.float_out ? TW_FLOAT32 : spec.wide_type(), query_shape(spec, spec.value_size),
           spec.layouts[3]),
       lse(spec.type == TW_FLOAT64 ? TW_FLOAT64 : TW_FLOAT32, lse_shape(spec)),
       lengths_{integers(spec.q_offsets),    integers(spec.q_lengths),
                integers(spec.kv_starts),    integers(spec.kv_lengths),
                integers(spec.cu_seqlens_q), integers(spec.cu_seqlens_k)} {
   std::mt19937_64 random(spec.seed);
-  for (Array* operand : {&q, &k, &v}) operand->randomise(random());
+  draw(q, q_scale, spec.q_scale, spec.signed_scales, random());
+  draw(k, k_scale, spec.k_scale, spec.signed_scales, random());
+  draw(v, v_scale, spec.v_scale, spec.signed_scales, random());
+  for (Array* dense : {&k, &v}) share_prefix(spec, *dense);
   if (!spec.alibi.empty()) {
     alibi_slopes = Array(TW_FLOAT32, spec.alibi);
     alibi_slopes.generate(
@@ -172,7 +221,7 @@ Attention::Attention(Case specification)
     sinks.randomise(random(), 3);
   }
   if (!spec.bias.empty()) {
-    bias = Array(spec.float_bias ? TW_FLOAT32 : spec.type, spec.bias, spec.score_layout);
+    bias = Array(spec.float_bias ? TW_FLOAT32 : spec.wide_type(), spec.bias, spec.score_layout);
     bias.randomise(random());
     bias.for_each([&](const Index& i) {
       if (const auto draw = random() % 32; draw < 2)
@@ -219,10 +268,7 @@ void Attention::fill_unused(double value) {
     }
     const Rows keys = spec.key_rows(b);
     for (int key = 0; key < keys.count; ++key) {
-      // If any row sees a key, the row whose position is nearest does.
-      const auto nearest = static_cast<int>(
-          std::clamp<std::int64_t>(key - spec.position(b, 0), 0, std::max(rows - 1, 0)));
-      if (spec.in_reach(b, nearest, key)) continue;
+      if (spec.in_use(b, key)) continue;
       fill_row(k, b, keys.first + key, value);
       fill_row(v, b, keys.first + key, value);
     }
@@ -238,7 +284,9 @@ void Attention::fill_unused(double value) {
 void Attention::upload(const tilewise::Context& context, tilewise::Device device,
                        const std::string& backend) {
   context_ = context;
-  operands_ = {q.upload(device), k.upload(device), v.upload(device), out.upload(device)};
+  pages = paginate(spec, k, v);
+  operands_ = {q.upload(device), (pages.table ? pages.k : k).upload(device),
+               (pages.table ? pages.v : v).upload(device), out.upload(device)};
   options_ = {.causal = spec.causal,
               .window_left = spec.left,
               .window_right = spec.right,
@@ -262,7 +310,11 @@ void Attention::upload(const tilewise::Context& context, tilewise::Device device
               .cu_seqlens_q = lengths_[4].upload(device),
               .cu_seqlens_k = lengths_[5].upload(device),
               .max_seqlen_q = lengths_[4] ? spec.queries : 0,
-              .max_seqlen_k = lengths_[5] ? spec.keys : 0};
+              .max_seqlen_k = lengths_[5] ? spec.keys : 0,
+              .page_table = pages.table.upload(device),
+              .q_scale = q_scale.upload(device),
+              .k_scale = k_scale.upload(device),
+              .v_scale = v_scale.upload(device)};
   plan_ = context.plan(operands_[0], operands_[1], operands_[2], operands_[3], options_);
   workspace_ = workspace_for(plan_);
   workspace_address_ = workspace_.upload(device).data;
@@ -274,6 +326,19 @@ void Attention::upload(const tilewise::Context& context, tilewise::Device device
                                          gradients_, options_);
   backward_workspace_ = workspace_for(backward_plan_);
   backward_workspace_address_ = backward_workspace_.upload(device).data;
+}
+
+void Attention::reload(Attention other) {
+  spec = std::move(other.spec);
+  for (const auto which :
+       {&Attention::q, &Attention::k, &Attention::v, &Attention::alibi_slopes, &Attention::sinks,
+        &Attention::bias, &Attention::mask, &Attention::q_scale, &Attention::k_scale,
+        &Attention::v_scale, &Attention::out, &Attention::lse})
+    (this->*which).reload(other.*which);
+  for (std::size_t i = 0; i < lengths_.size(); ++i) lengths_.at(i).reload(other.lengths_.at(i));
+  const Pages dealt = paginate(spec, k, v);
+  for (const auto which : {&Pages::k, &Pages::v, &Pages::table})
+    (pages.*which).reload(dealt.*which);
 }
 
 void Attention::enqueue(void* stream) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/array.hpp"
+#include "support/pages.hpp"
 
 namespace support {
 
@@ -46,13 +47,24 @@ struct Case {
   bool float_out = false;
 
   std::array<Layout, 4> layouts{};       // Of q, k, v and out.
-  Layout score_layout = Layout::kDense;  // Of the bias and the mask.
+  Layout score_layout = Layout::kDense;  // Of the bias, the mask and the page table.
   std::uint64_t seed = 1;                // For the data and for dropout.
 
   // Set by packed(). `queries` and `keys` are then max_seqlen.
   std::vector<int> cu_seqlens_q{};
   std::vector<int> cu_seqlens_k{};
   int spare_rows = 0;  // Of a packed tensor, after its last sequence.
+
+  // Attention rounds `keys` up to whole pages, and gives kv_lengths what it was.
+  int page_size = 0;
+  int shared_pages = 0;         // That every sequence starts with.
+  std::uint64_t placement = 1;  // Seeds the order of the pages in memory. 0 keeps them in order.
+
+  bool fp8_cache = false;  // Implied if `type` is e4m3.
+  Shape q_scale{};
+  Shape k_scale{};
+  Shape v_scale{};
+  bool signed_scales = false;  // Some are then negative, and some zero.
 
   bool backward = false;
   bool d_lse = false;
@@ -67,6 +79,9 @@ struct Case {
                             const std::vector<int>& key_counts) const;
 
   [[nodiscard]] std::string describe() const;
+  [[nodiscard]] tw_dtype kv_type() const { return fp8_cache ? TW_FLOAT8_E4M3 : type; }
+  // Of out and the bias, unless they are float32.
+  [[nodiscard]] tw_dtype wide_type() const { return type == TW_FLOAT8_E4M3 ? TW_BFLOAT16 : type; }
   [[nodiscard]] double score_scale() const;
   [[nodiscard]] double flops() const;  // By the convention of docs/performance.md.
 
@@ -79,6 +94,7 @@ struct Case {
   [[nodiscard]] int kv_length(int b) const;
   [[nodiscard]] std::int64_t position(int b, int row) const;
   [[nodiscard]] bool in_reach(int b, int row, int key) const;
+  [[nodiscard]] bool in_use(int b, int key) const;  // In reach of any row.
 };
 
 // An int32 vector; absent if there are no values.
@@ -95,6 +111,8 @@ class Attention {
   // Copies everything to the device, and plans. Throws tilewise::Error.
   void upload(const tilewise::Context& context, tilewise::Device device,
               const std::string& backend);
+  // Takes the lengths and data of a problem of the same shapes, at the addresses that it has.
+  void reload(Attention other);
   void enqueue(void* stream = nullptr) const;
   void enqueue_backward(void* stream = nullptr) const;
   void download();
@@ -110,6 +128,8 @@ class Attention {
 
   Case spec;
   Array q, k, v, alibi_slopes, sinks, bias, mask;
+  Array q_scale, k_scale, v_scale;
+  Pages pages;  // k and v stay dense, for the oracle. Uploading deals them out to these.
   Array out, lse;
   Array d_out, d_lse;
   Array d_q, d_k, d_v, d_bias, d_sinks;

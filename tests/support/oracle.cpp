@@ -24,7 +24,8 @@ Row attend(const Attention& a, RowId id, const Matrix& k, const Matrix& v, tw_dt
   const Case& spec = a.spec;
   const auto rounded = [type](Sum x) { return round_to(type, static_cast<double>(x)); };
   const Matrix q(a.q, id.batch, id.head, {static_cast<int>(element_of(spec, id)[1]), 1},
-                 spec.head_size);
+                 spec.head_size,
+                 scale_of(a.q_scale, id.batch, id.head / (spec.heads / spec.kv_heads)));
   std::vector<Logit> logits;
   for (int key = 0; key < spec.key_rows(id.batch).count; ++key) {
     if (const auto logit = logit_of<Sum>(a, id, key, q[0], k[key], type)) logits.push_back(*logit);
@@ -96,8 +97,10 @@ void for_each_row(const Attention& a, const std::vector<RowId>& ids, Visit visit
   for (const RowId id : ids) {
     if (const std::pair head{id.batch, id.head / (spec.heads / spec.kv_heads)}; head != decoded) {
       decoded = head;
-      k = Matrix(a.k, id.batch, head.second, spec.key_rows(id.batch), spec.head_size);
-      v = Matrix(a.v, id.batch, head.second, spec.key_rows(id.batch), spec.value_size);
+      k = Matrix(a.k, id.batch, head.second, spec.key_rows(id.batch), spec.head_size,
+                 scale_of(a.k_scale, id.batch, head.second));
+      v = Matrix(a.v, id.batch, head.second, spec.key_rows(id.batch), spec.value_size,
+                 scale_of(a.v_scale, id.batch, head.second));
     }
     visit(id, k, v);
   }
@@ -129,7 +132,7 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
       return;
     }
     const Row& exact = expected.emplace_back(attend<double>(attention, id, k, v, TW_FLOAT64));
-    const Row baseline = attend<float>(attention, id, k, v, spec.type);
+    const Row baseline = attend<float>(attention, id, k, v, spec.wide_type());
     baseline_lse_error = std::max(baseline_lse_error, distance(baseline.lse, exact.lse));
     for (int c = 0; c < spec.value_size; ++c) {
       result.baseline_error =

@@ -29,14 +29,20 @@ inline Index entry_of(const Case& spec, RowId id) {
   return {0, id.batch, id.head, spec.query_rows(id.batch).first + id.row};
 }
 
+// What a tensor's stored values are multiplied by.
+inline double scale_of(const Array& scales, int batch, int kv_head) {
+  return scales ? scales.get({0, 0, batch, kv_head}) : 1;
+}
+
 // Consecutive rows of one head, as doubles.
 class Matrix {
  public:
   Matrix() = default;
-  Matrix(const Array& array, int batch, int head, Rows rows, int columns) : columns_(columns) {
+  Matrix(const Array& array, int batch, int head, Rows rows, int columns, double scale = 1)
+      : columns_(columns) {
     values_.reserve(columns_ * rows.count);
     for (int row = rows.first; row < rows.first + rows.count; ++row) {
-      for (int c = 0; c < columns; ++c) values_.push_back(array.get({batch, row, head, c}));
+      for (int c = 0; c < columns; ++c) values_.push_back(scale * array.get({batch, row, head, c}));
     }
   }
   Span operator[](int row) const { return {&values_[row * columns_], columns_}; }

@@ -1,0 +1,217 @@
+// What a server relies on: the same bits in any company, graphs that follow the lengths, and bad
+// lengths and page numbers that stay inside the buffers.
+
+#include <string>
+
+#include "conformance/caches.hpp"
+#include "support/reference.hpp"
+
+namespace conformance {
+namespace {
+
+using support::Array;
+using support::Attention;
+using support::Case;
+using support::Index;
+
+// Makes sequence b of `crowd` the only one of `alone`.
+void transplant(const Attention& alone, Attention& crowd, int b) {
+  const int first_row = crowd.spec.query_rows(b).first;
+  alone.q.for_each(
+      [&](const Index& i) { crowd.q.set({b, first_row + i[1], i[2], i[3]}, alone.q.get(i)); });
+  for (int h = 0; h < alone.spec.kv_heads; ++h) {
+    for (int key = 0; key < alone.spec.kv_length(0); ++key) {
+      crowd.k.copy_row({b, key, h, 0}, alone.k, {0, key, h, 0});
+      crowd.v.copy_row({b, key, h, 0}, alone.v, {0, key, h, 0});
+    }
+    if (!alone.k_scale) continue;
+    crowd.k_scale.set({0, 0, b, h}, alone.k_scale.get({0, 0, 0, h}));
+    crowd.v_scale.set({0, 0, b, h}, alone.v_scale.get({0, 0, 0, h}));
+  }
+}
+
+// How many results differ between the first sequence of one problem and sequence b of another.
+int differences(const Attention& first, const Attention& other, int b) {
+  using support::reference::element_of;
+  using support::reference::entry_of;
+  int count = 0;
+  for (int h = 0; h < first.spec.heads; ++h) {
+    for (int row = 0; row < first.spec.q_length(0); ++row) {
+      count += first.lse.get(entry_of(first.spec, {0, h, row})) !=
+               other.lse.get(entry_of(other.spec, {b, h, row}));
+      for (int c = 0; c < first.spec.value_size; ++c) {
+        count += first.out.get(element_of(first.spec, {0, h, row}, c)) !=
+                 other.out.get(element_of(other.spec, {b, h, row}, c));
+      }
+    }
+  }
+  return count;
+}
+
+// Captures a call with one problem's data, and replays it with another's. Where there are no
+// graphs, the second call still has the first one's arguments and its used workspace.
+void replay(Attention& captured, Attention later) {
+  run(captured);
+  const support::Stopwatch graph(target().device, [&](void* queue) { captured.enqueue(queue); });
+  captured.reload(std::move(later));
+  static_cast<void>(graph.seconds());
+  captured.download();
+  CHECK(captured.guards_intact());
+}
+
+void invariance(Cache cache) {
+  if (!is_covered(cache)) return;
+  // One token, a few, and a chunk of prefill. Rounding the output would hide most differences.
+  const int queries = GENERATE(1, 4, 20);
+  const int keys = queries > 8 ? target().size(3000, 700, 150) : target().size(9000, 1700, 1100);
+  const int chunk = target().size(600, 70, 20);
+  const Case base{.queries = queries,
+                  .keys = keys,
+                  .heads = target().size(8, 2, 2),
+                  .kv_heads = target().size(2, 1, 1),
+                  .head_size = target().size(128, 32, 16),
+                  .causal = true,
+                  .left = queries == 4 ? std::optional<std::int64_t>(keys - 30) : std::nullopt,
+                  .kv_lengths = {keys},
+                  .batch_invariant = true,
+                  .float_out = true};
+  Attention alone(stored_in(cache, base));
+  verify(alone);
+
+  const auto in_company = [&](Case spec, int b) {
+    spec.seed = spec.placement = 7;
+    Attention crowd(stored_in(cache, spec));
+    transplant(alone, crowd, b);
+    return crowd;
+  };
+  const auto expect_same = [&](const Case& spec, int b) {
+    Attention crowd = in_company(spec, b);
+    run(crowd);
+    INFO(crowd.spec.describe());
+    CHECK(differences(alone, crowd, b) == 0);
+  };
+  Case roomy = base;
+  roomy.keys = 5 * keys;
+  expect_same(roomy, 0);
+
+  Case batched = base;
+  batched.batch = target().size(70, 9, 4);
+  batched.kv_lengths.assign(batched.batch, 33);
+  batched.kv_lengths[2] = keys;
+  expect_same(batched, 2);
+
+  Case mixed = base.packed({chunk, queries, 0, 8}, {});
+  mixed.keys = keys + 600;
+  mixed.kv_lengths = {chunk, keys, 0, target().size(keys + 600, keys + 600, 9)};
+  expect_same(mixed, 1);
+
+  Case earlier = mixed.packed({1, 0, chunk, queries + 7}, {});
+  earlier.queries = mixed.queries = chunk + queries + 8;
+  earlier.kv_lengths = {1, 0, chunk, queries + 7};
+  Attention replayed(stored_in(cache, earlier));
+  replay(replayed, in_company(mixed, 1));
+  CHECK(differences(alone, replayed, 1) == 0);
+}
+
+void graphs(Cache cache) {
+  if (!is_covered(cache)) return;
+  Case spec{.batch = 2, .keys = 1024, .heads = 4, .kv_heads = 1, .kv_lengths = {1, 600}};
+  Attention captured(stored_in(cache, spec));
+  spec.kv_lengths = {1000, 0};
+  spec.seed = spec.placement = 2;
+  Attention eager(stored_in(cache, spec));
+  replay(captured, eager);
+  check_results(captured);
+  run(eager);
+  CHECK(captured.out.same_bytes(eager.out));
+  CHECK(captured.lse.same_bytes(eager.lse));
+}
+
+void repeatability(Cache cache) {
+  if (!is_covered(cache)) return;
+  Attention attention(stored_in(cache, {.batch = 2,
+                                        .queries = 2,
+                                        .keys = target().size(8192, 2048, 520),
+                                        .heads = 8,
+                                        .kv_heads = target().size(2, 2, 1),
+                                        .head_size = 32,
+                                        .float_out = true}));
+  verify(attention);
+  const Array first = attention.out;
+  for (int repeat = 0; repeat < target().size(20, 5, 1); ++repeat) {
+    attention.enqueue();
+    attention.download();
+    CHECK(attention.out.same_bytes(first));
+  }
+}
+
+// The call must name the fault when checked, and otherwise write only to its outputs.
+void expect_contained(Attention& attention, const std::string& message) {
+  INFO(attention.spec.describe() << ": " << message);
+  attention.options().check_lengths = target().on_gpu();
+  CHECK_THROWS_WITH(attention.enqueue(), message);
+  attention.download();
+  CHECK(attention.out.is_untouched({}));
+  if (!target().on_gpu()) return;
+  attention.options().check_lengths = false;
+  attention.enqueue();
+  attention.download();
+  CHECK(attention.guards_intact());
+}
+
+void bad_lengths(Cache cache) {
+  if (!is_covered(cache)) return;
+  const Case spec = stored_in(
+      cache, Case{.keys = 528, .head_size = 16, .kv_lengths = {40, 9, 30}}.packed({2, 1, 12}, {}));
+  const auto spoil = [&](tilewise::Tensor tilewise::Options::* which,
+                         const std::vector<int>& values, const std::string& message) {
+    Attention attention(spec);
+    attention.upload(context(), target().device, target().backend);
+    Array bad = support::integers(values);
+    attention.options().*which = bad.upload(target().device);
+    expect_contained(attention, message);
+  };
+  using tilewise::Options;
+  spoil(&Options::kv_lengths, {40, -1, INT32_MIN}, "kv_lengths[1] is -1; expected 0 to 528");
+  spoil(&Options::kv_lengths, {529, 9, INT32_MAX}, "kv_lengths[0] is 529; expected 0 to 528");
+  spoil(&Options::kv_starts, {INT32_MIN, INT32_MAX, -1},
+        "kv_starts[0] is -2147483648; expected 0 to 40");
+  spoil(&Options::cu_seqlens_q, {0, 14, 3, 15},
+        "cu_seqlens_q gives sequence 0 14 rows; expected at most max_seqlen_q = 12");
+  spoil(&Options::cu_seqlens_q, {12, 3, 5, 0}, "cu_seqlens_q[1] is 3; expected 12 to 15");
+  spoil(&Options::cu_seqlens_q, {INT32_MIN, 2, 14, INT32_MAX},
+        "cu_seqlens_q[0] is -2147483648; expected 0 to 15");
+}
+
+void wild_pages(Cache cache) {
+  if (!is_covered(cache)) return;
+  const int queries = GENERATE(1, 20);
+  const Case spec = stored_in(cache, {.batch = 2, .queries = queries, .keys = 80, .head_size = 16});
+  Attention clean(spec);
+  verify(clean);
+  const auto count = static_cast<int>(clean.pages.k.shape()[0]);
+  for (const int page : {-1, count, INT32_MAX, INT32_MIN}) {
+    Attention attention(spec);
+    attention.upload(context(), target().device, target().backend);
+    Array table = attention.pages.table;
+    table.set({0, 0, 1, 3}, page);
+    attention.pages.table.reload(table);
+    expect_contained(attention, "page_table[1][3] is " + std::to_string(page) + "; expected 0 to " +
+                                    std::to_string(count - 1));
+    if (target().on_gpu()) CHECK(differences(clean, attention, 0) == 0);
+  }
+}
+
+}  // namespace
+
+TEST_EACH_CACHE("Under batch_invariant, a step's company changes nothing", "[decode]", invariance)
+TEST_EACH_CACHE("A graph follows the lengths", "[decode]", graphs)
+TEST_EACH_CACHE("Decoding is bitwise repeatable", "[decode]", repeatability)
+TEST_EACH_CACHE("A step's bad lengths stay in bounds", "[decode][sample]", bad_lengths)
+
+TEST_CASE("Wild page numbers stay in bounds", "[paged][sample]") { wild_pages(Cache::kPaged); }
+TEST_CASE("Wild page numbers stay in bounds, fp8 cache", "[paged][fp8][sample]") {
+  wild_pages(Cache::kFp8);
+}
+
+}  // namespace conformance
