@@ -8,9 +8,11 @@ include(Kernels)
 add_library(tilewise SHARED
   src/core/kernel_table.cpp
   src/runtime/api.cpp
+  src/runtime/append.cpp
   src/runtime/dispatch.cpp
   src/runtime/lengths.cpp
   src/runtime/merge.cpp
+  src/runtime/operands.cpp
   src/runtime/tensor.cpp
   src/runtime/validate.cpp)
 add_library(tilewise::tilewise ALIAS tilewise)

@@ -33,7 +33,7 @@ endfunction()
 
 # The runtime is linked statically and the driver found at run time, so the library loads anywhere.
 add_library(tilewise_cuda OBJECT
-  common/backward_rows.cu common/bias_gradient.cu common/merge.cu common/platform.cpp)
+  common/backward_rows.cu common/bias_gradient.cu common/platform.cpp common/tasks.cu)
 tilewise_compile_for(tilewise_cuda arch=compute_75,code=sm_75 arch=compute_80,code=sm_80
   arch=compute_90,code=sm_90 arch=compute_80,code=compute_80)
 target_link_libraries(tilewise_cuda PRIVATE tilewise_internal CUDA::cudart_static)

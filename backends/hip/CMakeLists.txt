@@ -47,7 +47,7 @@ target_compile_definitions(tilewise_hip_runtime INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(tilewise_hip_runtime INTERFACE ${TILEWISE_HIP_LIBRARY})
 
 add_library(tilewise_hip OBJECT backend.cpp platform.cpp
-  bias_gradient.hip merge.hip sink_gradient.hip)
+  bias_gradient.hip sink_gradient.hip tasks.hip)
 tilewise_generate_kernels(hip hip hip)
 set_source_files_properties(backend.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEWISE_HIP_ARCHITECTURES=${architecture_numbers})

@@ -19,9 +19,10 @@ class DeviceScope {
   int previous_ = 0;
 };
 
-// The Platform's merge and prepare_merge.
-void launch_merge(const Merge& merge, const Device& device, void* stream);
-void load_merge(const Device& device);
+// The Platform's merge and append, and its prepare.
+template <class Work>
+void launch_tasks(const Work& work, const Device& device, void* stream);
+void load_tasks(const Device& device);
 
 // Loads a kernel's code on the current device, which its first launch would otherwise do.
 void load_function(const void* function);

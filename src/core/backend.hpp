@@ -23,6 +23,7 @@ struct Device {
   int shared_bytes = 0;  // The most that one thread block may use.
 };
 
+struct Append;
 struct Merge;
 
 struct Platform {
@@ -31,9 +32,10 @@ struct Platform {
   // Copies to the host once the stream's earlier work is done.
   void (*read)(const Device& device, void* stream, const void* source, void* host,
                std::size_t bytes);
-  // Merging belongs to no backend. The second does ahead of time what the first call would.
+  // Merging and appending belong to no backend. `prepare` does now what their first calls would.
   void (*merge)(const Merge& merge, const Device& device, void* stream);
-  void (*prepare_merge)(const Device& device);
+  void (*append)(const Append& append, const Device& device, void* stream);
+  void (*prepare)(const Device& device);
 };
 
 struct Kernel;

@@ -5,20 +5,13 @@
 //   out = sum of w (part's out)            part's d_lse = w (d_out.(part's out - out) + d_lse)
 //
 // A part whose lse is -inf is never read. The work comes in tasks that share nothing, so a
-// platform only has to call run_merge_task for each.
+// platform only has to call run_task for each.
 #pragma once
 
 #include <cstdint>
 
 #include "core/math.hpp"
 #include "core/problem.hpp"
-
-// Each loop over parts or columns holds the code for every type, so copies of it only cost space.
-#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
-#define TW_NO_UNROLL _Pragma("unroll 1")
-#else
-#define TW_NO_UNROLL
-#endif
 
 namespace tw {
 
@@ -214,7 +207,7 @@ TW_INLINE void run_merge_task_in(const Merge& merge, std::int64_t task) {
   merge.pass == Pass::kForward ? row.forward(lane) : row.backward_outs(lane);
 }
 
-TW_INLINE void run_merge_task(const Merge& merge, std::int64_t task) {
+TW_INLINE void run_task(const Merge& merge, std::int64_t task) {
   if (merge.part_type == DType::kFloat64) return run_merge_task_in<double>(merge, task);
   run_merge_task_in<float>(merge, task);
 }

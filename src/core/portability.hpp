@@ -18,9 +18,11 @@
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define TW_UNROLL _Pragma("unroll")
 #define TW_KEEP_LOOP _Pragma("unroll 2")  // Where more would overflow the instruction cache.
+#define TW_NO_UNROLL _Pragma("unroll 1")  // Where copies of the body would only cost space.
 #else
 #define TW_UNROLL
 #define TW_KEEP_LOOP
+#define TW_NO_UNROLL
 #endif
 
 namespace tw {

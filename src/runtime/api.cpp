@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "runtime/append.hpp"
 #include "runtime/dispatch.hpp"
 #include "runtime/lengths.hpp"
 #include "runtime/merge.hpp"
@@ -101,6 +102,10 @@ void plan_request(const tw_context* context, const Request& request, tw_plan* pl
   std::memcpy(plan, &result, std::min(size, sizeof result));
 }
 
+bool checks_lengths(const Device& device, std::uint64_t flags) {
+  return device.type == DeviceType::kCpu || (flags & TW_CHECK_LENGTHS) != 0;
+}
+
 void run_request(const tw_context* context, const Request& request, void* workspace,
                  std::size_t workspace_bytes, void* stream) {
   const Device& device = required(context, "context").device;
@@ -108,9 +113,8 @@ void run_request(const tw_context* context, const Request& request, void* worksp
   const auto [backend, plan] = choose_backend(request.args.backend, problem, device);
   check_workspace(request, plan, workspace, workspace_bytes);
   const Launch launch{device, stream, workspace};
-  if (device.type == DeviceType::kCpu || (request.args.flags & TW_CHECK_LENGTHS) != 0) {
+  if (checks_lengths(device, request.args.flags))
     check_lengths(problem, *platform_of(device.type), launch);
-  }
   if (problem.pass == Pass::kBackward || (problem.batch != 0 && problem.queries != 0))
     backend->launch(problem, plan, launch);
 }
@@ -187,7 +191,7 @@ tw_status tw_context_prepare(tw_context* context, void* stream) {
   return guarded([&] {
     const Device& device = required(context, "context").device;
     for (const Backend* backend : backends()) backend->prepare(device, stream);
-    platform_of(device.type)->prepare_merge(device);
+    platform_of(device.type)->prepare(device);
   });
 }
 
@@ -216,6 +220,18 @@ tw_status tw_attention_backward(tw_context* context, const tw_attention_args* ar
                                 size_t workspace_bytes, void* stream) {
   return guarded([&] {
     run_request(context, read_request(args, gradients), workspace, workspace_bytes, stream);
+  });
+}
+
+tw_status tw_cache_append(tw_context* context, const tw_append_args* args, void* stream) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    const Platform& platform = *platform_of(device.type);
+    const auto request = read_sized(args, "args", offsetof(tw_append_args, flags));
+    const Append append = validate_append(request, device);
+    if (checks_lengths(device, request.flags))
+      check_lengths(append, platform, {device, stream, nullptr});
+    platform.append(append, device, stream);
   });
 }
 

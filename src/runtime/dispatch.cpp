@@ -5,8 +5,9 @@
 #include <cstring>
 #include <string_view>
 
+#include "core/append.hpp"
 #include "core/error.hpp"
-#include "runtime/merge.hpp"
+#include "core/merge.hpp"
 
 namespace tw {
 
@@ -40,13 +41,19 @@ constexpr std::array kBackends{
 #endif
 };
 
+template <class Work>
+void run_on_host(const Work& work, const Device& /*device*/, void* /*stream*/) {
+  for (std::int64_t task = 0; task < work.tasks(); ++task) run_task(work, task);
+}
+
 constexpr Platform kHostPlatform{
     .count = [] { return 1; },
     .describe = [](int) { return Device{.name = "CPU"}; },
     .read = [](const Device&, void*, const void* source, void* host,
                std::size_t bytes) { std::memcpy(host, source, bytes); },
-    .merge = merge_on_host,
-    .prepare_merge = [](const Device&) {},
+    .merge = run_on_host,
+    .append = run_on_host,
+    .prepare = [](const Device&) {},
 };
 
 }  // namespace

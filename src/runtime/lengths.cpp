@@ -1,7 +1,10 @@
 #include "runtime/lengths.hpp"
 
+#include <cstdlib>
+#include <list>
 #include <vector>
 
+#include "core/append.hpp"
 #include "core/error.hpp"
 
 namespace tw {
@@ -9,67 +12,135 @@ namespace {
 
 using Values = std::vector<int>;
 
-class LengthChecker {
+// Makes a device's int32 tensors readable on the host, for as long as it lives.
+class HostCopies {
  public:
-  LengthChecker(const Problem& problem, const Platform& platform, const Launch& launch)
-      : batch_(problem.batch), platform_(platform), launch_(launch) {}
+  HostCopies(const Platform& platform, const Launch& launch)
+      : platform_(platform), launch_(launch) {}
 
-  // How many rows each sequence owns.
-  [[nodiscard]] Values owned(const char* side, const Packing& packing, int longest) const {
-    Values sizes(batch_, longest);
-    if (!packing.starts) return sizes;
-    const Values starts = read(packing.starts, batch_ + 1);
-    for (int b = 0; b <= batch_; ++b) {
-      const int least = b == 0 ? 0 : starts[b - 1];
-      if (starts[b] < least || starts[b] > packing.rows) {
-        reject("cu_seqlens_", side, "[", b, "] is ", starts[b], "; expected ", least, " to ",
-               packing.rows);
-      }
-      if (b == 0) continue;
-      sizes[b - 1] = starts[b] - least;
-      if (sizes[b - 1] > longest) {
-        reject("cu_seqlens_", side, " gives sequence ", b - 1, " ", sizes[b - 1],
-               " rows; expected at most max_seqlen_", side, " = ", longest);
-      }
-    }
-    return sizes;
+  void redirect(View& view, int rows, int columns = 1) {
+    if (!view || launch_.device.type == DeviceType::kCpu) return;
+    Values& values = copies_.emplace_back(larger<std::size_t>(std::int64_t{rows} * columns, 1));
+    const View copy{.data = values.data(), .batch_stride = columns, .column_stride = 1};
+    if (rows != 0 && columns != 0) fetch(view, copy, {0, rows}, {0, columns});
+    view = copy;
   }
 
-  // The array's values, which may not pass the limits; or the limits, if it is absent.
-  Values up_to(const char* name, const View& view, const Values& limits) const {
-    if (!view) return limits;
-    Values values = read(view, batch_);
-    for (int b = 0; b < batch_; ++b) {
-      if (values[b] < 0 || values[b] > limits[b])
-        reject(name, "[", b, "] is ", values[b], "; expected 0 to ", limits[b]);
-    }
-    return values;
+  void redirect(Paging& paging, int batch, int capacity) {
+    redirect(paging.table, batch, capacity / paging.page_size);
   }
 
  private:
-  [[nodiscard]] Values read(const View& view, int count) const {
-    Values values(count);
-    const int run = view.batch_stride == 1 ? count : 1;
-    for (int b = 0; b < count; b += run)
-      platform_.read(launch_.device, launch_.stream, view.at<int>(b), &values[b],
-                     run * sizeof(int));
-    return values;
+  // Each copy waits for the stream, so one takes the gaps between entries too, up to this many.
+  static constexpr std::int64_t kMostGaps = 1 << 22;
+
+  // NOLINTNEXTLINE(misc-no-recursion): each level halves an axis.
+  void fetch(const View& view, const View& copy, Interval rows, Interval columns) const {
+    const std::int64_t down = view.batch_stride * (rows.size() - 1);
+    const std::int64_t across = view.column_stride * (columns.size() - 1);
+    const std::int64_t span = std::abs(down) + std::abs(across) + 1;
+    if (span > std::int64_t{rows.size()} * columns.size() + kMostGaps) {
+      Interval& axis = std::abs(down) > std::abs(across) ? rows : columns;
+      const int middle = axis.begin + axis.size() / 2;
+      for (const Interval half : {Interval{axis.begin, middle}, Interval{middle, axis.end}}) {
+        axis = half;
+        fetch(view, copy, rows, columns);
+      }
+      return;
+    }
+    const auto entry = [&](int row, int column) {
+      return view.at<const int>(row) + column * view.column_stride;
+    };
+    const int* lowest =
+        entry(down < 0 ? rows.end - 1 : rows.begin, across < 0 ? columns.end - 1 : columns.begin);
+    Values stretch(span);
+    platform_.read(launch_.device, launch_.stream, lowest, stretch.data(), span * sizeof(int));
+    for (int row = rows.begin; row < rows.end; ++row) {
+      for (int column = columns.begin; column < columns.end; ++column)
+        copy.at<int>(row)[column] = stretch[entry(row, column) - lowest];
+    }
   }
 
-  int batch_;
   const Platform& platform_;
   const Launch& launch_;
+  std::list<Values> copies_;
 };
+
+// The rest read views on the host.
+
+int entry_within(const char* name, const View& view, int index, int least, int most) {
+  const int value = *view.at<const int>(index);
+  if (value < least || value > most)
+    reject(name, "[", index, "] is ", value, "; expected ", least, " to ", most);
+  return value;
+}
+
+void check_offsets(const char* name, const char* max_name, const Packing& packing, int batch,
+                   int longest) {
+  if (!packing.starts) return;
+  int begin = entry_within(name, packing.starts, 0, 0, packing.rows);
+  for (int b = 0; b < batch; ++b) {
+    const int end = entry_within(name, packing.starts, b + 1, begin, packing.rows);
+    if (end - begin > longest) {
+      reject(name, " gives sequence ", b, " ", end - begin, " rows; expected at most ", max_name,
+             " = ", longest);
+    }
+    begin = end;
+  }
+}
+
+void check_pages(const Paging& paging, int batch, Interval keys) {
+  if (!paging.table || keys.empty()) return;
+  for (int index = keys.begin / paging.page_size; index * paging.page_size < keys.end; ++index) {
+    if (const int page = listed_page(paging, batch, index); page < 0 || page >= paging.pages) {
+      reject("page_table[", batch, "][", index, "] is ", page, "; expected 0 to ",
+             paging.pages - 1);
+    }
+  }
+}
 
 }  // namespace
 
 void check_lengths(const Problem& problem, const Platform& platform, const Launch& launch) {
-  const LengthChecker check(problem, platform, launch);
-  check.up_to("q_lengths", problem.q_lengths,
-              check.owned("q", problem.packed_queries, problem.queries));
-  const Values kv_lengths = check.up_to("kv_lengths", problem.kv_lengths,
-                                        check.owned("k", problem.packed_keys, problem.keys));
-  check.up_to("kv_starts", problem.kv_starts, kv_lengths);
+  Problem host = problem;
+  HostCopies copies(platform, launch);
+  for (Packing* packing : {&host.packed_queries, &host.packed_keys})
+    copies.redirect(packing->starts, host.batch + 1);
+  for (View* view : {&host.q_offsets, &host.q_lengths, &host.kv_starts, &host.kv_lengths})
+    copies.redirect(*view, host.batch);
+  copies.redirect(host.paging, host.batch, host.keys);
+
+  check_offsets("cu_seqlens_q", "max_seqlen_q", host.packed_queries, host.batch, host.queries);
+  check_offsets("cu_seqlens_k", "max_seqlen_k", host.packed_keys, host.batch, host.keys);
+  for (int b = 0; b < host.batch; ++b) {
+    const auto up_to = [b](const char* name, const View& view, int most) {
+      return view ? entry_within(name, view, b, 0, most) : most;
+    };
+    const Sequence sequence = Sequence::of(host, b);
+    up_to("q_lengths", host.q_lengths, sequence.query_rows.size());
+    up_to("kv_starts", host.kv_starts,
+          up_to("kv_lengths", host.kv_lengths, sequence.key_rows.size()));
+    check_pages(host.paging, b, sequence.keys);
+  }
+}
+
+void check_lengths(const Append& append, const Platform& platform, const Launch& launch) {
+  Append host = append;
+  HostCopies copies(platform, launch);
+  copies.redirect(host.packing.starts, host.batch + 1);
+  copies.redirect(host.kv_lengths, host.batch);
+  copies.redirect(host.paging, host.batch, host.capacity);
+
+  check_offsets("cu_seqlens", "max_seqlen", host.packing, host.batch, host.longest);
+  for (int b = 0; b < host.batch; ++b) {
+    const int tokens = rows_owned(host.packing, b, host.longest).size();
+    if (tokens > host.capacity) {
+      reject("k gives sequence ", b, " ", tokens, " tokens; expected at most the cache's ",
+             host.capacity);
+    }
+    const int length = entry_within("kv_lengths", host.kv_lengths, b, tokens, host.capacity);
+    check_pages(host.paging, b, {length - tokens, length});
+  }
 }
 
 }  // namespace tw

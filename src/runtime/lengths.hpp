@@ -5,7 +5,9 @@
 
 namespace tw {
 
-// Reads the length arrays, and reports the first entry that kernels would have to clamp.
+// Each reads the lengths, offsets and page numbers, and reports the first entry that a kernel would
+// have to clamp or to skip.
 void check_lengths(const Problem& problem, const Platform& platform, const Launch& launch);
+void check_lengths(const Append& append, const Platform& platform, const Launch& launch);
 
 }  // namespace tw

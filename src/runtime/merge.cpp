@@ -14,11 +14,6 @@ using enum DType;
 
 static_assert(Merge::kMaxParts == TW_MAX_PARTS);
 
-constexpr auto kBatch = &View::batch_stride;
-constexpr auto kHead = &View::head_stride;
-constexpr auto kRow = &View::row_stride;
-constexpr auto kColumn = &View::column_stride;
-
 class MergeReader {
  public:
   MergeReader(const tw_merge_args& args, const Device& device)
@@ -117,12 +112,7 @@ class MergeReader {
   }
 
   [[nodiscard]] Merge finish() const {
-    for (std::size_t i = 0; i < outputs_.size(); ++i) {
-      outputs_[i].expect_distinct_elements();
-      for (const Argument& input : inputs_) outputs_[i].expect_apart_from(input);
-      for (std::size_t earlier = 0; earlier < i; ++earlier)
-        outputs_[i].expect_apart_from(outputs_[earlier]);
-    }
+    expect_no_overlap(inputs_, outputs_);
     return merge_;
   }
 
@@ -140,10 +130,6 @@ Merge validate_merge(const tw_merge_args& args, const tw_merge_gradients* gradie
                      const Device& device) {
   MergeReader reader(args, device);
   return gradients == nullptr ? reader.forward(args) : reader.backward(*gradients);
-}
-
-void merge_on_host(const Merge& merge, const Device& /*device*/, void* /*stream*/) {
-  for (std::int64_t task = 0; task < merge.tasks(); ++task) run_merge_task(merge, task);
 }
 
 }  // namespace tw

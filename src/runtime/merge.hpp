@@ -1,4 +1,4 @@
-// From the caller's arguments to a Merge, and merging on the CPU.
+// From the caller's arguments to a Merge.
 #pragma once
 
 #include <tilewise/tilewise.h>
@@ -11,7 +11,5 @@ namespace tw {
 // With gradients, for the backward pass. Reads no tensor. Throws Fault.
 Merge validate_merge(const tw_merge_args& args, const tw_merge_gradients* gradients,
                      const Device& device);
-
-void merge_on_host(const Merge& merge, const Device& device, void* stream);
 
 }  // namespace tw

@@ -187,4 +187,13 @@ View Argument::view(Axes axes) const {
   return result;
 }
 
+void expect_no_overlap(std::span<const Argument> inputs, std::span<const Argument> outputs) {
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i].expect_distinct_elements();
+    for (const Argument& input : inputs) outputs[i].expect_apart_from(input);
+    for (std::size_t earlier = 0; earlier < i; ++earlier)
+      outputs[i].expect_apart_from(outputs[earlier]);
+  }
+}
+
 }  // namespace tw

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string>
 
 #include "core/problem.hpp"
@@ -16,6 +17,10 @@ std::string name_of(tw_device device);
 
 // The role of each of a tensor's axes, as the View stride that it fills.
 using Axes = std::initializer_list<std::int64_t View::*>;
+inline constexpr auto kBatch = &View::batch_stride;
+inline constexpr auto kHead = &View::head_stride;
+inline constexpr auto kRow = &View::row_stride;
+inline constexpr auto kColumn = &View::column_stride;
 
 class Argument {
  public:
@@ -58,5 +63,8 @@ class Argument {
   const char* name_;
   const tw_tensor& tensor_;
 };
+
+// No output may overlap itself, another, or an input.
+void expect_no_overlap(std::span<const Argument> inputs, std::span<const Argument> outputs);
 
 }  // namespace tw

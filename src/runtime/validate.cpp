@@ -6,17 +6,12 @@
 #include <vector>
 
 #include "core/error.hpp"
-#include "runtime/tensor.hpp"
+#include "runtime/operands.hpp"
 
 namespace tw {
 namespace {
 
 using enum DType;
-
-constexpr auto kBatch = &View::batch_stride;
-constexpr auto kHead = &View::head_stride;
-constexpr auto kRow = &View::row_stride;
-constexpr auto kColumn = &View::column_stride;
 
 constexpr std::uint64_t kKnownFlags = (std::uint64_t{TW_CHECK_LENGTHS} << 1) - 1;
 
@@ -73,137 +68,6 @@ bool has(const tw_attention_args& args, tw_flag flag, const char* flag_name, T v
   const bool flagged = (args.flags & flag) != 0;
   if (!flagged && value != 0) reject(name, " is ", value, " but flags lack ", flag_name);
   return flagged;
-}
-
-// The batch, the rows and the packing of q or of k.
-struct Side {
-  int batch;
-  int longest;
-  Packing packing;
-
-  Side(const Argument& operand, const Argument& starts, std::int64_t max_seqlen,
-       const char* max_name, const char* dense_axes, const char* packed_axes) {
-    if (!starts.given()) {
-      if (max_seqlen != 0)
-        reject(max_name, " is ", max_seqlen, " but ", starts.name(), " is absent");
-      operand.expect_rank(4, dense_axes);
-      batch = operand.extent(0);
-      longest = packing.rows = operand.extent(1);
-      return;
-    }
-    starts.expect_type({kInt32});
-    starts.expect_rank(1, "(B + 1)");
-    if (starts.extent(0) == 0) reject(starts.name(), " is empty; expected B + 1 offsets");
-    operand.expect_rank(3, packed_axes);
-    packing = {starts.view({kBatch}), operand.extent(0)};
-    if (max_seqlen < 0) reject(max_name, " is ", max_seqlen, "; expected 0 or more");
-    batch = starts.extent(0) - 1;
-    longest = static_cast<int>(smaller<std::int64_t>(max_seqlen, packing.rows));
-  }
-
-  void expect_rows(const Argument& argument, int heads, int size, const char* dense_axes,
-                   const char* packed_axes) const {
-    if (packing.starts) return argument.expect_shape({packing.rows, heads, size}, packed_axes);
-    argument.expect_shape({batch, packing.rows, heads, size}, dense_axes);
-  }
-};
-
-View rows_view(const Argument& argument) { return argument.view({kBatch, kRow, kHead, kColumn}); }
-
-void read_operands(const tw_attention_args& args, Problem& problem) {
-  const Argument q{"q", args.q};
-  const Argument k{"k", args.k};
-  const Argument v{"v", args.v};
-  const Argument out{"out", args.out};
-  const Argument lse{"lse", args.lse};
-
-  q.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3});
-  if (bytes_of(q.type()) != 2 || k.type() != kFloat8E4M3) k.expect_type({q.type()});
-  v.expect_type({k.type()});
-  out.expect_type({q.type() == kFloat8E4M3 ? kBFloat16 : q.type(), kFloat32});
-  const bool paged = args.page_table.dtype != TW_ABSENT;
-  if (paged && args.cu_seqlens_k.dtype != TW_ABSENT) {
-    reject("cu_seqlens_k and page_table are both given; expected at most one");
-  }
-  const char* k_axes = paged ? "(N, page_size, Hk, D)" : "(B, Sk, Hk, D)";
-  const char* v_axes = paged ? "(N, page_size, Hk, Dv)" : "(B, Sk, Hk, Dv)";
-  const Side queries(q, {"cu_seqlens_q", args.cu_seqlens_q}, args.max_seqlen_q, "max_seqlen_q",
-                     "(B, Sq, H, D)", "(Tq, H, D)");
-  Side keys(k, {"cu_seqlens_k", args.cu_seqlens_k}, args.max_seqlen_k, "max_seqlen_k", k_axes,
-            "(Tk, Hk, D)");
-  if (keys.packing.starts)
-    Argument("cu_seqlens_k", args.cu_seqlens_k).expect_shape({queries.batch + 1}, "(B + 1)");
-  problem.batch = queries.batch;
-  if (!paged) keys.batch = queries.batch;
-  v.expect_rank(k.rank(), keys.packing.starts ? "(Tk, Hk, Dv)" : v_axes);
-
-  const int heads = problem.heads = q.extent(q.rank() - 2);
-  const int head_size = problem.head_size = q.extent(q.rank() - 1);
-  const int kv_heads = problem.kv_heads = k.extent(k.rank() - 2);
-  const int value_size = problem.value_size = v.extent(v.rank() - 1);
-  if (heads == 0) reject("q has 0 heads; expected at least 1");
-  if (head_size == 0) reject("q has head size 0; expected at least 1");
-  if (value_size == 0) reject("v has head size 0; expected at least 1");
-  if (kv_heads == 0 || heads % kv_heads != 0) {
-    reject("k has ", kv_heads, " heads; expected a divisor of q's ", heads);
-  }
-  keys.expect_rows(k, kv_heads, head_size, k_axes, "(Tk, Hk, D)");
-  keys.expect_rows(v, kv_heads, value_size, v_axes, "(Tk, Hk, Dv)");
-  queries.expect_rows(out, heads, value_size, "(B, Sq, H, Dv)", "(Tq, H, Dv)");
-  if (lse.given() || problem.pass == Pass::kBackward) {
-    lse.expect_type({q.type() == kFloat64 ? kFloat64 : kFloat32});
-    if (queries.packing.starts) {
-      lse.expect_shape({heads, queries.packing.rows}, "(H, Tq)");
-    } else {
-      lse.expect_shape({problem.batch, heads, queries.longest}, "(B, H, Sq)");
-    }
-  }
-
-  problem.queries = queries.longest;
-  problem.keys = keys.longest;
-  problem.packed_queries = queries.packing;
-  problem.packed_keys = keys.packing;
-  problem.type = q.type();
-  problem.kv_type = k.type();
-  problem.out_type = out.type();
-  problem.q = rows_view(q);
-  problem.k = rows_view(k);
-  problem.v = rows_view(v);
-  problem.out = rows_view(out);
-  problem.lse = lse.view({kBatch, kHead, kRow});
-}
-
-void read_cache(const tw_attention_args& args, Problem& problem) {
-  const auto forward_only = [&](const char* name, const char* what) {
-    if (problem.pass == Pass::kBackward)
-      throw Fault(Failure::kUnsupported, text(name, ": no backend differentiates ", what));
-  };
-  if (const Argument table{"page_table", args.page_table}; table.given()) {
-    forward_only("page_table", "a paged cache");
-    table.expect_type({kInt32});
-    table.expect_rank(2, "(B, max_pages)");
-    table.expect_shape({problem.batch, table.extent(1)}, "(B, max_pages)");
-    const Argument k{"k", args.k};
-    const std::int64_t capacity = std::int64_t{table.extent(1)} * k.extent(1);
-    if (capacity > kMaxLength) {
-      reject("page_table lists ", capacity, " keys for each sequence; expected at most 2^29");
-    }
-    problem.paging = {table.view({kBatch, kColumn}), larger(k.extent(1), 1), k.extent(0)};
-    problem.keys = k.extent(0) == 0 ? 0 : static_cast<int>(capacity);
-  }
-  if (problem.kv_type == kFloat8E4M3) forward_only("k", "float8_e4m3");
-
-  const auto scale = [&](const Argument& argument, const char* tensor, DType type) {
-    if (!argument.given()) return View{};
-    if (type != kFloat8E4M3)
-      reject(argument.name(), " is given but ", tensor, " is ", type, "; expected float8_e4m3");
-    argument.expect_type({kFloat32});
-    argument.expect_broadcast_to({problem.batch, problem.kv_heads}, "(B, Hk)");
-    return argument.view({kBatch, kHead});
-  };
-  problem.q_scale = scale({"q_scale", args.q_scale}, "q", problem.type);
-  problem.k_scale = scale({"k_scale", args.k_scale}, "k", problem.kv_type);
-  problem.v_scale = scale({"v_scale", args.v_scale}, "v", problem.kv_type);
 }
 
 void read_visibility(const tw_attention_args& args, Problem& problem) {
@@ -344,7 +208,6 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
 
   Problem problem{.pass = request.pass};
   read_operands(args, problem);
-  read_cache(args, problem);
   read_visibility(args, problem);
   read_score_options(args, problem);
   read_dropout(args, problem);
@@ -353,12 +216,7 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
   // Sums in an order left to chance would not be invariant either.
   problem.deterministic = (args.flags & TW_DETERMINISTIC) != 0 || problem.batch_invariant;
 
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    outputs[i].expect_distinct_elements();
-    for (const Argument& input : inputs) outputs[i].expect_apart_from(input);
-    for (std::size_t earlier = 0; earlier < i; ++earlier)
-      outputs[i].expect_apart_from(outputs[earlier]);
-  }
+  expect_no_overlap(inputs, outputs);
   return problem;
 }
 

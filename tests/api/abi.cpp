@@ -66,6 +66,18 @@ FIELD(tw_gradients, d_v, 272, 88);
 FIELD(tw_gradients, d_lse, 360, 88);
 FIELD(tw_gradients, d_bias, 448, 88);
 FIELD(tw_gradients, d_sinks, 536, 88);
+FIELD(tw_append_args, size, 0, 8);
+FIELD(tw_append_args, k, 8, 88);
+FIELD(tw_append_args, v, 96, 88);
+FIELD(tw_append_args, k_cache, 184, 88);
+FIELD(tw_append_args, v_cache, 272, 88);
+FIELD(tw_append_args, kv_lengths, 360, 88);
+FIELD(tw_append_args, flags, 448, 8);
+FIELD(tw_append_args, page_table, 456, 88);
+FIELD(tw_append_args, cu_seqlens, 544, 88);
+FIELD(tw_append_args, max_seqlen, 632, 8);
+FIELD(tw_append_args, k_scale, 640, 88);
+FIELD(tw_append_args, v_scale, 728, 88);
 FIELD(tw_merge_args, size, 0, 8);
 FIELD(tw_merge_args, count, 8, 8);
 // NOLINTBEGIN(bugprone-sizeof-expression): the size of a pointer is what is meant.

@@ -1,7 +1,7 @@
 tilewise_test_program(unit banks.cpp dropout.cpp numbers.cpp oracle.cpp ranges.cpp)
 target_link_libraries(test_unit PRIVATE tilewise_internal)
 if(kokkos IN_LIST TILEWISE_BACKENDS)
-  target_sources(test_unit PRIVATE teams.cpp
+  target_sources(test_unit PRIVATE teams.cpp ${PROJECT_SOURCE_DIR}/src/runtime/operands.cpp
     ${PROJECT_SOURCE_DIR}/src/runtime/tensor.cpp ${PROJECT_SOURCE_DIR}/src/runtime/validate.cpp)
 endif()
 foreach(backend 75 80)

@@ -5,8 +5,8 @@
 #include "hip/backward.cuh"
 #include "hip/bias_gradient.hip"
 #include "hip/forward.cuh"
-#include "hip/merge.hip"
 #include "hip/sink_gradient.hip"
+#include "hip/tasks.hip"
 
 namespace tw::hip {
 

@@ -42,9 +42,10 @@ Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& d
 Verdict plan_with_decoding(KernelTable kernels, const Problem& problem, const Device& device,
                            Verdict (*plan_tiles)(const Problem&, const Device&));
 
-// The Platform's merge and prepare_merge.
-void launch_merge(const Merge& merge, const Device& device, void* stream);
-void load_merge(const Device& device);
+// The Platform's merge and append, and its prepare.
+template <class Work>
+void launch_tasks(const Work& work, const Device& device, void* stream);
+void load_tasks(const Device& device);
 
 // Backend::launch for any backend that plans from a KernelTable.
 void launch_planned(const Problem& problem, const Plan& plan, const Launch& launch);

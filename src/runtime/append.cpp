@@ -1,0 +1,99 @@
+#include "runtime/append.hpp"
+
+#include <array>
+#include <tuple>
+
+#include "core/error.hpp"
+#include "runtime/operands.hpp"
+
+namespace tw {
+namespace {
+
+using enum DType;
+
+// With this many, a token of eight heads of 128 gives each GPU thread two runs of k and two of v.
+constexpr int kMostLanes = 64;
+
+int run_length(const Append& append) { return Append::kRunBytes / bytes_of(append.type); }
+
+Append::Transfer transfer_of(const Append& append, const Argument& tokens, const Argument& cache,
+                             const Argument& scale) {
+  if (scale.given() && append.type == kFloat8E4M3) {
+    reject(scale.name(), " is given but ", tokens.name(),
+           " is float8_e4m3 already; expected no scale");
+  }
+  const int size = tokens.extent(tokens.rank() - 1);
+  if (size == 0) reject(tokens.name(), " has head size 0; expected at least 1");
+  if (const auto columns = std::int64_t{append.kv_heads} * size; columns > kMaxLength)
+    reject(tokens.name(), " has ", columns, " elements to a token; expected at most 2^29");
+
+  const int run = run_length(append);
+  const auto in_runs = [run](const View& view, DType type) {
+    const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+    return view.column_stride == 1 && address / bytes_of(type) % run == 0 &&
+           (view.batch_stride | view.row_stride | view.head_stride) % run == 0;
+  };
+  const View from = rows_view(tokens);
+  const View to = rows_view(cache);
+  return {from, to, read_scale(scale, cache, append.batch, append.kv_heads), size,
+          in_runs(from, append.type) && in_runs(to, append.cache_type)};
+}
+
+}  // namespace
+
+Append validate_append(const tw_append_args& args, const Device& device) {
+  if (const std::uint64_t others = args.flags & ~std::uint64_t{TW_CHECK_LENGTHS})
+    reject("flags has the bits 0x", std::hex, others, "; expected only TW_CHECK_LENGTHS");
+  const std::array<Argument, 7> inputs{{{"k", args.k},
+                                        {"v", args.v},
+                                        {"kv_lengths", args.kv_lengths},
+                                        {"page_table", args.page_table},
+                                        {"cu_seqlens", args.cu_seqlens},
+                                        {"k_scale", args.k_scale},
+                                        {"v_scale", args.v_scale}}};
+  const std::array<Argument, 2> outputs{{{"k_cache", args.k_cache}, {"v_cache", args.v_cache}}};
+  const tw_device home{static_cast<std::int32_t>(device.type), device.index};
+  for (const Argument& input : inputs) input.check_well_formed(home, true);
+  for (const Argument& output : outputs) output.check_well_formed(home, true);
+  const auto& [k, v, kv_lengths, table, starts, k_scale, v_scale] = inputs;
+  const auto& [k_cache, v_cache] = outputs;
+
+  k.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3});
+  v.expect_type({k.type()});
+  k_cache.expect_type({k.type(), kFloat8E4M3});
+  v_cache.expect_type({k_cache.type()});
+
+  const Side tokens(k, starts, args.max_seqlen, "max_seqlen", "(B, S, Hk, D)", "(T, Hk, D)");
+  const int kv_heads = k.extent(k.rank() - 2);
+  if (kv_heads == 0) reject("k has 0 heads; expected at least 1");
+  v.expect_rank(k.rank(), starts.given() ? "(T, Hk, Dv)" : "(B, S, Hk, Dv)");
+  const int value_size = v.extent(v.rank() - 1);
+  tokens.expect_rows(v, kv_heads, value_size, "(B, S, Hk, Dv)", "(T, Hk, Dv)");
+  kv_lengths.expect_type({kInt32});
+  kv_lengths.expect_shape({tokens.batch}, "(B)");
+
+  const auto [k_axes, v_axes] = cache_axes(table);
+  k_cache.expect_rank(4, k_axes);
+  const int blocks = table.given() ? k_cache.extent(0) : tokens.batch;
+  k_cache.expect_shape({blocks, k_cache.extent(1), kv_heads, k.extent(k.rank() - 1)}, k_axes);
+  v_cache.expect_shape({blocks, k_cache.extent(1), kv_heads, value_size}, v_axes);
+
+  Append append{.batch = tokens.batch,
+                .kv_heads = kv_heads,
+                .longest = tokens.longest,
+                .capacity = k_cache.extent(1),
+                .type = k.type(),
+                .cache_type = k_cache.type(),
+                .packing = tokens.packing,
+                .kv_lengths = kv_lengths.view({kBatch})};
+  if (table.given())
+    std::tie(append.paging, append.capacity) = read_pages(table, k_cache, append.batch);
+  append.k = transfer_of(append, k, k_cache, k_scale);
+  append.v = transfer_of(append, v, v_cache, v_scale);
+  if (device.type != DeviceType::kCpu)
+    append.lanes = smaller(kv_heads * ceil_div(append.k.size, run_length(append)), kMostLanes);
+  expect_no_overlap(inputs, outputs);
+  return append;
+}
+
+}  // namespace tw

@@ -1,0 +1,14 @@
+// From the caller's arguments to an Append.
+#pragma once
+
+#include <tilewise/tilewise.h>
+
+#include "core/append.hpp"
+#include "core/backend.hpp"
+
+namespace tw {
+
+// Reads no tensor. Throws Fault.
+Append validate_append(const tw_append_args& args, const Device& device);
+
+}  // namespace tw
