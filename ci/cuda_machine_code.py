@@ -46,6 +46,9 @@ def faults_of(build: Path, backend: str, kernel: str, shared_bytes: int) -> list
     faults = [f"has no {name}" for name in (*rule.instructions, *stores) if f" {name}" not in code]
     if kernel.endswith("plain") and re.search(r"\b(LDL|STL)\b", code):
         faults.append("spills")
+    # A descriptor takes an aligned pair of registers. See cache_source.cuh.
+    if re.search(r"LDGSTS.* desc\[UR\d*[13579]\]", code):
+        faults.append("has a cp.async that ptxas miscompiled")
     if rule.has_ptx and ".ptx" not in output_of("cuobjdump", "-lptx", path):
         faults.append("has no PTX for newer cards")
     if shared_bytes > shared_limit(backend, kernel):

@@ -62,18 +62,22 @@ class CacheSource {
   template <class Copy>
   TW_DEVICE static void take_rows(Slice* slices, Stored* found, int columns, Copy copy) {
     const int thread = static_cast<int>(threadIdx.x % kDecodeThreads);
+    // The shuffle hides that part of this is uniform. ptxas 13 would keep that part in a register
+    // of its own, and then miscompiles a cp.async that has an L2 policy.
+    const std::uint32_t first_chunk = __shfl_sync(
+        kWholeWarp, ptx::shared_address(slices) + Pattern::offset(thread, 0), lane_index());
     const int first_byte = Pattern::first_chunk(thread) * kChunkBytes;
     const int bytes_left = columns * static_cast<int>(sizeof(Stored)) - first_byte;
     TW_UNROLL
     for (int pass = 0; pass < Config::kKeyTile / kPassRows; ++pass) {
       const auto row = __shfl_sync(kWholeWarp, reinterpret_cast<std::uintptr_t>(found),
                                    pass * kWarpRows + lane_index() / kPanelChunks);
-      const std::uint32_t slice = ptx::shared_address(&slices[pass * kPassRows / Slice::kRows]);
+      const int slice = pass * kPassRows / Slice::kRows;
       TW_UNROLL
       for (int panel = 0; panel < Slice::kPanels; ++panel) {
         const int move = pass % (Slice::kRows / kPassRows) * Slice::kPanels + panel;
         const int skipped = panel * kPanelRowBytes;
-        copy(slice + Pattern::offset(thread, move),
+        copy(first_chunk + slice * Slice::kBytes + Pattern::offset(0, move),
              reinterpret_cast<const void*>(row + first_byte + skipped),
              row != 0 ? clamped(bytes_left - skipped, 0, kChunkBytes) : 0);
       }
