@@ -5,6 +5,8 @@
 // registers.
 #pragma once
 
+#include <type_traits>
+
 #include "core/forward.hpp"
 #include "core/schedule.hpp"
 #include "cuda/common/epilogue.cuh"
@@ -22,6 +24,7 @@ struct MmaConfig {
   using Mma = MmaType;
   using Shared = MmaShared<kTiles, kSwizzled>;
   static constexpr bool kModified = kTiles.modified;
+  static constexpr bool kPaged = kModified;  // The plain kernels have no registers to spare.
   static constexpr int kHeadSize = kTiles.head_size;
   static constexpr int kThreads = Shared::kThreads;
   static constexpr int kWarpRows = kTiles.warp_rows;
@@ -45,7 +48,8 @@ class MmaForward {
   using QueryTile = typename Shared::QueryTile;
   using KeyTile = typename Shared::KeyTile;
   using QuerySource = TileSeries<QueryTile, Config::kThreads>;
-  using KeySource = TileSeries<KeyTile, Config::kThreads>;
+  using KeySource = std::conditional_t<Config::kPaged, CacheSeries<KeyTile, Config::kThreads>,
+                                       TileSeries<KeyTile, Config::kThreads>>;
 
   TW_DEVICE MmaForward(const MmaArguments& arguments, Shared& shared)
       : problem_(arguments.problem),
@@ -145,7 +149,12 @@ class MmaForward {
 
   [[nodiscard]] TW_DEVICE KeySource key_source(const View& view, int columns) const {
     const Interval keys = Interval{first_key_, keys_.end} + sequence_.key_rows.begin;
-    return {view, tile_.batch, problem_.kv_head_of(tile_.head), keys, columns};
+    const int head = problem_.kv_head_of(tile_.head);
+    if constexpr (Config::kPaged) {
+      return {problem_, view, tile_.batch, head, keys, columns};
+    } else {
+      return {view, tile_.batch, head, keys, columns};
+    }
   }
 
   [[nodiscard]] TW_DEVICE Left load_query(int step) const {
@@ -173,6 +182,7 @@ constexpr Kernel mma_kernel(const char* name) {
   return {.name = name,
           .type = kDTypeOf<typename Config::Element>,
           .modified = Config::kModified,
+          .paged = Config::kPaged,
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
           .query_tile = Config::kQueryTile,

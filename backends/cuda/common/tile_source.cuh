@@ -4,7 +4,7 @@
 // take(visit) calls visit(move, source, exists) for each of the thread's chunks.
 #pragma once
 
-#include "core/sequence.hpp"
+#include "core/cache.hpp"
 #include "cuda/common/swizzle.hpp"
 #include "cuda/ptx/shared.cuh"
 
@@ -28,11 +28,17 @@ class TileShare {
   // in_use(rows) says whether to read that many rows below the thread's first.
   template <class Visit, class InUse>
   TW_DEVICE void visit_chunks(Visit visit, InUse in_use) const {
+    visit_chunks(visit, in_use, [&](int rows) TW_LAMBDA { return first_ + rows * stride_; });
+  }
+
+  // first_in(rows) gives the thread's first chunk in that row.
+  template <class Visit, class InUse, class FirstIn>
+  TW_DEVICE void visit_chunks(Visit visit, InUse in_use, FirstIn first_in) const {
     TW_UNROLL
     for (int move = 0; move < Pattern::kMoves; ++move) {
       const int rows = Pattern::rows(move);
       const int columns = Pattern::chunks(move) * kChunkColumns;
-      visit(move, first_ + rows * stride_ + columns, in_use(rows) && columns < columns_left_);
+      visit(move, first_in(rows) + columns, in_use(rows) && columns < columns_left_);
     }
   }
 
@@ -60,8 +66,50 @@ class TileSeries : public TileShare<Tile, kThreads> {
     rows_left_ = Tile::kRows;  // Only the last tile can be short, so main loops test no row.
   }
 
- private:
+ protected:
   int rows_left_;
+};
+
+// A run of tiles of K or V, which may lie in pages.
+template <class Tile, int kThreads>
+class CacheSeries : public TileSeries<Tile, kThreads> {
+ public:
+  TW_DEVICE CacheSeries(const Problem& problem, const View& view, int batch, int head,
+                        Interval rows, int columns)
+      : TileSeries<Tile, kThreads>(view, batch, head, rows, columns),
+        problem_(problem),
+        view_(view),
+        batch_(batch),
+        first_key_(rows.begin) {
+    if (problem.is_paged()) this->first_ = view.at<const std::uint16_t>(0, head) + this->column();
+  }
+
+  template <class Visit>
+  TW_DEVICE void take(Visit visit) {
+    if (!problem_.is_paged()) return TileSeries<Tile, kThreads>::take(visit);
+    // All the look-ups come first, so that they wait for memory together.
+    constexpr int kApart = CopyPattern<Tile, kThreads>::kRowsPerPass;
+    Slot slots[Tile::kRows / kApart];
+    TW_UNROLL
+    for (int rows = 0; rows < Tile::kRows; rows += kApart) {
+      const int key = smaller(first_key_ + this->row() + rows, problem_.keys - 1);
+      slots[rows / kApart] = slot_of(problem_, batch_, 0, key);
+    }
+    this->visit_chunks(
+        visit, [&](int rows) TW_LAMBDA { return rows < this->rows_left_; },
+        [&](int rows) TW_LAMBDA {
+          const Slot slot = slots[rows / kApart];
+          return this->first_ + slot.batch * view_.batch_stride + slot.row * view_.row_stride;
+        });
+    first_key_ -= Tile::kRows;
+    this->rows_left_ = Tile::kRows;
+  }
+
+ private:
+  const Problem& problem_;
+  const View& view_;
+  int batch_;
+  int first_key_;
 };
 
 // A single tile, which may be cut at both ends. Rows count from `origin`.

@@ -6,6 +6,8 @@
 // They meet only at the rings in ForwardShared.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/forward_consumer.cuh"
 #include "cuda/sm90/forward_producer.cuh"
@@ -49,15 +51,18 @@ int choose_lift(const Problem& problem) {
 template <class Config>
 void launch_forward(const Problem& problem, const Plan& plan, const Launch& launch) {
   const auto blocks = static_cast<int>(plan.blocks);
+  const int box_keys =
+      problem.is_paged() ? std::gcd(problem.paging.page_size, Config::kKeyTile) : Config::kKeyTile;
   ForwardArguments arguments{
       .q = query_map(problem, problem.q, problem.head_size, kGroupRows),
-      .k = key_map(problem, problem.k, problem.head_size, Config::kKeyTile),
-      .v = key_map(problem, problem.v, problem.value_size, Config::kKeyTile),
+      .k = key_map(problem, problem.k, problem.head_size, box_keys),
+      .v = key_map(problem, problem.v, problem.value_size, box_keys),
       .out = problem.out_type != DType::kFloat32
                  ? query_map(problem, problem.out, problem.value_size, kGroupRows)
                  : CUtensorMap{},
       .problem = TypedProblem<float>(problem),
       .schedule = {problem, Config::kQueryTile, blocks},
+      .box_keys = box_keys,
       .lift = choose_lift<Config>(problem),
       .claimed = plan.workspace_bytes == 0 ? nullptr : static_cast<unsigned*>(launch.workspace)};
   const bool claims = arguments.claimed != nullptr;
@@ -75,6 +80,7 @@ constexpr Kernel forward(const char* name) {
   return {.name = name,
           .type = kDTypeOf<Element>,
           .modified = Config::kModified,
+          .paged = true,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,
           .query_tile = Config::kQueryTile,

@@ -2,6 +2,7 @@
 // buffers, so a wait for one never delays another. The K warp also decides what to do next.
 #pragma once
 
+#include "core/cache.hpp"
 #include "cuda/sm90/forward_state.cuh"
 #include "cuda/sm90/tile_moves.cuh"
 
@@ -35,8 +36,8 @@ class Producer {
       }
       if (job.key_tiles == 0) return;
       for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
-        load(shared_.k[slot.stage], arguments_.k, key_corner(job, tile),
-             shared_.k_pipeline.acquire(slot), ptx::L2Policy::kNormal);
+        load_cached(shared_.k[slot.stage], arguments_.k, job, first_key(job, tile),
+                    shared_.k_pipeline, slot, shared_.k_pipeline.filled[slot.stage]);
       }
     }
   }
@@ -65,8 +66,9 @@ class Producer {
     const auto [batch, head, row] = arguments_.schedule[index];
     const int first_row = row - arguments_.lift;
     const Sequence sequence = Sequence::of(problem, batch);
-    const Interval keys =
+    Interval keys =
         sequence.keys_seen_by_any({larger(first_row, 0), first_row + Config::kQueryTile});
+    if (problem.is_paged() && !keys.empty()) keys.begin -= keys.begin % arguments_.box_keys;
     const int tiles = ceil_div(keys.size(), Config::kKeyTile);
     const int skipped = Config::kAscends ? 0 : tiles - 1;
     const int first_key = tiles == 0 ? problem.keys + 1 : keys.begin + skipped * Config::kKeyTile;
@@ -100,21 +102,29 @@ class Producer {
     std::uint32_t ragged_parity = 0;
     for_each_job([&](const Job& job) TW_LAMBDA {
       for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
-        const ptx::BoxCorner at = key_corner(job, tile);
-        const int rows = larger(job.sequence.key_rows.begin + job.sequence.keys.end - at.row, 0);
-        const bool ragged =
-            rows < smaller(Config::kKeyTile, arguments_.problem.packed_keys.rows - at.row);
-        ptx::MBarrier& filled = shared_.v_pipeline.acquire(slot);
-        load(shared_.v[slot.stage], arguments_.v, at, ragged ? shared_.ragged_v_landed : filled,
-             ptx::L2Policy::kNormal);
+        const int key = first_key(job, tile);
+        const bool ragged = has_stray_rows(job, key);
+        ptx::MBarrier& filled = shared_.v_pipeline.filled[slot.stage];
+        load_cached(shared_.v[slot.stage], arguments_.v, job, key, shared_.v_pipeline, slot,
+                    ragged ? shared_.ragged_v_landed : filled);
         if (ragged) {
           shared_.ragged_v_landed.wait(ragged_parity);
           ragged_parity ^= 1;
-          zero_rows(shared_.v[slot.stage], {rows, Config::kKeyTile});
+          const Interval live = job.sequence.keys + -key;
+          zero_rows(shared_.v[slot.stage], {0, smaller(live.begin, Config::kKeyTile)});
+          zero_rows(shared_.v[slot.stage], {larger(live.end, 0), Config::kKeyTile});
           filled.warp_arrive();
         }
       }
     });
+  }
+
+  // Past the end of a tensor, TMA gives zeros.
+  TW_DEVICE bool has_stray_rows(const Job& job, int key) const {
+    const Problem& problem = arguments_.problem;
+    const int end =
+        problem.is_paged() ? problem.keys : problem.packed_keys.rows - job.sequence.key_rows.begin;
+    return key < end && !job.sequence.keys.contains({key, smaller(key + Config::kKeyTile, end)});
   }
 
   // Outputs are stored in a fixed order, so a buffer passes to whichever warpgroup is next in it.
@@ -178,14 +188,47 @@ class Producer {
     __syncwarp();
   }
 
+  // A tile of K or V, once the pipeline has its slot free. If it is in pages, each lane takes a
+  // box, and looks the page up before that wait.
+  template <class Tile>
+  TW_DEVICE void load_cached(Tile& tile, const CUtensorMap& map, const Job& job, int key,
+                             Pipeline<Config::kStages>& pipeline, Cursor<Config::kStages> slot,
+                             ptx::MBarrier& landed) const {
+    if (!arguments_.problem.is_paged()) {
+      pipeline.acquire(slot);
+      return load(tile, map, {0, job.sequence.key_rows.begin + key, job.kv_head, job.batch}, landed,
+                  ptx::L2Policy::kNormal);
+    }
+#pragma unroll 1
+    for (int first = 0; first < Tile::kRows; first += cuda::kWarpSize * arguments_.box_keys) {
+      const int row = first + cuda::lane_index() * arguments_.box_keys;
+      const Slot box = find_box(job, key + row);
+      if (first == 0) {
+        pipeline.acquire(slot);
+        if (ptx::elect_one()) landed.arrive_expecting(Tile::kBytes);
+        __syncwarp();
+      }
+      if (row < Tile::kRows) {
+        start_load(tile, map, {0, box.row, job.kv_head, box.batch}, landed, ptx::L2Policy::kNormal,
+                   row);
+      }
+      __syncwarp();
+    }
+  }
+
+  // A box with no key in use has no page, and is read from outside the cache.
+  TW_DEVICE Slot find_box(const Job& job, int key) const {
+    if (job.sequence.keys.within({key, key + arguments_.box_keys}).empty()) return {-1, 0};
+    return slot_of(arguments_.problem, job.batch, 0, key);
+  }
+
   TW_DEVICE ptx::BoxCorner query_corner(const Job& job, int group) const {
     return {0, job.sequence.query_rows.begin + job.first_row(group, arguments_.problem), job.head,
             job.batch};
   }
 
-  TW_DEVICE static ptx::BoxCorner key_corner(const Job& job, int tile) {
-    const int key = job.first_key + (Config::kAscends ? tile : -tile) * Config::kKeyTile;
-    return {0, job.sequence.key_rows.begin + key, job.kv_head, job.batch};
+  TW_DEVICE static int first_key(const Job& job, int tile) {
+    return job.first_key + (Config::kAscends ? tile : -tile) * Config::kKeyTile;
   }
 
   const ForwardArguments& arguments_;

@@ -43,6 +43,7 @@ struct ForwardArguments {
   CUtensorMap q, k, v, out;
   TypedProblem<float> problem;
   Schedule<unsigned> schedule;
+  int box_keys;       // The height of the boxes of k and v. None crosses the end of a page.
   int lift;           // Rows by which all tiles are moved up, to make the ragged one the first.
   unsigned* claimed;  // How many tiles blocks have claimed. Null: they stride through the schedule.
 };

@@ -46,10 +46,11 @@ CUtensorMap query_map(const Problem& problem, const View& view, int columns, int
 }
 
 CUtensorMap key_map(const Problem& problem, const View& view, int columns, int box_rows) {
+  const int rows = problem.packed_keys.rows;
+  const int batch = problem.is_paged() ? problem.paging.pages : problem.batch;
   // A map cannot be empty. With no keys every box lies outside it, so any address will do.
-  if (problem.packed_keys.rows == 0) return encode({problem.q.data}, {columns, 1, 1, 1}, box_rows);
-  return encode(view, {columns, problem.packed_keys.rows, problem.kv_heads, problem.batch},
-                box_rows);
+  if (rows == 0 || batch == 0) return encode({problem.q.data}, {columns, 1, 1, 1}, box_rows);
+  return encode(view, {columns, rows, problem.kv_heads, batch}, box_rows);
 }
 
 void zero_counter(unsigned* counter, void* stream) {

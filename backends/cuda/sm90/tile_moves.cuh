@@ -16,12 +16,13 @@ TW_DEVICE void for_each_panel(ptx::BoxCorner at, Move move) {
   }
 }
 
-// By one thread. The barrier must expect the bytes.
+// By one thread, of a box that may start lower in the tile. The barrier must expect the bytes.
 template <class Tile>
 TW_DEVICE void start_load(Tile& tile, const CUtensorMap& map, ptx::BoxCorner corner,
-                          ptx::MBarrier& landed, ptx::L2Policy policy) {
+                          ptx::MBarrier& landed, ptx::L2Policy policy, int first_row = 0) {
+  const std::uint32_t first = ptx::shared_address(&tile) + first_row * cuda::kPanelRowBytes;
   for_each_panel<Tile>(corner, [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
-    ptx::tma_load(ptx::shared_address(&tile) + offset, map, at, landed, policy);
+    ptx::tma_load(first + offset, map, at, landed, policy);
   });
 }
 
