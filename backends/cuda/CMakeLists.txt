@@ -50,7 +50,7 @@ function(tilewise_add_cuda_backend name)
 endfunction()
 
 tilewise_add_cuda_backend(sm90
-  SOURCES sm90/backend.cpp sm90/launch.cu
+  SOURCES sm90/agenda.cu sm90/backend.cpp sm90/launch.cu
   GENCODE arch=compute_90a,code=sm_90a)
 
 # The older backends ship machine code for their own cards, and PTX that the driver compiles for

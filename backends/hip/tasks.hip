@@ -1,8 +1,9 @@
-// The tasks of core/merge.hpp and core/append.hpp, one to a thread.
+// The tasks of core/merge.hpp, append.hpp and unowned.hpp, one to a thread.
 
 #include "core/append.hpp"
 #include "core/error.hpp"
 #include "core/merge.hpp"
+#include "core/unowned.hpp"
 #include "hip/isa.cuh"
 #include "hip/platform.hpp"
 
@@ -43,12 +44,14 @@ void launch_tasks(const Work& work, const Device& device, void* stream) {
 
 template void launch_tasks(const Merge&, const Device&, void*);
 template void launch_tasks(const Append&, const Device&, void*);
+template void launch_tasks(const Clearing&, const Device&, void*);
 
 void load_tasks(const Device& device) {
   const DeviceScope scope(device.index);
   try {
     load_function(task_function<Merge>());
     load_function(task_function<Append>());
+    load_function(task_function<Clearing>());
   } catch (const Fault&) {
     return;  // Kokkos may still serve a chip that this file was not built for. A launch will say
              // so.

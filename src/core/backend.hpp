@@ -24,6 +24,7 @@ struct Device {
 };
 
 struct Append;
+struct Clearing;
 struct Merge;
 
 struct Platform {
@@ -32,9 +33,10 @@ struct Platform {
   // Copies to the host once the stream's earlier work is done.
   void (*read)(const Device& device, void* stream, const void* source, void* host,
                std::size_t bytes);
-  // Merging and appending belong to no backend. `prepare` does now what their first calls would.
+  // These belong to no backend. `prepare` does now what their first calls would.
   void (*merge)(const Merge& merge, const Device& device, void* stream);
   void (*append)(const Append& append, const Device& device, void* stream);
+  void (*clear)(const Clearing& clearing, const Device& device, void* stream);
   void (*prepare)(const Device& device);
 };
 

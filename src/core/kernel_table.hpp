@@ -13,11 +13,12 @@ struct Kernel {
   const char* name;
   Pass pass = Pass::kForward;
   DType type;
-  bool modified;           // Whether it takes more than plain scores.
-  bool paged = false;      // Whether it can follow a page table.
-  bool fp8_cache = false;  // Whether its k and v are fp8 under a 16-bit q.
-  bool decodes = false;    // Whether it folds heads and cuts keys, as core/decode.hpp has it.
-  int head_size;           // The largest it takes.
+  bool modified;                // Whether it takes more than plain scores.
+  bool paged = false;           // Whether it can follow a page table.
+  bool fp8_cache = false;       // Whether its k and v are fp8 under a 16-bit q.
+  bool decodes = false;         // Whether it folds heads and cuts keys, as core/decode.hpp has it.
+  bool clears_unowned = false;  // Whether it also writes the rows of core/unowned.hpp.
+  int head_size;                // The largest it takes.
   int value_size;
   int query_tile;
   int key_tile;

@@ -2,12 +2,13 @@
 //
 // Two wishes conflict. Tiles of one head should run together, so that what they stream is read from
 // memory once; and the longest tiles should run first, so that all workers finish together. But
-// only the end of the order decides how evenly they finish.
+// only the end of the order decides how evenly they finish. Each stretch of a Tiling is ordered by
+// itself, as any of them may be the last that has much to do.
 #pragma once
 
 #include <cstdint>
 
-#include "core/problem.hpp"
+#include "core/tiling.hpp"
 
 namespace tw {
 
@@ -16,6 +17,12 @@ struct QueryTile {
   int head;
   int first_row;
 };
+
+// Whether a tile has nothing to write: it lies past its sequence, or decoding writes every row.
+TW_INLINE bool is_idle(const Problem& problem, QueryTile tile) {
+  const int rows = rows_owned(problem.packed_queries, tile.batch, problem.queries).size();
+  return tile.first_row >= rows || rows <= problem.left_to_decoding;
+}
 
 // Heads go one at a time, except that the last few hold back their shorter half. Those tiles read
 // few keys, and close the order, longest first.
@@ -27,47 +34,51 @@ class Schedule {
   Schedule() = default;
 
   Schedule(const Problem& problem, int tile_rows, int workers)
-      : heads_(problem.heads),
-        tile_rows_(tile_rows),
-        tiles_per_head_(larger(ceil_div(problem.queries, tile_rows), 1)),
-        size_(static_cast<Index>(count(problem, tile_rows))) {
-    const Index all_heads = size_ / tiles_per_head_;
-    const Index wanted = ceil_div(kClosingWaves * static_cast<Index>(workers), tiles_per_head_);
-    closing_heads_ = problem.is_uniform() ? 0 : smaller(wanted, all_heads);
-    leading_heads_ = all_heads - closing_heads_;
-    long_tiles_ = tiles_per_head_ / 2;
-  }
+      : tiling_(Tiling::of_queries(problem, tile_rows)),
+        heads_(problem.heads),
+        closing_tiles_(problem.is_uniform() ? 0 : kClosingWaves * static_cast<Index>(workers)) {}
 
   static std::int64_t count(const Problem& problem, int tile_rows) {
-    return std::int64_t{problem.batch} * problem.heads * ceil_div(problem.queries, tile_rows);
+    return Tiling::of_queries(problem, tile_rows).size() * problem.heads;
   }
 
-  [[nodiscard]] TW_INLINE Index size() const { return size_; }
+  [[nodiscard]] TW_INLINE Index size() const { return static_cast<Index>(tiling_.size()) * heads_; }
 
-  TW_INLINE QueryTile operator[](Index index) const {
-    Index head = index / tiles_per_head_;
-    Index rank = index % tiles_per_head_;
-    if (head >= leading_heads_) {
-      const Index closing = index - leading_heads_ * tiles_per_head_;
-      const bool held = closing >= closing_heads_ * long_tiles_;
-      head = leading_heads_ + (held ? closing % closing_heads_ : closing / long_tiles_);
-      rank = held ? closing / closing_heads_ : closing % long_tiles_;
+  TW_INLINE QueryTile operator[](Index index) const { return tile_in(find(index), index); }
+
+  // The same in steps, for a caller that may have stretches of its own.
+  [[nodiscard]] TW_INLINE int tile_of_head(Index index) const {
+    return static_cast<int>(index / heads_);
+  }
+  [[nodiscard]] TW_INLINE Stretch find(Index index) const {
+    return tiling_.find(tile_of_head(index));
+  }
+  [[nodiscard]] TW_INLINE QueryTile tile_in(Stretch stretch, Index index) const {
+    const Index tiles = stretch.tiles;
+    const Index heads = stretch.sequences * heads_;
+    const Index closing_heads = smaller(ceil_div(closing_tiles_, tiles), heads);
+    const Index leading_heads = heads - closing_heads;
+    index -= stretch.first_tile * heads_;
+    Index head = index / tiles;
+    Index rank = index % tiles;
+    if (head >= leading_heads) {
+      const Index long_tiles = tiles / 2;
+      const Index closing = index - leading_heads * tiles;
+      const bool held = closing >= closing_heads * long_tiles;
+      head = leading_heads + (held ? closing % closing_heads : closing / long_tiles);
+      rank = held ? closing / closing_heads : closing % long_tiles;
     }
     // Under a causal mask the last rows are the longest.
-    return {static_cast<int>(head / heads_), static_cast<int>(head % heads_),
-            static_cast<int>(tiles_per_head_ - 1 - rank) * tile_rows_};
+    return {stretch.batch + static_cast<int>(head / heads_), static_cast<int>(head % heads_),
+            tiling_.first_row(static_cast<int>(tiles - 1 - rank))};
   }
 
  private:
   static constexpr int kClosingWaves = 6;
 
+  Tiling tiling_;
   Index heads_ = 1;
-  int tile_rows_ = 1;
-  Index tiles_per_head_ = 1;
-  Index size_ = 0;
-  Index leading_heads_ = 0;
-  Index closing_heads_ = 0;
-  Index long_tiles_ = 0;
+  Index closing_tiles_ = 0;
 };
 
 struct KeyBlock {
@@ -85,11 +96,7 @@ class KeySchedule {
   KeySchedule() = default;
 
   KeySchedule(const Problem& problem, int tile_keys, int workers)
-      : kv_heads_(problem.kv_heads),
-        tile_keys_(tile_keys),
-        tiles_per_head_(larger(ceil_div(problem.keys, tile_keys), 1)),
-        size_(static_cast<Index>(count(problem, tile_keys))) {
-    const Index all_heads = size_ / tiles_per_head_;
+      : tiling_(Tiling::of_keys(problem, tile_keys)), kv_heads_(problem.kv_heads) {
     // Q and dO in 16 bits, and the sums of dQ in 32.
     const double head_bytes = (problem.queries + 1.0) * problem.group_size() *
                               (6 * problem.head_size + 2 * problem.value_size);
@@ -97,35 +104,37 @@ class KeySchedule {
     const double band_bytes = problem.deterministic ? 32 << 20 : 8 << 20;
     const Index closing_waves = problem.deterministic ? 2 : 1;
     band_ = static_cast<Index>(clamped(band_bytes / head_bytes, 1.0, 64.0));
-    const Index wanted = ceil_div(closing_waves * static_cast<Index>(workers), tiles_per_head_);
-    const Index least = problem.is_uniform() ? 0 : smaller(wanted, all_heads);
-    leading_heads_ = (all_heads - least) / band_ * band_;
-    closing_heads_ = all_heads - leading_heads_;
+    closing_tiles_ = problem.is_uniform() ? 0 : closing_waves * static_cast<Index>(workers);
   }
 
   static std::int64_t count(const Problem& problem, int tile_keys) {
-    return std::int64_t{problem.batch} * problem.kv_heads * ceil_div(problem.keys, tile_keys);
+    return Tiling::of_keys(problem, tile_keys).size() * problem.kv_heads;
   }
 
-  [[nodiscard]] TW_INLINE Index size() const { return size_; }
+  [[nodiscard]] TW_INLINE Index size() const {
+    return static_cast<Index>(tiling_.size()) * kv_heads_;
+  }
 
   TW_INLINE KeyBlock operator[](Index index) const {
-    const Index first = smaller(index / tiles_per_head_ / band_ * band_, leading_heads_);
-    const Index width = first < leading_heads_ ? band_ : closing_heads_;
-    const Index within = index - first * tiles_per_head_;
+    const Stretch stretch = tiling_.find(static_cast<int>(index / kv_heads_));
+    const Index tiles = stretch.tiles;
+    const Index heads = stretch.sequences * kv_heads_;
+    const Index least_closing = smaller(ceil_div(closing_tiles_, tiles), heads);
+    const Index leading_heads = (heads - least_closing) / band_ * band_;
+    index -= stretch.first_tile * kv_heads_;
+    const Index first = smaller(index / tiles / band_ * band_, leading_heads);
+    const Index width = first < leading_heads ? band_ : heads - leading_heads;
+    const Index within = index - first * tiles;
     const Index head = first + within % width;
-    return {static_cast<int>(head / kv_heads_), static_cast<int>(head % kv_heads_),
-            static_cast<int>(within / width) * tile_keys_};
+    return {stretch.batch + static_cast<int>(head / kv_heads_), static_cast<int>(head % kv_heads_),
+            tiling_.first_row(static_cast<int>(within / width))};
   }
 
  private:
+  Tiling tiling_;
   Index kv_heads_ = 1;
-  int tile_keys_ = 1;
-  Index tiles_per_head_ = 1;
-  Index size_ = 0;
   Index band_ = 1;
-  Index leading_heads_ = 0;
-  Index closing_heads_ = 0;
+  Index closing_tiles_ = 0;
 };
 
 }  // namespace tw

@@ -12,6 +12,8 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/kernel_table.hpp"
+#include "core/unowned.hpp"
 #include "runtime/append.hpp"
 #include "runtime/dispatch.hpp"
 #include "runtime/lengths.hpp"
@@ -115,8 +117,14 @@ void run_request(const tw_context* context, const Request& request, void* worksp
   const Launch launch{device, stream, workspace};
   if (checks_lengths(device, request.args.flags))
     check_lengths(problem, *platform_of(device.type), launch);
-  if (problem.pass == Pass::kBackward || (problem.batch != 0 && problem.queries != 0))
+  if (problem.pass == Pass::kBackward || (problem.batch != 0 && problem.queries != 0)) {
     backend->launch(problem, plan, launch);
+    for (const Kernel* kernel : {plan.kernel, plan.decoder}) {
+      if (kernel != nullptr && kernel->clears_unowned) return;
+    }
+  }
+  if (const Clearing clearing(problem, device); clearing.tasks() != 0)
+    platform_of(device.type)->clear(clearing, device, stream);
 }
 
 void run_merge(const tw_context* context, const tw_merge_args* args,

@@ -8,6 +8,7 @@
 #include "core/append.hpp"
 #include "core/error.hpp"
 #include "core/merge.hpp"
+#include "core/unowned.hpp"
 
 namespace tw {
 
@@ -53,6 +54,7 @@ constexpr Platform kHostPlatform{
                std::size_t bytes) { std::memcpy(host, source, bytes); },
     .merge = run_on_host,
     .append = run_on_host,
+    .clear = run_on_host,
     .prepare = [](const Device&) {},
 };
 

@@ -76,6 +76,28 @@ void rows_of_no_sequence(bool backward) {
                                           .cu_seqlens_q = {3, 8, 78},
                                           .cu_seqlens_k = {130, 131, 200},
                                           .spare_rows = 300}));
+  const Case wide{.heads = 4,
+                  .kv_heads = 2,
+                  .head_size = 136,
+                  .value_size = 256,
+
+                  .sinks = true,
+                  .float_out = true,
+                  .spare_rows = 37,
+                  .float_gradients = true};
+  conform(in_pass(backward, wide).packed({2, 9}, {5, 3}));
+  for (const Layout layout : {Layout::kHeadMajor, Layout::kSlice, Layout::kEverySecond}) {
+    conform(in_pass(backward, {.heads = 2,
+                               .head_size = 24,
+
+                               .layouts = {layout, layout, layout, layout},
+                               .spare_rows = 5,
+                               .gradient_layouts = {layout, layout, layout, layout}})
+                .packed({3}, {2}));
+  }
+  // Where there is nothing else to write, and where only one side has such rows.
+  conform(in_pass(backward, {.spare_rows = 3}).packed({0, 0}, {0, 0}));
+  conform(in_pass(backward, {.batch = 2, .spare_rows = 3}).packed({}, {4, 1}));
 }
 
 void neighbours(bool backward) {
@@ -161,15 +183,44 @@ void bad_offsets(bool backward) {
   }
 }
 
+// Here the offsets also decide which tiles there are.
+void bad_offsets_of_uneven_batches(bool backward) {
+  if (!target().on_gpu()) return;  // The CPU always reports them.
+  const std::vector<int> lengths{300, 5, 5, 5, 70};
+  Attention attention(
+      in_pass(backward, {.causal = GENERATE(false, true), .deterministic = backward})
+          .packed(lengths, lengths));
+  attention.upload(context(), target().device, target().backend);
+  const std::vector<std::vector<int>> faults{{0, 385, 0, 385, 0, 385},
+                                             {385, 300, 10, 5, 0, 385},
+                                             {-9, INT32_MAX, 80, INT32_MIN, 200, 999}};
+  tilewise::Options& options = attention.options();
+  for (auto* offsets : {&options.cu_seqlens_q, &options.cu_seqlens_k}) {
+    const auto good = *offsets;
+    for (const auto& values : faults) {
+      Array bad = support::integers(values);
+      *offsets = bad.upload(target().device);
+      attention.enqueue();
+      if (backward) attention.enqueue_backward();
+      attention.download();
+      CHECK(attention.guards_intact());
+    }
+    *offsets = good;
+  }
+}
+
 }  // namespace
 
 TEST_CASE("Packed: ragged tails", "[packed][sample]") { ragged_tails(false); }
 TEST_CASE("Packed: empty sequences", "[packed]") { empty_sequences(false); }
 TEST_CASE("Packed: options", "[packed]") { options(false); }
-TEST_CASE("Packed: rows of no sequence are left alone", "[packed]") { rows_of_no_sequence(false); }
+TEST_CASE("Packed: rows of no sequence are empty", "[packed]") { rows_of_no_sequence(false); }
 TEST_CASE("Packed: NaN in a neighbour never leaks", "[packed]") { neighbours(false); }
 TEST_CASE("Packed: many sequences, and uneven ones", "[packed]") { many_sequences(false); }
 TEST_CASE("Packed: bad offsets stay in bounds", "[packed][sample]") { bad_offsets(false); }
+TEST_CASE("Packed: bad offsets of uneven batches", "[packed]") {
+  bad_offsets_of_uneven_batches(false);
+}
 
 TEST_CASE("Packed gradients: ragged tails", "[packed][backward][sample]") { ragged_tails(true); }
 TEST_CASE("Packed gradients: empty sequences", "[packed][backward]") { empty_sequences(true); }
@@ -180,5 +231,8 @@ TEST_CASE("Packed gradients: rows of no sequence", "[packed][backward]") {
 TEST_CASE("Packed gradients: NaN in a neighbour", "[packed][backward]") { neighbours(true); }
 TEST_CASE("Packed gradients: many sequences", "[packed][backward]") { many_sequences(true); }
 TEST_CASE("Packed gradients: bad offsets", "[packed][backward][sample]") { bad_offsets(true); }
+TEST_CASE("Packed gradients: bad offsets of uneven batches", "[packed][backward]") {
+  bad_offsets_of_uneven_batches(true);
+}
 
 }  // namespace conformance

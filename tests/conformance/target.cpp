@@ -127,7 +127,7 @@ void run(support::Attention& attention) {
   CHECK(attention.plan().backend == target().backend);
   if (attention.spec.backward) CHECK(attention.backward_plan().backend == target().backend);
   CHECK(attention.guards_intact());
-  CHECK(attention.spare_rows_intact());
+  CHECK(attention.spare_rows_empty());
 }
 
 void verify(support::Attention& attention) {

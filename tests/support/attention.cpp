@@ -367,15 +367,16 @@ bool Attention::guards_intact() const {
                              &Array::only_elements_changed);
 }
 
-bool Attention::spare_rows_intact() const {
-  bool intact = true;
-  const auto check = [&](const Array& array, const std::vector<int>& starts, int axis) {
-    for_each_spare(array, starts, axis, [&](const Index& i) { intact &= array.is_untouched(i); });
+bool Attention::spare_rows_empty() const {
+  bool empty = true;
+  const auto check = [&](const Array& array, const std::vector<int>& starts, int axis,
+                         double value) {
+    for_each_spare(array, starts, axis, [&](const Index& i) { empty &= array.get(i) == value; });
   };
-  for (const Array* array : {&out, &d_q}) check(*array, spec.cu_seqlens_q, 1);
-  for (const Array* array : {&d_k, &d_v}) check(*array, spec.cu_seqlens_k, 1);
-  check(lse, spec.cu_seqlens_q, 3);
-  return intact;
+  for (const Array* array : {&out, &d_q}) check(*array, spec.cu_seqlens_q, 1, 0);
+  for (const Array* array : {&d_k, &d_v}) check(*array, spec.cu_seqlens_k, 1, 0);
+  check(lse, spec.cu_seqlens_q, 3, -HUGE_VAL);
+  return empty;
 }
 
 }  // namespace support

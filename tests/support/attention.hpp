@@ -122,9 +122,10 @@ class Attention {
   [[nodiscard]] const tilewise::Plan& backward_plan() const { return backward_plan_; }
   [[nodiscard]] tilewise::Options& options() { return options_; }
   [[nodiscard]] tilewise::Gradients& gradients() { return gradients_; }
-  // Whether the bytes around the outputs are as they were, and the rows of no sequence.
+  // Whether the bytes around the outputs are as they were.
   [[nodiscard]] bool guards_intact() const;
-  [[nodiscard]] bool spare_rows_intact() const;
+  // Whether the rows of no sequence hold 0, and -inf in lse.
+  [[nodiscard]] bool spare_rows_empty() const;
 
   Case spec;
   Array q, k, v, alibi_slopes, sinks, bias, mask;

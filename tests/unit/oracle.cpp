@@ -180,12 +180,16 @@ TEST_CASE("A gradient left unwritten is noticed, even outside the sample") {
   CHECK(check_gradients(attention, 1).violation.starts_with("d_v"));
 }
 
-TEST_CASE("A write to a row of no sequence is noticed") {
+TEST_CASE("A row of no sequence that is not empty is noticed") {
   Attention attention(support::Case{.spare_rows = 1, .backward = true}.packed({2}, {3}));
-  attention.d_k.set({0, 2, 0, 0}, 0);
-  CHECK(attention.spare_rows_intact());
-  attention.d_k.set({0, 3, 0, 0}, 0);
-  CHECK_FALSE(attention.spare_rows_intact());
+  for (support::Array* array : {&attention.out, &attention.d_q, &attention.d_k, &attention.d_v})
+    array->generate([](const support::Index&) { return 0; });
+  CHECK_FALSE(attention.spare_rows_empty());
+  attention.lse.generate([](const support::Index&) { return -HUGE_VAL; });
+  attention.d_k.set({0, 2, 0, 0}, 1);
+  CHECK(attention.spare_rows_empty());
+  attention.d_k.set({0, 3, 0, 0}, 1);
+  CHECK_FALSE(attention.spare_rows_empty());
 }
 
 TEST_CASE("A write beside the elements is noticed") {

@@ -1,5 +1,6 @@
 // Intervals and schedules against brute force.
 
+#include <array>
 #include <numeric>
 #include <set>
 #include <tuple>
@@ -60,6 +61,19 @@ int count_disagreements(support::Case spec) {
     }
   }
   return wrong;
+}
+
+tw::Problem packed(std::vector<int>& starts, int rows, int longest) {
+  const tw::Packing packing{{.data = starts.data(), .batch_stride = 1}, rows};
+  return {.batch = static_cast<int>(starts.size()) - 1,
+          .heads = 3,
+          .kv_heads = 3,
+          .queries = longest,
+          .keys = longest,
+          .head_size = 64,
+          .value_size = 64,
+          .packed_queries = packing,
+          .packed_keys = packing};
 }
 
 }  // namespace
@@ -134,6 +148,49 @@ TEST_CASE("A key schedule holds every tile once, and each head's in order") {
   }
   CHECK(out_of_order == 0);
   CHECK(next_key == std::vector(13 * 7, (length + 127) / 128 * 128));
+}
+
+TEST_CASE("A packed batch has few tiles to spare, and gets each of its own once") {
+  const int spare_rows = GENERATE(0, 700);
+  std::vector<int> starts{GENERATE(0, 200)};
+  for (int b = 0; b < 60; ++b) starts.push_back(starts.back() + (b == 17 ? 9000 : b * b * 7 % 300));
+  const tw::Problem problem = packed(starts, starts.back() + spare_rows, 9000);
+
+  std::multiset<std::tuple<int, int, int>> expected;
+  for (int head = 0; head < problem.batch * 3; ++head) {
+    for (int row = 0; row < starts[head / 3 + 1] - starts[head / 3]; row += 128)
+      expected.emplace(head / 3, head % 3, row);
+  }
+  const auto check = [&](const auto& schedule) {
+    std::multiset<std::tuple<int, int, int>> found;
+    for (unsigned i = 0; i < schedule.size(); ++i) {
+      const auto [batch, head, row] = schedule[i];
+      if (!tw::is_idle(problem, {batch, head, row})) found.emplace(batch, head, row);
+    }
+    CHECK(found == expected);
+    CHECK(schedule.size() <= 3U * (problem.packed_queries.rows / 128 + problem.batch));
+  };
+  const int workers = GENERATE(1, 132);
+  check(tw::Schedule<unsigned>(problem, 128, workers));
+  check(tw::KeySchedule<unsigned>(problem, 128, workers));
+}
+
+// The backward pass would otherwise wait for a tile that never comes.
+TEST_CASE("Whatever the offsets, each head's key tiles come in order and from the first") {
+  const std::array values{INT32_MIN, 0, 130, 500, 900, INT32_MAX};
+  int wrong = 0;
+  for (int code = 0; code < 6 * 6 * 6 * 6 * 6; ++code) {
+    std::vector<int> starts;
+    for (int rest = code; starts.size() < 5; rest /= 6) starts.push_back(values.at(rest % 6));
+    const tw::KeySchedule<unsigned> schedule(packed(starts, 900, 640), 128, 2);
+    std::vector<int> next_key(4 * 3);
+    for (unsigned i = 0; i < schedule.size(); ++i) {
+      const auto [batch, kv_head, first_key] = schedule[i];
+      wrong += first_key != std::min(next_key.at(batch * 3 + kv_head), 640);
+      next_key[batch * 3 + kv_head] += 128;
+    }
+  }
+  CHECK(wrong == 0);
 }
 
 TEST_CASE("Workers that take causal tiles in order finish together") {

@@ -175,5 +175,4 @@ TEMPLATE_TEST_CASE("A team of many threads computes attention and its gradients"
   CHECK(check_accuracy(a).violation == "");   // NOLINT(readability-container-size-empty)
   CHECK(check_gradients(a).violation == "");  // NOLINT(readability-container-size-empty)
   CHECK(a.guards_intact());
-  CHECK(a.spare_rows_intact());
 }

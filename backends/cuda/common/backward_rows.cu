@@ -1,6 +1,7 @@
 // The kernels before and after a backward pass's main one. They run at the speed of memory: a warp
 // takes a strip of 16 rows, and neighbouring warps take neighbouring heads.
 
+#include "core/unowned.hpp"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/workspace.hpp"
@@ -11,6 +12,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kClearingBlocks = 256;
 
 struct Strip {
   bool exists;
@@ -22,18 +24,23 @@ struct Strip {
   TW_DEVICE static Strip of_this_warp(const Backward& pass) {
     const Problem& problem = pass.problem;
     const std::int64_t warp = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-    const int strips = larger(pass.workspace.padded_strips(), 1);
+    const Workspace& workspace = pass.workspace;
     const auto head = static_cast<int>(warp % problem.heads);
     const std::int64_t strip = warp / problem.heads;
-    const std::int64_t per_head = std::int64_t{problem.batch} * pass.workspace.padded_strips();
-    return {strip < per_head, static_cast<int>(strip / strips), head,
-            static_cast<int>(strip % strips) * kStripRows, head * per_head + strip};
+    if (strip >= workspace.padded_strips()) return {};
+    const int per_tile = workspace.tile_rows() / kStripRows;
+    const auto tile = static_cast<int>(strip / per_tile);
+    const Stretch stretch = workspace.tiling().find(tile);
+    const int nth = tile - stretch.first_tile;
+    return {true, stretch.batch + nth / stretch.tiles, head,
+            workspace.tiling().first_row(nth % stretch.tiles) +
+                static_cast<int>(strip % per_tile) * kStripRows,
+            head * workspace.padded_strips() + strip};
   }
 };
 
 Grid grid_of_strips(const Backward& pass) {
-  const std::int64_t strips =
-      std::int64_t{pass.problem.batch} * pass.problem.heads * pass.workspace.padded_strips();
+  const std::int64_t strips = pass.problem.heads * pass.workspace.padded_strips();
   return {ceil_div<std::int64_t>(strips, kWarps), kThreads};
 }
 
@@ -91,11 +98,23 @@ TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Seque
   return mine;
 }
 
+// Turns are not left to their tiles: bad offsets can cost a sequence some of those, and a key tile
+// would wait for ever on a count that started anywhere.
+TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
+  const auto thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  const int threads = smaller(static_cast<int>(gridDim.x), kClearingBlocks) * kThreads;
+  if (thread == 0) *pass.workspace.claimed() = 0;
+  for (std::int64_t i = thread; i < pass.workspace.turns(); i += threads)
+    pass.workspace.turn({})[i] = 0;
+  UnownedRows<true>::clear_gradients(
+      pass.problem, {thread / kWarpSize, threads / kWarpSize, lane_index(), kWarpSize});
+}
+
 template <class Element, class Out>
 __global__ void __launch_bounds__(kThreads) open_kernel(const __grid_constant__ Backward pass) {
   const Problem& problem = pass.problem;
   const Workspace& workspace = pass.workspace;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.claimed() = 0;
+  if (blockIdx.x < kClearingBlocks) clear_counters_and_unowned_rows(pass);
   const Strip strip = Strip::of_this_warp(pass);
   if (!strip.exists) return;
 
@@ -117,7 +136,6 @@ __global__ void __launch_bounds__(kThreads) open_kernel(const __grid_constant__ 
     *stored.shifts = terms.shift;
     *stored.deltas = terms.delta;
     if (pass.modified) *stored.dropout_states = terms.dropout_state;
-    if (row_in_tile == 0) *workspace.turn(place) = 0;
   }
   if (problem.d.sinks) {
     const float share = sum_across_lanes(terms.d_sink, kWarpSize);
@@ -160,7 +178,7 @@ __global__ void __launch_bounds__(kThreads) close_kernel(const __grid_constant__
 // One warp adds up one head's shares, always in the same order.
 __global__ void __launch_bounds__(kWarpSize) sinks_kernel(const __grid_constant__ Backward pass) {
   const auto head = static_cast<int>(blockIdx.x);
-  const std::int64_t count = std::int64_t{pass.problem.batch} * pass.workspace.padded_strips();
+  const std::int64_t count = pass.workspace.padded_strips();
   const float* shares = pass.workspace.sink_shares() + head * count;
   float sum = 0;
   for (std::int64_t i = lane_index(); i < count; i += kWarpSize) sum += shares[i];

@@ -261,6 +261,7 @@ constexpr Kernel mma_backward_kernel(const char* name) {
           .pass = Pass::kBackward,
           .type = kDTypeOf<typename Config::Element>,
           .modified = Config::kModified,
+          .clears_unowned = true,
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
           .query_tile = Config::kRowTile,

@@ -60,6 +60,7 @@ class MmaForward {
         keys_(sequence_.keys_seen_by_any({tile_.first_row, tile_.first_row + Config::kQueryTile})),
         first_key_(keys_.begin + (key_tiles() - 1) * Config::kKeyTile) {}
 
+  [[nodiscard]] TW_DEVICE bool is_idle() const { return tw::is_idle(problem_, tile_); }
   [[nodiscard]] TW_DEVICE int key_tiles() const { return ceil_div(keys_.size(), Config::kKeyTile); }
 
   [[nodiscard]] TW_DEVICE QuerySource queries() const {

@@ -156,6 +156,6 @@ std::optional<Refusal> refuse_device(const Device& device, int oldest, int newes
 }  // namespace cuda
 
 extern const Platform kCudaPlatform{cuda::count_devices, cuda::describe_device, cuda::read_device,
-                                    cuda::launch_tasks,  cuda::launch_tasks,    cuda::load_tasks};
+                                    cuda::launch_tasks,  cuda::launch_tasks,    cuda::launch_tasks, cuda::load_tasks};
 
 }  // namespace tw

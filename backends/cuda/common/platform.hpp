@@ -42,7 +42,7 @@ Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& d
 Verdict plan_with_decoding(KernelTable kernels, const Problem& problem, const Device& device,
                            Verdict (*plan_tiles)(const Problem&, const Device&));
 
-// The Platform's merge and append, and its prepare.
+// The Platform's merge, append and clear, and its prepare.
 template <class Work>
 void launch_tasks(const Work& work, const Device& device, void* stream);
 void load_tasks(const Device& device);

@@ -1,7 +1,8 @@
-// The tasks of core/merge.hpp and core/append.hpp, one to a thread at a time.
+// The tasks of core/merge.hpp, append.hpp and unowned.hpp, one to a thread at a time.
 
 #include "core/append.hpp"
 #include "core/merge.hpp"
+#include "core/unowned.hpp"
 #include "cuda/common/launch.cuh"
 
 namespace tw::cuda {
@@ -31,12 +32,14 @@ void launch_tasks(const Work& work, const Device& device, void* stream) {
 
 template void launch_tasks(const Merge&, const Device&, void*);
 template void launch_tasks(const Append&, const Device&, void*);
+template void launch_tasks(const Clearing&, const Device&, void*);
 
 void load_tasks(const Device& device) {
   if (refuse_device(device, 75, kAnyNewer)) return;
   const DeviceScope scope(device.index);
   load_kernel(task_kernel<Merge>);
   load_kernel(task_kernel<Append>);
+  load_kernel(task_kernel<Clearing>);
 }
 
 }  // namespace tw::cuda

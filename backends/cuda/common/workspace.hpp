@@ -11,6 +11,7 @@
 
 #include "core/backward.hpp"
 #include "core/kernel_table.hpp"
+#include "core/tiling.hpp"
 
 namespace tw::cuda {
 
@@ -67,10 +68,10 @@ class Workspace {
       : tiles_(problem, kernel.query_tile),
         strips_(problem, kStripRows),
         strip_floats_(kStripRows * kernel.head_size),
-        padded_strips_(tiles_.per_sequence * (kernel.query_tile / kStripRows)),
+        tiling_(Tiling::of_queries(problem, kernel.query_tile)),
         memory_(static_cast<std::byte*>(memory)) {
     const std::int64_t heads = problem.heads;
-    const std::int64_t sink_shares = problem.d.sinks ? heads * problem.batch * padded_strips_ : 0;
+    const std::int64_t sink_shares = problem.d.sinks ? heads * padded_strips() : 0;
     terms_offset_ = heads * strips_.per_head * strip_floats_ * 4;
     turns_offset_ = terms_offset_ + heads * tiles_.per_head * tiles_.rows * kTermBytes;
     sinks_offset_ = turns_offset_ + heads * tiles_.per_head * 4;
@@ -80,7 +81,11 @@ class Workspace {
   [[nodiscard]] std::size_t bytes() const { return claimed_offset_ + sizeof(unsigned); }
   [[nodiscard]] TW_INLINE int tile_rows() const { return tiles_.rows; }
   [[nodiscard]] TW_INLINE int strip_floats() const { return strip_floats_; }
-  [[nodiscard]] TW_INLINE int padded_strips() const { return padded_strips_; }  // Of a sequence.
+  [[nodiscard]] TW_INLINE const Tiling& tiling() const { return tiling_; }
+  // Of a head, in all the tiling's tiles.
+  [[nodiscard]] TW_INLINE std::int64_t padded_strips() const {
+    return tiling_.size() * (tiles_.rows / kStripRows);
+  }
 
   // A row of a sequence, whose first row in the tensor is `origin`.
   struct Place {
@@ -102,8 +107,9 @@ class Workspace {
   [[nodiscard]] TW_INLINE unsigned* turn(Place at) const {
     return part<unsigned>(turns_offset_) + tiles_.index(at);
   }
+  [[nodiscard]] TW_INLINE std::int64_t turns() const { return (sinks_offset_ - turns_offset_) / 4; }
 
-  // Each strip's share of d_sinks, by head, sequence and strip.
+  // Each strip's share of d_sinks, by head and strip.
   [[nodiscard]] TW_INLINE float* sink_shares() const { return part<float>(sinks_offset_); }
   // How many key tiles blocks have claimed.
   [[nodiscard]] TW_INLINE unsigned* claimed() const { return part<unsigned>(claimed_offset_); }
@@ -116,16 +122,13 @@ class Workspace {
   struct Runs {
     int rows = 1;  // A power of two.
     int shift = 0;
-    int per_sequence = 0;
     int spacing = 0;
     std::int64_t per_head = 0;
 
     Runs(const Problem& problem, int run_rows)
-        : rows(run_rows),
-          shift(std::countr_zero(static_cast<unsigned>(rows))),
-          per_sequence(ceil_div(problem.queries, rows)) {
+        : rows(run_rows), shift(std::countr_zero(static_cast<unsigned>(rows))) {
       const Packing& packing = problem.packed_queries;
-      spacing = packing.starts ? 1 : per_sequence;
+      spacing = packing.starts ? 1 : ceil_div(problem.queries, rows);
       per_head = std::int64_t{problem.batch} * spacing + (packing.starts ? packing.rows / rows : 0);
     }
 
@@ -143,7 +146,7 @@ class Workspace {
   Runs tiles_;
   Runs strips_;
   int strip_floats_ = 0;
-  int padded_strips_ = 0;
+  Tiling tiling_;
   std::byte* memory_ = nullptr;
   std::int64_t terms_offset_ = 0;
   std::int64_t turns_offset_ = 0;

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
     forward_kernel(const __grid_constant__ cuda::MmaArguments arguments) {
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   cuda::MmaForward<Config> block(arguments, shared);
+  if (block.is_idle()) return;
 
   if (int tiles = block.key_tiles(); tiles > 0) {
     auto queries = block.queries();

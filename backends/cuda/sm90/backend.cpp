@@ -2,7 +2,7 @@
 
 #include "core/error.hpp"
 #include "cuda/common/platform.hpp"
-#include "cuda/sm90/launch.hpp"
+#include "cuda/sm90/agenda.hpp"
 
 namespace tw {
 namespace sm90 {
@@ -33,9 +33,9 @@ Verdict plan_tiles(const Problem& problem, const Device& device) {
   if (Plan* plan = std::get_if<Plan>(&verdict);
       plan != nullptr && plan->blocks > device.processors) {
     plan->blocks = device.processors;
-    // Tiles of unequal length are claimed from a counter.
-    if (problem.pass == Pass::kForward && !problem.is_uniform())
-      plan->workspace_bytes = sizeof(unsigned);
+    const int tile_rows = plan->kernel->query_tile;
+    if (problem.pass == Pass::kForward && Agenda::is_needed(problem, tile_rows, plan->blocks))
+      plan->workspace_bytes = Agenda::bytes(problem, tile_rows);
   }
   return verdict;
 }
@@ -49,7 +49,7 @@ void prepare(const Device& device, void* /*stream*/) {
   if (cuda::refuse_device(device, kArchitecture, kArchitecture)) return;
   const cuda::DeviceScope scope(device.index);
   cuda::load_kernels(kernels(), device);
-  load_counter_kernel();
+  load_agenda_kernels();
 }
 
 }  // namespace

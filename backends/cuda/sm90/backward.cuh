@@ -58,6 +58,7 @@ constexpr Kernel backward(const char* name) {
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
           .modified = Config::kModified,
+          .clears_unowned = true,
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
           .query_tile = Config::kRowTile,

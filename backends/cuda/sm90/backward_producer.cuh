@@ -51,7 +51,7 @@ class BackwardProducer {
       const unsigned index = atomicAdd(workspace_.claimed(), 1U);
       if (index >= arguments_.schedule.size()) break;
       job = Job::of(problem_, arguments_.schedule[index]);
-      // The schedule gives every packed sequence the tiles of the longest.
+      // A packed sequence may be given more tiles than it has.
       if (job.first_key < job.sequence.key_rows.size()) return;
     }
     job.batch = kNoJob;

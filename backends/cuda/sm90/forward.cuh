@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 // lifting is not worth moving the diagonal off the key tiles' corners.
 template <class Config>
 int choose_lift(const Problem& problem) {
-  if (Config::kQueryTile % Config::kKeyTile == 0) return 0;
+  if (Config::kQueryTile % Config::kKeyTile == 0 || !may_be_even(problem)) return 0;
   if (problem.window_right == kUnbounded || problem.batch_invariant) return 0;
   const int rows = ceil_div(problem.queries, Config::kQueryTile) * Config::kQueryTile;
   return (rows - problem.queries) / kGroupRows * kGroupRows;
@@ -53,6 +53,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Launch& laun
   const auto blocks = static_cast<int>(plan.blocks);
   const int box_keys =
       problem.is_paged() ? std::gcd(problem.paging.page_size, Config::kKeyTile) : Config::kKeyTile;
+  const bool claims = Agenda::is_needed(problem, Config::kQueryTile, blocks);
   ForwardArguments arguments{
       .q = query_map(problem, problem.q, problem.head_size, kGroupRows),
       .k = key_map(problem, problem.k, problem.head_size, box_keys),
@@ -64,9 +65,8 @@ void launch_forward(const Problem& problem, const Plan& plan, const Launch& laun
       .schedule = {problem, Config::kQueryTile, blocks},
       .box_keys = box_keys,
       .lift = choose_lift<Config>(problem),
-      .claimed = plan.workspace_bytes == 0 ? nullptr : static_cast<unsigned*>(launch.workspace)};
-  const bool claims = arguments.claimed != nullptr;
-  if (claims) zero_counter(arguments.claimed, launch.stream);
+      .agenda = claims ? Agenda(problem, Config::kQueryTile, launch.workspace) : Agenda{}};
+  if (claims) open_agenda(arguments.agenda, problem, Config::kQueryTile, launch.stream);
   cuda::launch_kernel(forward_kernel<Config>, arguments,
                       {blocks, Config::kThreads, sizeof(ForwardShared<Config>), claims},
                       launch.stream);
@@ -81,6 +81,7 @@ constexpr Kernel forward(const char* name) {
           .type = kDTypeOf<Element>,
           .modified = Config::kModified,
           .paged = true,
+          .clears_unowned = true,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,
           .query_tile = Config::kQueryTile,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/cache.hpp"
+#include "core/unowned.hpp"
 #include "cuda/sm90/forward_state.cuh"
 #include "cuda/sm90/tile_moves.cuh"
 
@@ -27,8 +28,14 @@ class Producer {
   TW_DEVICE void schedule_and_load_keys() {
     Cursor<kJobStages> job_slot;
     Cursor<Config::kStages> slot;
+    bool first = true;
     for (unsigned index = blockIdx.x;; index = claim_after(index), job_slot.advance()) {
-      const Job job = index < arguments_.schedule.size() ? describe(index) : Job{};
+      // The consumers expect a first job, even if it must be one past the last row.
+      QueryTile rows;
+      const bool found = find_tile(index, rows);
+      if (!found) rows = {0, 0, arguments_.problem.queries};
+      const Job job = found || first ? describe(rows) : Job{};
+      first = false;
       ptx::MBarrier& posted = shared_.job_pipeline.acquire(job_slot);
       if (ptx::elect_one()) {
         shared_.jobs[job_slot.stage] = job;
@@ -43,28 +50,32 @@ class Producer {
   }
 
   TW_DEVICE unsigned claim_after(unsigned index) const {
-    if (arguments_.claimed == nullptr) return index + gridDim.x;
+    unsigned* claimed = arguments_.agenda.claimed;
+    if (claimed == nullptr) return index + gridDim.x;
     ptx::wait_for_previous_grid();  // The one that zeroes the counter.
-    do {
-      const unsigned claim = cuda::lane_index() == 0 ? atomicAdd(arguments_.claimed, 1) : 0;
-      index = gridDim.x + cuda::uniform(static_cast<int>(claim));
-    } while (index < arguments_.schedule.size() && lies_past_its_sequence(index));
-    return index;
+    const unsigned claim = cuda::lane_index() == 0 ? atomicAdd(claimed, 1) : 0;
+    return gridDim.x + cuda::uniform(static_cast<int>(claim));
   }
 
-  // The schedule gives every packed sequence the tiles of the longest.
-  TW_DEVICE bool lies_past_its_sequence(unsigned index) const {
-    const Problem& problem = arguments_.problem;
-    if (!problem.packed_queries.starts) return false;
-    const QueryTile tile = arguments_.schedule[index];
-    return tile.first_row - arguments_.lift >=
-           rows_owned(problem.packed_queries, tile.batch, problem.queries).size();
+  // Finds the tile at `index`, or claims others until one has rows to write. False if none is left.
+  TW_DEVICE bool find_tile(unsigned& index, QueryTile& tile) const {
+    const Schedule<unsigned>& schedule = arguments_.schedule;
+    const Stretch* list = arguments_.agenda.list;
+    if (list != nullptr) ptx::wait_for_previous_grid();
+    for (; index < schedule.size(); index = claim_after(index)) {
+      const Stretch stretch =
+          list != nullptr ? list[schedule.tile_of_head(index)] : schedule.find(index);
+      if (stretch.tiles == 0) break;
+      tile = schedule.tile_in(stretch, index);
+      tile.first_row -= arguments_.lift;
+      if (!is_idle(arguments_.problem, tile)) return true;
+    }
+    return false;
   }
 
-  TW_DEVICE Job describe(unsigned index) const {
+  TW_DEVICE Job describe(QueryTile tile) const {
     const Problem& problem = arguments_.problem;
-    const auto [batch, head, row] = arguments_.schedule[index];
-    const int first_row = row - arguments_.lift;
+    const auto [batch, head, first_row] = tile;
     const Sequence sequence = Sequence::of(problem, batch);
     Interval keys =
         sequence.keys_seen_by_any({larger(first_row, 0), first_row + Config::kQueryTile});
@@ -129,6 +140,10 @@ class Producer {
 
   // Outputs are stored in a fixed order, so a buffer passes to whichever warpgroup is next in it.
   TW_DEVICE void store_outputs() {
+    // There is time for these before the first output is ready.
+    UnownedRows<true>::clear_outputs(arguments_.problem,
+                                     {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x),
+                                      cuda::lane_index(), cuda::kWarpSize});
     std::uint32_t parity = 0;
     for_each_job([&](const Job& job) TW_LAMBDA {
       for (int group = 0; group < Config::kConsumers; ++group) {
@@ -199,7 +214,7 @@ class Producer {
       return load(tile, map, {0, job.sequence.key_rows.begin + key, job.kv_head, job.batch}, landed,
                   ptx::L2Policy::kNormal);
     }
-#pragma unroll 1
+    TW_NO_UNROLL
     for (int first = 0; first < Tile::kRows; first += cuda::kWarpSize * arguments_.box_keys) {
       const int row = first + cuda::lane_index() * arguments_.box_keys;
       const Slot box = find_box(job, key + row);

@@ -6,6 +6,7 @@
 #include "core/forward.hpp"
 #include "core/schedule.hpp"
 #include "cuda/common/swizzle.hpp"
+#include "cuda/sm90/agenda.hpp"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tiles.hpp"
 #include "cuda/sm90/warpgroup.cuh"
@@ -43,9 +44,9 @@ struct ForwardArguments {
   CUtensorMap q, k, v, out;
   TypedProblem<float> problem;
   Schedule<unsigned> schedule;
-  int box_keys;       // The height of the boxes of k and v. None crosses the end of a page.
-  int lift;           // Rows by which all tiles are moved up, to make the ragged one the first.
-  unsigned* claimed;  // How many tiles blocks have claimed. Null: they stride through the schedule.
+  int box_keys;  // The height of the boxes of k and v. None crosses the end of a page.
+  int lift;      // Rows by which all tiles are moved up, to make the ragged one the first.
+  Agenda agenda;
 };
 
 // One query tile and the key tiles it visits. It always has at least one, so that

@@ -3,17 +3,11 @@
 #include <array>
 
 #include "core/error.hpp"
-#include "cuda/common/launch.cuh"
+#include "cuda/common/platform.hpp"
 #include "cuda/common/swizzle.hpp"
-#include "cuda/ptx/barrier.cuh"
 
 namespace tw::sm90 {
 namespace {
-
-__global__ void zero_counter_kernel(unsigned* counter) {
-  ptx::start_next_grid();
-  *counter = 0;
-}
 
 CUtensorMap encode(const View& view, const std::array<int, 4>& extents, int box_rows) {
   static const auto encode_tiled = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
@@ -52,11 +46,5 @@ CUtensorMap key_map(const Problem& problem, const View& view, int columns, int b
   if (rows == 0 || batch == 0) return encode({problem.q.data}, {columns, 1, 1, 1}, box_rows);
   return encode(view, {columns, rows, problem.kv_heads, batch}, box_rows);
 }
-
-void zero_counter(unsigned* counter, void* stream) {
-  cuda::launch_kernel(zero_counter_kernel, counter, {1, 1}, stream);
-}
-
-void load_counter_kernel() { cuda::load_kernel(zero_counter_kernel); }
 
 }  // namespace tw::sm90

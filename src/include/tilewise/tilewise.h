@@ -116,8 +116,8 @@ typedef enum tw_flag {
 } tw_flag;
 
 /* B sequences, H query heads, Hk key/value heads, Sq queries, Sk keys, head sizes D and Dv.
- * Only q, k, v and out are required. Every element of out and lse is written, apart from the rows
- * of a packed tensor that belong to no sequence. */
+ * Only q, k, v and out are required. Every element of out and lse is written. In the rows of a
+ * packed tensor that belong to no sequence, out is 0 and lse is -inf. */
 typedef struct tw_attention_args {
   size_t size;
 
@@ -193,7 +193,7 @@ TW_API tw_status tw_attention_forward(tw_context* context, const tw_attention_ar
 
 /* The gradients of a loss. Each has the shape and type of the tensor that it is named for, but
  * d_out always has q's type, and d_q, d_k and d_v may all be float32 instead. Outputs are
- * overwritten, not added to, with the same exception for packed rows. */
+ * overwritten, not added to, and are 0 in packed rows that belong to no sequence. */
 typedef struct tw_gradients {
   size_t size;
 

@@ -1,0 +1,76 @@
+// Numbers the tiles of rows, or of keys, that one head has in a batch.
+//
+// Ordinarily every sequence gets the tiles of the longest. A packed batch is numbered compactly
+// instead, if that takes fewer: sequence b starts at tile starts[b] / height + b. That leaves each
+// at most one tile to spare, and needs no sum over the sequences before it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/sequence.hpp"
+
+namespace tw {
+
+// Neighbouring sequences that have equally many tiles.
+struct alignas(16) Stretch {
+  int batch;  // The first of them.
+  int sequences;
+  int first_tile;
+  int tiles;  // Of each.
+};
+
+class Tiling {
+ public:
+  Tiling() = default;
+
+  static Tiling of_queries(const Problem& problem, int height) {
+    return {problem.packed_queries, problem.batch, problem.queries, height};
+  }
+  static Tiling of_keys(const Problem& problem, int height) {
+    return {problem.packed_keys, problem.batch, problem.keys, height};
+  }
+
+  [[nodiscard]] TW_INLINE std::int64_t size() const { return size_; }
+
+  // The stretch that holds a tile. Even if the offsets are out of order, the stretches share out
+  // the tiles, and no sequence is in two. It may then get too few tiles, but always its first ones.
+  [[nodiscard]] TW_INLINE Stretch find(int tile) const {
+    if (starts_ == nullptr) return {0, batch_, 0, longest_};
+    Interval batches{0, batch_};
+    Interval tiles{0, static_cast<int>(size_)};
+    while (batches.size() > 1) {
+      const int middle = (batches.begin + batches.end) / 2;
+      const unsigned row = clamped(starts_[middle * stride_], 0, rows_);
+      const int start = static_cast<int>(row / static_cast<unsigned>(height_)) + middle;
+      const bool before = tile < start;
+      batches = batches.within(before ? Interval{0, middle} : Interval{middle, batch_});
+      tiles = tiles.within(before ? Interval{0, start} : Interval{start, tiles.end});
+    }
+    return {batches.begin, 1, tiles.begin, tiles.size()};
+  }
+
+  // Of a sequence's nth tile. A spare tile starts past the sequence's end.
+  [[nodiscard]] TW_INLINE int first_row(int nth) const { return smaller(nth, longest_) * height_; }
+
+ private:
+  Tiling(const Packing& packing, int batch, int longest, int height)
+      : stride_(packing.starts.batch_stride),
+        rows_(packing.rows),
+        batch_(batch),
+        height_(height),
+        longest_(ceil_div(longest, height)) {
+    const std::int64_t rectangle = std::int64_t{batch} * longest_;
+    size_ = packing.starts ? smaller<std::int64_t>(rectangle, rows_ / height + batch) : rectangle;
+    if (size_ < rectangle) starts_ = packing.starts.at<const int>(0);
+  }
+
+  const int* starts_ = nullptr;  // Unless every sequence gets the tiles of the longest.
+  std::int64_t stride_ = 0;
+  std::int64_t size_ = 0;
+  int rows_ = 0;
+  int batch_ = 0;
+  int height_ = 1;
+  int longest_ = 0;  // In tiles.
+};
+
+}  // namespace tw
