@@ -27,6 +27,12 @@ def gpu_backend(request):
     return request.param or without_gpu()
 
 
+@pytest.fixture
+def fp8_queries():
+    if "sm90" not in GPU_BACKENDS:
+        pytest.skip("needs sm90")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not GPU_BACKENDS:

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
+from caches import Pages, normal
 from unfused import assert_close, assert_same_function, leaves, unfused
 
-import tilewise
 from tilewise import flash_attn as fa
 
 B, S, H, D = 2, 11, 4, 16
@@ -108,14 +108,71 @@ def test_the_cache_call_without_new_keys(device, length, used):
     assert_close(found, unfused(q, k[:B, :used], v[:B, :used])[0])
 
 
+def test_the_cache_call_with_pages(device):
+    q, k, v, keys, values = normal(
+        (B, 3, H, D), *[(B, 3, 2, D)] * 2, *[(B, 32, 2, D)] * 2, device=device
+    )
+    pages = Pages(keys, values, [17, 3])
+    before = pages.lengths - 3
+    keys[0, 14:17], keys[1, :3] = k
+    values[0, 14:17], values[1, :3] = v
+    caches = pages.k, pages.v
+    found = fa.flash_attn_with_kvcache(
+        q, *caches, k, v, cache_seqlens=before, block_table=pages.table, causal=True
+    )
+    assert_close(found, unfused(q, keys, values, causal=True, kv_lengths=[17, 3])[0])
+    found = fa.flash_attn_with_kvcache(q[:1], *caches, block_table=pages.table[:1, :1])
+    assert_close(found, unfused(q[:1], keys[:1, :16], values[:1, :16])[0])
+
+
+def test_the_cache_call_picks_rows_of_an_odd_head_size(device):
+    q, k, v = normal((B, 1, H, 7), *[(3, 9, 2, 7)] * 2, device=device)
+    rows = torch.tensor([2, 0], device=device).int()
+    found = fa.flash_attn_with_kvcache(q, k, v, cache_batch_idx=rows)
+    assert_close(found, unfused(q, k[rows], v[rows])[0])
+
+
+def test_the_cache_call_can_be_captured(gpu_backend):
+    q, new, k, v = normal((B, 1, H, D), (B, 1, 2, D), *[(B, 32, 2, D)] * 2, device="cuda")
+    pages, table = Pages(k, v, [32, 32]), torch.rand(32, 4, device="cuda")
+    lengths = torch.zeros(B, dtype=torch.int32, device="cuda")
+
+    def step():
+        arguments = q, pages.k, pages.v, new, new, table, table, lengths
+        return fa.flash_attn_with_kvcache(*arguments, block_table=pages.table)
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = step()
+    lengths += 20
+    graph.replay()
+    assert torch.equal(out, step())
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_packed_queries_with_pages(device, dropout):
+    q, k, v = normal((B * S, H, D), *[(B, 32, 2, D)] * 2, device=device)
+    pages = Pages(k, v, [20, 13])
+    cu_q, cu_k = torch.tensor([[0, S, 2 * S], [0, 20, 33]], device=device).int()
+    tail = cu_q, cu_k, S, 20, dropout, None, True, (-1, -1), 0.0, None, False, True
+    torch.manual_seed(1)
+    found = fa.flash_attn_varlen_func(q.requires_grad_(), pages.k, pages.v, *tail, pages.table)
+    torch.manual_seed(1)
+    k, v = (torch.cat([x[0, :20], x[1, :13]]) for x in (k, v))
+    assert_close(found, fa.flash_attn_varlen_func(q, k, v, *tail), q.dtype)
+
+
 X = torch.ones(B, 2, H, D)
 TABLE = torch.ones(9, 4)
+PAGES = torch.zeros(B, 2).int()
 
 
 @pytest.mark.parametrize(
     ("options", "error", "start"),
     [
-        ({"block_table": torch.zeros(B, 1).int()}, tilewise.Unsupported, "block_table"),
+        ({"block_table": PAGES, "cache_batch_idx": PAGES[:, 0]}, ValueError, "block_table and"),
+        ({"block_table": PAGES, "cache_seqlens": 19}, ValueError, "cache_seqlens is 19; .* to 18"),
         ({"k": X, "cache_seqlens": 0}, ValueError, "k goes with v"),
         ({"k": X, "v": X}, ValueError, "k is given but cache_seqlens is not"),
         ({"k": X, "v": X, "cache_seqlens": 8}, ValueError, "cache_seqlens is 8; expected 0 to 7"),
@@ -135,8 +192,6 @@ def test_a_refused_cache_call_writes_nothing(options, error, start):
     assert not cache.any()
 
 
-def test_other_refusals():
+def test_a_packed_tensor_of_the_wrong_shape():
     with pytest.raises(ValueError, match=r"^qkv has shape .*; expected \(B, S, 3, H, D\)"):
         fa.flash_attn_qkvpacked_func(X[:, None])
-    with pytest.raises(tilewise.Unsupported, match=r"^block_table"):
-        fa.flash_attn_varlen_func(X, X, X, [0, 2], [0, 2], 2, 2, block_table=torch.zeros(1, 1))

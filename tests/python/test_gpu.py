@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from caches import FP8, Pages, attends_to_fp8, normal, quantised
+from unfused import assert_close, unfused
 
 import tilewise
 
@@ -44,6 +46,41 @@ def test_a_graph_sees_new_lengths_and_queries(gpu_backend, queries):
         q.normal_()
         graph.replay()
         assert torch.equal(out, call())
+
+
+@pytest.mark.parametrize("cache_dtype", [torch.float16, FP8])
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_graph_of_a_decoding_step_follows_the_lengths(gpu_backend, cache_dtype, invariant):
+    shapes = (2, 1, 8, 64), *[(2, 1, 2, 64)] * 2, *[(2, 4096, 2, 64)] * 2
+    q, k, v, *dense = normal(*shapes, device="cuda")
+    stored, scales = dense, {}
+    if cache_dtype == FP8:
+        attends_to_fp8("cuda")
+        if gpu_backend == "sm75":
+            pytest.skip("sm75 takes no fp8")
+        stored, dense = zip(*(quantised(x, 0.25) for x in dense), strict=True)
+        scales = {"k_scale": 0.25, "v_scale": 0.25}
+    pages = Pages(*stored, [4096, 4096])
+    options = {"batch_invariant": invariant, "backend": gpu_backend, **scales}
+
+    def step():
+        tilewise.append(k, v, pages.k, pages.v, pages.lengths, page_table=pages.table, **scales)
+        return tilewise.attention_paged(q, *pages.arguments, **options)
+
+    graph = torch.cuda.CUDAGraph()
+    for lengths in ([1, 1], [4000, 17], [2, 4096]):
+        pages.lengths.copy_(torch.tensor(lengths))
+        q.normal_()
+        for new, cache in zip((k, v), dense, strict=True):
+            new.normal_()
+            written = quantised(new, 0.25)[1] if scales else new
+            cache[[0, 1], pages.lengths - 1] = written[:, 0]
+        if lengths == [1, 1]:
+            step()
+            with torch.cuda.graph(graph):
+                out = step()
+        graph.replay()
+        assert_close(out, unfused(q, *dense, kv_lengths=lengths)[0])
 
 
 def test_each_replay_draws_a_new_dropout_mask(gpu_backend):

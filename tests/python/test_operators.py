@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from caches import FP8, Pages, attends_to_fp8, normal
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 from unfused import assert_close, assert_same_function, leaves, unfused
@@ -44,6 +45,55 @@ def test_opcheck(any_layout_device, kind):
     out, lse = torch.ops.tilewise.attention(*inputs, **options)
     arguments = torch.randn_like(out), torch.randn_like(lse), *inputs, out, lse, kind == "learned"
     torch.library.opcheck(torch.ops.tilewise.attention_backward, arguments, options)
+
+
+def test_opcheck_on_a_paged_cache(device):
+    q, k, v, new = normal((2, 1, 4, 16), *[(2, 32, 2, 16)] * 2, (2, 1, 2, 16), device=device)
+    k, v, table, lengths = Pages(k, v, [32, 32]).arguments
+    options = {"page_table": table, "kv_lengths": lengths - 5}
+    torch.library.opcheck(torch.ops.tilewise.attention, (q, k, v), options)
+    torch.library.opcheck(torch.ops.tilewise.append, (new, -new, k, v), options)
+
+
+@pytest.mark.parametrize(
+    ("device", "quantised"), [("cpu", "kv"), ("cuda", "kv"), ("cuda", "qkv")], indirect=["device"]
+)
+def test_opcheck_on_fp8(device, quantised, request):
+    attends_to_fp8(device)
+    if "q" in quantised:
+        request.getfixturevalue("fp8_queries")
+    inputs = normal(*[(2, 9, 2, 64)] * 3, device=device)
+    inputs = [x.to(FP8) if name in quantised else x for name, x in zip("qkv", inputs, strict=True)]
+    scales = {f"{name}_scale": torch.rand(2, device=device) for name in quantised}
+    # PyTorch's check of the schema cannot compare fp8 tensors.
+    checks = "test_faketensor", "test_aot_dispatch_dynamic"
+    torch.library.opcheck(torch.ops.tilewise.attention, inputs, scales, test_utils=checks)
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "backend"), [(torch.float16, "inductor"), (FP8, "aot_eager")]
+)
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+def test_a_compiled_step_appends_and_attends(device, cache_dtype, backend):
+    scales = {}
+    if cache_dtype == FP8:
+        attends_to_fp8(device)
+        scales = {"k_scale": 0.5, "v_scale": torch.full((2,), 0.25, device=device)}
+
+    def step(q, k, v, k_pages, v_pages, table, lengths):
+        tilewise.append(k, v, k_pages, v_pages, lengths, page_table=table, **scales)
+        return tilewise.attention_paged(q, k_pages, v_pages, table, lengths, causal=True, **scales)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, stance in ((5, "default"), (7, "fail_on_recompile")):
+        new = normal((3, tokens, 4, 32), *[(3, tokens, 2, 32)] * 2, device=device)
+        old = (x.to(cache_dtype) for x in normal(*[(3, 96, 2, 32)] * 2, device=device))
+        ours = Pages(*old, [96, 20, 9]).arguments
+        eager = [x.clone() for x in ours]
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(compiled(*new, *ours), step(*new, *eager))
+        for found, expected in zip(ours[:2], eager, strict=False):
+            assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
 
 
 def dense(q, k, v):

@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._abi import Unsupported, version
-from ._attention import attention, attention_varlen
+from ._append import append
+from ._attention import attention, attention_paged, attention_varlen
 from ._inspect import Backend, Explanation, backends, explain
 from ._merge import merge
 
@@ -15,7 +16,9 @@ __all__ = [
     "Backend",
     "Explanation",
     "Unsupported",
+    "append",
     "attention",
+    "attention_paged",
     "attention_varlen",
     "backends",
     "explain",

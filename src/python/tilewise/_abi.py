@@ -26,6 +26,7 @@ DETERMINISTIC = 1 << 5
 BATCH_INVARIANT = 1 << 6
 CHECK_LENGTHS = 1 << 7
 
+FLOAT8 = "float8_e4m3fn"
 MAX_RANK = 4
 MAX_PARTS = 16
 
@@ -35,7 +36,7 @@ DTYPES = {
     "bfloat16": 2,
     "float32": 3,
     "float64": 4,
-    "float8_e4m3fn": 5,
+    FLOAT8: 5,
     "int32": 6,
     "int64": 7,
     "bool": 8,
@@ -80,7 +81,7 @@ class ContextOptions(ctypes.Structure):
 
 
 class Args(ctypes.Structure):
-    """tw_attention_args, as far as this package fills it in."""
+    """tw_attention_args."""
 
     _fields_ = (
         ("size", c_size_t),
@@ -96,6 +97,7 @@ class Args(ctypes.Structure):
         ("seed", c_uint64),
         *((name, Tensor) for name in ("device_seed", "cu_seqlens_q", "cu_seqlens_k")),
         *((name, c_int64) for name in ("max_seqlen_q", "max_seqlen_k")),
+        *((name, Tensor) for name in ("page_table", "q_scale", "k_scale", "v_scale")),
     )
 
 
@@ -103,6 +105,17 @@ class Gradients(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
         *((name, Tensor) for name in ("d_out", "d_q", "d_k", "d_v", "d_lse", "d_bias", "d_sinks")),
+    )
+
+
+class AppendArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        *((name, Tensor) for name in ("k", "v", "k_cache", "v_cache", "kv_lengths")),
+        ("flags", c_uint64),
+        *((name, Tensor) for name in ("page_table", "cu_seqlens")),
+        ("max_seqlen", c_int64),
+        *((name, Tensor) for name in ("k_scale", "v_scale")),
     )
 
 
@@ -133,6 +146,11 @@ class Plan(ctypes.Structure):
     )
 
 
+def tensor_offsets(owner: type[ctypes.Structure]) -> dict[str, int]:
+    names = (field[0] for field in owner._fields_ if field[1] is Tensor)
+    return {name: getattr(owner, name).offset for name in names}
+
+
 def _load() -> ctypes.CDLL:
     path = Path(__file__).with_name("libtilewise.so")
     try:
@@ -153,6 +171,7 @@ def _load() -> ctypes.CDLL:
         ("tw_attention_forward", c_int32, c_void_p, args, *workspace_and_stream),
         ("tw_attention_backward_plan", c_int32, c_void_p, args, gradients, plan),
         ("tw_attention_backward", c_int32, c_void_p, args, gradients, *workspace_and_stream),
+        ("tw_cache_append", c_int32, c_void_p, POINTER(AppendArgs), c_void_p),
         ("tw_merge", c_int32, c_void_p, merge, c_void_p),
         ("tw_merge_backward", c_int32, c_void_p, merge, POINTER(MergeGradients), c_void_p),
     ):

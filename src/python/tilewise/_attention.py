@@ -1,4 +1,4 @@
-"""Attention over dense and packed batches."""
+"""Attention over dense batches, packed batches and paged caches."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from ._call import forward
 from ._frameworks import Framework, framework_of
-from ._options import Given, expect_operands, flag, read_options, read_packing
+from ._options import (
+    DENSE,
+    PACKED,
+    PAGED,
+    Given,
+    expect_operands,
+    flag,
+    integers,
+    read_options,
+    read_packing,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,6 +44,10 @@ class Keywords(TypedDict, total=False):
     deterministic: bool
     batch_invariant: bool
     backend: str
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    check_lengths: bool
 
 
 @overload
@@ -58,6 +72,9 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     scale: float | None = None,
+    q_scale: float | Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
     q_offset: int | Array | Sequence[int] | None = None,
     q_lengths: Array | Sequence[int] | None = None,
     kv_starts: Array | Sequence[int] | None = None,
@@ -72,6 +89,7 @@ def attention(
     seed: int | Array | None = None,
     deterministic: bool = False,
     batch_invariant: bool = False,
+    check_lengths: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Array | tuple[Array, Array]:
@@ -79,21 +97,24 @@ def attention(
 
     Takes PyTorch tensors or NumPy arrays and returns the same kind. On a GPU the work is enqueued
     on the current stream. A row that sees no key gives 0. Gradients flow from out and lse to q, k,
-    v, bias and sinks.
+    v, bias and sinks, unless k is fp8.
 
     Args:
         q: (B, Sq, H, D).
-        k: (B, Sk, Hk, D). Hk divides H.
-        v: (B, Sk, Hk, Dv).
+        k: (B, Sk, Hk, D). Hk divides H. Of q's type, or float8_e4m3fn under a 16-bit q.
+        v: (B, Sk, Hk, Dv), of k's type.
         causal: Hide keys after the query's position.
         window: (left, right), how many keys are seen on each side of it. None leaves a side open.
         scale: D ** -0.5 by default.
+        q_scale: What an fp8 q is multiplied by: a number, or an array that broadcasts to (B, Hk).
+        k_scale: Likewise.
+        v_scale: Likewise.
         q_offset: The position of query row 0, for all sequences or (B,) for each. By default the
             last query lines up with the last key; 0 gives PyTorch's top-left rule.
         q_lengths: (B,). Later rows are empty.
         kv_starts: (B,). The first key in use.
         kv_lengths: (B,). One past the last key in use.
-        out_dtype: q's type, or float32.
+        out_dtype: q's type (bfloat16 if that is fp8), or float32.
         softcap: Scores become softcap * tanh(score / softcap).
         alibi_slopes: (H,) or (B, H). Scores lose slope * |position - key|.
         sinks: (H,). One more logit in each denominator, with no value.
@@ -104,6 +125,8 @@ def attention(
             afresh, for tensors from PyTorch's generator.
         deterministic: Bitwise repeatable gradients. The forward pass always is.
         batch_invariant: A sequence's bits depend on no other sequence, nor on Sk's capacity.
+        check_lengths: On a GPU, wait for the stream and report a bad length or page number. It
+            is otherwise clamped. The CPU always reports it.
         return_lse: Also return the log of each row's denominator, (B, H, Sq).
         backend: "auto", or one of `backends()`, which runs or refuses but never falls back.
 
@@ -115,7 +138,7 @@ def attention(
         Unsupported: No backend takes the problem.
     """
     framework = framework_of("q", q)
-    expect_operands(framework, q, k, v, 4)
+    expect_operands(framework, q, k, v, DENSE, DENSE)
     direct = framework.runs_directly(q, k, v, bias, sinks, mask)
     if not direct:
         q, k, v, bias = framework.autocast(q, k, v, bias)
@@ -123,7 +146,7 @@ def attention(
     given = read_options(
         framework, q, causal, window, scale, q_offset, q_lengths, kv_starts, kv_lengths, out_dtype,
         softcap, alibi_slopes, sinks, bias, mask, dropout, seed, deterministic, batch_invariant,
-        backend,
+        backend, q_scale, k_scale, v_scale, check_lengths,
     )
     # fmt: on
     result: Array | tuple[Array, Array] = _run(framework, direct, q, k, v, given, return_lse)
@@ -160,13 +183,62 @@ def attention_varlen(
         0, lse -inf and gradients 0.
     """
     framework = framework_of("q", q)
-    expect_operands(framework, q, k, v, 3)
-    direct = framework.runs_directly(q, k, v, options.get("sinks"))
+    expect_operands(framework, q, k, v, PACKED, PACKED)
+    places = read_packing(framework, q, "_q", cu_seqlens_q, max_seqlen_q)
+    places |= read_packing(framework, q, "_k", cu_seqlens_k, max_seqlen_k)
+    return _run(framework, *prepare(framework, q, k, v, places, options), return_lse)
+
+
+def attention_paged(
+    q: Array,
+    k_pages: Array,
+    v_pages: Array,
+    page_table: Array | Sequence[Sequence[int]],
+    kv_lengths: Array | Sequence[int],
+    *,
+    cu_seqlens_q: Array | Sequence[int] | None = None,
+    max_seqlen_q: int | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`attention` to a paged cache, which is never copied or padded. There is no backward pass.
+
+    Args:
+        q: (B, Sq, H, D), or (Tq, H, D) with cu_seqlens_q. Packed, it can mix prefill chunks with
+            decoding steps.
+        k_pages: (N, page_size, Hk, D), with any page size.
+        v_pages: (N, page_size, Hk, Dv).
+        page_table: (B, max_pages). Key j of sequence b is row j % page_size of the page
+            page_table[b, j // page_size]. Entries past a sequence's length do not matter.
+        kv_lengths: (B,). How many keys each sequence has, those of its queries included.
+        cu_seqlens_q: As for `attention_varlen`.
+        max_seqlen_q: Likewise.
+        options: Those of `attention`, where Sk is max_pages * page_size.
+
+    Returns:
+        out, shaped like q but for Dv, or (out, lse).
+    """
+    framework = framework_of("q", q)
+    packed = cu_seqlens_q is not None or max_seqlen_q is not None
+    expect_operands(framework, q, k_pages, v_pages, PACKED if packed else DENSE, PAGED)
+    places = {
+        "page_table": integers(framework, q, "page_table", page_table),
+        "kv_lengths": integers(framework, q, "kv_lengths", kv_lengths),
+    }
+    if packed:
+        places |= read_packing(framework, q, "_q", cu_seqlens_q, max_seqlen_q)
+    return _run(framework, *prepare(framework, q, k_pages, v_pages, places, options), return_lse)
+
+
+def prepare(
+    framework: Framework, q: Any, k: Any, v: Any, places: Given, options: Any
+) -> tuple[bool, Any, Any, Any, Given]:
+    """Whether the call runs directly, and its arguments. `places` say where the rows lie."""
+    bias = options.get("bias")
+    direct = framework.runs_directly(q, k, v, bias, options.get("sinks"), options.get("mask"))
     if not direct:
-        q, k, v, _ = framework.autocast(q, k, v, None)
-    given = read_options(framework, q, **options)
-    given.update(read_packing(framework, q, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
-    return _run(framework, direct, q, k, v, given, return_lse)
+        q, k, v, options["bias"] = framework.autocast(q, k, v, bias, "page_table" in places)
+    return direct, q, k, v, read_options(framework, q, **options) | places
 
 
 def _run(

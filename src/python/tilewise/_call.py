@@ -16,18 +16,14 @@ _PACKERS = [
     struct.Struct(f"Piiii{rank}q{8 * (_abi.MAX_RANK - rank)}x{rank}q").pack_into
     for rank in range(_abi.MAX_RANK + 1)
 ]
-_TENSOR_OFFSETS = {
-    field[0]: getattr(owner, field[0]).offset
-    for owner in (_abi.Args, _abi.Gradients)
-    for field in owner._fields_
-    if field[1] is _abi.Tensor
-}
+_TENSOR_OFFSETS = _abi.tensor_offsets(_abi.Args) | _abi.tensor_offsets(_abi.Gradients)
 _ADDRESS_WORDS = {name: offset // 8 for name, offset in _TENSOR_OFFSETS.items()}
 _Q, _K, _V, _OUT, _LSE = (_ADDRESS_WORDS[name] for name in ("q", "k", "v", "out", "lse"))
 _SWITCHES = {
     "causal": _abi.CAUSAL,
     "deterministic": _abi.DETERMINISTIC,
     "batch_invariant": _abi.BATCH_INVARIANT,
+    "check_lengths": _abi.CHECK_LENGTHS,
     "float32_results": 0,
 }
 _PRESENCE_FLAGS = {
@@ -36,9 +32,11 @@ _PRESENCE_FLAGS = {
     "window_right": _abi.HAS_WINDOW_RIGHT,
     "q_offset": _abi.HAS_Q_OFFSET,
 }
-_ALWAYS = _abi.CHECK_LENGTHS if os.environ.get("TILEWISE_CHECK_LENGTHS") == "1" else 0
+ALWAYS = _abi.CHECK_LENGTHS if os.environ.get("TILEWISE_CHECK_LENGTHS") == "1" else 0
+_forward = _abi.library.tw_attention_forward
 _ARGS_SIZE = ctypes.sizeof(_abi.Args)
-_SIXTEEN_BITS = _abi.DTYPES["float16"], _abi.DTYPES["bfloat16"]
+_FLOAT8 = _abi.DTYPES[_abi.FLOAT8]
+_TUNED_TYPES = _abi.DTYPES["float16"], _abi.DTYPES["bfloat16"], _FLOAT8
 
 
 def pack(into: Any, offset: int, name: str, description: Description) -> None:
@@ -67,19 +65,35 @@ def lse_dtype(framework: Framework, q: Any) -> str:
 
 
 def _has_tuned_kernels(device: _abi.Device, dtype: int) -> bool:
-    return device is not _abi.CPU and dtype in _SIXTEEN_BITS
+    return device is not _abi.CPU and dtype in _TUNED_TYPES
 
 
-def _suits_tuned_kernels(description: Description) -> bool:
-    address, _, _, shape, strides = description
+def _in_16_bytes(dtype: int) -> int:
+    return 16 if dtype == _FLOAT8 else 8
+
+
+def _is_aligned(description: Description) -> bool:
+    address, _, dtype, _, strides = description
     return strides[-1] == 1 and not (
-        address % 16 or (strides[0] | strides[-3] | strides[-2] | shape[-1]) % 8
+        address % 16 or (strides[0] | strides[-3] | strides[-2]) % _in_16_bytes(dtype)
     )
+
+
+def describe_cache(framework: Framework, name: str, array: Any) -> Description:
+    copies: list[Any] = []
+    description = framework.describe(name, array, copies)
+    if copies:
+        raise ValueError(
+            f"{name} is a negated, byte-swapped or misaligned view; expected a cache that can be "
+            "used as it lies"
+        )
+    return description
 
 
 class Call:
     """One pass. "Rows" are q, k, v, out and their gradients. If a tuned kernel is to run, those
-    that it cannot read as they lie are copied, and their last axis is padded with zeros."""
+    that it cannot read as they lie are copied, and their last axis is padded with zeros. Pages
+    never are."""
 
     def __init__(self, framework: Framework, q: Any, k: Any, v: Any, given: Given) -> None:
         self.framework = framework
@@ -87,23 +101,36 @@ class Call:
         self.args = args = _abi.Args(_ARGS_SIZE)
         self.copies: list[Any] = []
         queries = framework.describe("q", q, self.copies)
-        keys = framework.describe("k", k, self.copies)
+        paged = "page_table" in given
+        keys, values = (
+            describe_cache(framework, name, x)
+            if paged
+            else framework.describe(name, x, self.copies)
+            for name, x in (("k", k), ("v", v))
+        )
         self.device = queries[1]
         self.packed = len(queries[3]) == 3
-        self.result_dtype = "float32" if given.get("float32_results") else None
+        self.result_dtype = "bfloat16" if queries[2] == _FLOAT8 else None
+        if given.get("float32_results"):
+            self.result_dtype = "float32"
         head_size = queries[3][-1]
-        self.pads = (
+        self.aligns = (
             _has_tuned_kernels(self.device, queries[2])
             and keys[3][-1] == head_size
             and given.get("backend") != "kokkos"
         )
+        # What the head sizes are rounded up to a multiple of.
+        self.unit = _in_16_bytes(keys[2]) if self.aligns and not paged else 1
         self.read_rows(args, "q", q, queries)
-        self.read_rows(args, "k", k, keys)
-        self.read_rows(args, "v", v, framework.describe("v", v, self.copies))
-        if self.pads and head_size % 8:
+        for name, array, description in (("k", k, keys), ("v", v, values)):
+            if paged:
+                pack(args, _TENSOR_OFFSETS[name], name, description)
+            else:
+                self.read_rows(args, name, array, description)
+        if head_size % self.unit:
             given = {"scale": 1 / math.sqrt(head_size), **given}
 
-        flags = _ALWAYS
+        flags = ALWAYS
         for name, value in given.items():
             if name in _SWITCHES:
                 flags |= _SWITCHES[name] * value
@@ -120,33 +147,31 @@ class Call:
         return array
 
     def read_rows(self, into: Any, name: str, array: Any, description: Description) -> None:
-        if self.pads and not _suits_tuned_kernels(description):
-            *rows, size = description[3]
-            allocate = array.new_zeros if size % 8 else array.new_empty
-            self.copies.append(padded := allocate((*rows, size + -size % 8)))
+        *rows, size = description[3]
+        padding = -size % self.unit
+        if padding or (self.aligns and not _is_aligned(description)):
+            allocate = array.new_zeros if padding else array.new_empty
+            self.copies.append(padded := allocate((*rows, size + padding)))
             padded[..., :size] = array
             description = self.framework.describe(name, padded, self.copies)
         pack(into, _TENSOR_OFFSETS[name], name, description)
 
     def new_rows(self, into: Any, name: str, shape: Sequence[int]) -> Any:
-        if self.pads and shape[-1] % 8:
-            shape = (*shape[:-1], shape[-1] + -shape[-1] % 8)
+        shape = (*shape[:-1], shape[-1] + -shape[-1] % self.unit)
         array = self.framework.empty(self.q, shape, self.result_dtype)
         if len(shape) == 3:
             array[...] = 0  # The library skips the rows that belong to no sequence.
         return self.set(into, name, array)
 
 
-def _run(framework: Framework, q: Any, device: _abi.Device, function: Any, *structs: Any) -> None:
-    context, stream = context_and_stream(framework, device)
-    # Small problems need no workspace, and large ones do not notice a second call.
-    status = function(context, *structs, None, 0, stream)
-    if status == _abi.WORKSPACE_TOO_SMALL:
-        size = _abi.plan(context, *structs).workspace_bytes
-        workspace = framework.empty(q, (size,), "uint8")
-        status = function(context, *structs, framework.address(workspace), size, stream)
-    if status:
-        _abi.check(status)
+def _run(call: Call, function: Any, *structs: Any) -> int:
+    """Returns the size of the workspace."""
+    framework = call.framework
+    context, stream = context_and_stream(framework, call.device)
+    size = _abi.plan(context, *structs).workspace_bytes
+    workspace = framework.empty(call.q, (size,), "uint8")
+    _abi.check(function(context, *structs, framework.address(workspace), size, stream))
+    return int(size)
 
 
 def _unpadded(array: Any, size: int) -> Any:
@@ -161,7 +186,8 @@ class _Precedent(NamedTuple):
 
     args: _abi.Args  # It owns the backend's name.
     device: _abi.Device
-    pads: bool
+    aligns: bool
+    workspace: tuple[int] | None
     out: tuple[tuple[int, ...], str | None]
     lse: tuple[tuple[int, ...], str]
 
@@ -177,28 +203,40 @@ def forward(
 ) -> tuple[Any, Any]:
     layout, address = framework.layout, framework.address
     key: tuple[Any, ...] = layout(q), layout(k), layout(v), with_lse
+    tensors: tuple[Any, ...] = ()
     for name, value in given.items():
-        key += name, layout(value) if name in _TENSOR_OFFSETS else value
+        if name in _ADDRESS_WORDS:
+            tensors += ((_ADDRESS_WORDS[name], value),)
+            value = layout(value)
+        key += name, value
     precedent = _precedents.get(key)
     if precedent is None:
         return _first_forward(framework, q, k, v, given, with_lse, key)
-    template, device, pads, out_form, lse_form = precedent
+    template, device, aligns, workspace_shape, out_form, lse_form = precedent
     q_address, k_address, v_address = address(q), address(k), address(v)
-    if pads and (q_address | k_address | v_address) % 16:
+    if aligns and (q_address | k_address | v_address) % 16:
         return _first_forward(framework, q, k, v, given, with_lse, key)
 
     args = _abi.Args.from_buffer_copy(template)
     words = memoryview(args).cast("B").cast("P")
     words[_Q], words[_K], words[_V] = q_address, k_address, v_address
-    for name, value in given.items():
-        if name in _TENSOR_OFFSETS:
-            words[_ADDRESS_WORDS[name]] = address(value)
+    for word, tensor in tensors:
+        words[word] = address(tensor)
     out, lse = framework.empty(q, *out_form), None
     words[_OUT] = address(out)
     if with_lse:
         lse = framework.empty(q, *lse_form)
         words[_LSE] = address(lse)
-    _run(framework, q, device, _abi.library.tw_attention_forward, args)
+    context, stream = context_and_stream(framework, device)
+    if workspace_shape is None:
+        status = _forward(context, args, None, 0, stream)
+    else:
+        workspace = framework.empty(q, workspace_shape, "uint8")
+        status = _forward(context, args, address(workspace), workspace_shape[0], stream)
+    if status == _abi.WORKSPACE_TOO_SMALL:  # With more threads, say.
+        return _first_forward(framework, q, k, v, given, with_lse, key)
+    if status:
+        _abi.check(status)
     return out, lse
 
 
@@ -213,12 +251,12 @@ def _first_forward(
         lse = call.set(call.args, "lse", framework.empty(q, *lse_form))
         if call.packed:
             lse[...] = -math.inf
-    _run(framework, q, call.device, _abi.library.tw_attention_forward, call.args)
+    size = _run(call, _forward, call.args)
     if not call.copies and not call.packed:
         if len(_precedents) >= _MOST_PRECEDENTS:
             _precedents.clear()
-        out_form = out_shape, call.result_dtype
-        _precedents[key] = _Precedent(call.args, call.device, call.pads, out_form, lse_form)
+        forms = (size,) if size else None, (out_shape, call.result_dtype), lse_form
+        _precedents[key] = _Precedent(call.args, call.device, call.aligns, *forms)
     return _unpadded(out, out_shape[-1]), lse
 
 
@@ -226,10 +264,14 @@ def backward(
     framework: Framework, tensors: dict[str, Any], given: Given, with_bias: bool
 ) -> dict[str, Any]:
     """From q, k, v, out, lse, d_out and perhaps d_lse, the gradients by their names in C."""
+    if "page_table" in given:
+        raise _abi.Unsupported("A paged cache has no gradients; attention_paged is forward only")
+    if framework.dtype_name(tensors["k"].dtype) == _abi.FLOAT8:
+        raise _abi.Unsupported("k is float8_e4m3fn, for which attention has no gradients")
     call = Call(framework, tensors["q"], tensors["k"], tensors["v"], given)
     gradients = _abi.Gradients(ctypes.sizeof(_abi.Gradients))
     out, d_out = tensors["out"], tensors["d_out"].to(call.q.dtype)
-    if call.pads and 0 in d_out.stride():  # A bulk copy cannot read an expanded tensor.
+    if call.aligns and 0 in d_out.stride():  # A bulk copy cannot read an expanded tensor.
         d_out = d_out.contiguous()
     call.read_rows(call.args, "out", out, framework.describe("out", out, call.copies))
     call.read_rows(gradients, "d_out", d_out, framework.describe("d_out", d_out, call.copies))
@@ -244,7 +286,7 @@ def backward(
         if name in given:
             gradient = framework.empty(given[name], given[name].shape)
             results[f"d_{name}"] = call.set(gradients, f"d_{name}", gradient)
-    _run(framework, call.q, call.device, _abi.library.tw_attention_backward, call.args, gradients)
+    _run(call, _abi.library.tw_attention_backward, call.args, gradients)
     for name in "qkv":
         results[f"d_{name}"] = _unpadded(results[f"d_{name}"], tensors[name].shape[-1])
     return results

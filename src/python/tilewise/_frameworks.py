@@ -22,7 +22,9 @@ class Framework(Protocol):
     def runs_directly(self, *arrays: Any) -> bool:
         """False if the framework has to see the call, as an operator. Skips any None."""
 
-    def autocast(self, q: Any, k: Any, v: Any, bias: Any) -> tuple[Any, Any, Any, Any]: ...
+    def autocast(
+        self, q: Any, k: Any, v: Any, bias: Any, paged: bool = False
+    ) -> tuple[Any, Any, Any, Any]: ...
 
     def needs_gradient(self, array: Any) -> bool: ...
 
@@ -31,6 +33,9 @@ class Framework(Protocol):
 
     def describe(self, name: str, array: Any, copies: list[Any]) -> Description:
         """Describes the array, or a copy, put in `copies`, if it cannot be read as it lies."""
+
+    def will_write(self, name: str, array: Any) -> None:
+        """Announces a change to one of the caller's arrays, or refuses it."""
 
     def layout(self, array: Any) -> Hashable:
         """All that `describe` depends on, but for the address. Quicker, and never raises."""

@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from . import _abi
+from ._attention import prepare
 from ._call import Call, context_and_stream
 from ._frameworks import framework_of
-from ._options import expect_operands, flag, read_options
+from ._options import DENSE, PACKED, PAGED, expect_operands, flag, integers, read_packing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,17 +87,27 @@ def backends() -> list[Backend]:
 
 
 def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
-    """Which kernel `attention(q, k, v, **options)` would run, and why the others would not."""
+    """Which kernel `attention(q, k, v, **options)` would run, and why the others would not.
+
+    For `attention_varlen` or `attention_paged`, give their other arguments by keyword.
+    """
     framework = framework_of("q", q)
-    expect_operands(framework, q, k, v, 4)
-    q, k, v, options["bias"] = framework.autocast(q, k, v, options.get("bias"))
+    places = {}
+    for side in ("_q", "_k"):
+        starts, longest = (options.pop(name + side, None) for name in ("cu_seqlens", "max_seqlen"))
+        if starts is not None or longest is not None:
+            places |= read_packing(framework, q, side, starts, longest)
+    q_axes, kv_axes = (PACKED if f"cu_seqlens_{side}" in places else DENSE for side in "qk")
+    if (page_table := options.pop("page_table", None)) is not None:
+        places["page_table"], kv_axes = integers(framework, q, "page_table", page_table), PAGED
+    expect_operands(framework, q, k, v, q_axes, kv_axes)
     flag("return_lse", options.pop("return_lse", False))
     if options.get("seed") is None:
         options["seed"] = 0  # Explaining must not advance the random generator.
-    given = read_options(framework, q, **options)
+    _, q, k, v, given = prepare(framework, q, k, v, places, options)
     call = Call(framework, q, k, v, given)
     dtype = _abi.DTYPES[call.result_dtype] if call.result_dtype else call.args.q.dtype
-    call.args.out = _unallocated(call.device, dtype, *q.shape[:3], call.args.v.shape[3])
+    call.args.out = _unallocated(call.device, dtype, *q.shape[:-1], call.args.v.shape[v.ndim - 1])
 
     context, _ = context_and_stream(framework, call.device)
     asked = given.get("backend", "auto")

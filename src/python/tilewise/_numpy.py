@@ -17,7 +17,7 @@ def runs_directly(*arrays: Any) -> bool:
     return True
 
 
-def autocast(q: Any, k: Any, v: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
+def autocast(q: Any, k: Any, v: Any, bias: Any, paged: bool = False) -> tuple[Any, Any, Any, Any]:
     return q, k, v, bias
 
 
@@ -37,6 +37,11 @@ def describe(name: str, array: Any, copies: list[Any]) -> Description:
         copies.append(array := array.astype(array.dtype.newbyteorder("=")))
     strides = [stride // array.itemsize for stride in array.strides]
     return address(array), CPU, dtype, array.shape, strides
+
+
+def will_write(name: str, array: Any) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; expected a writeable array")
 
 
 def layout(array: Any) -> Hashable:

@@ -8,11 +8,15 @@ import numbers
 import operator
 from typing import Any
 
-from ._abi import Unsupported
+from ._abi import FLOAT8, Unsupported
 from ._frameworks import Framework
 
 # The arguments that differ from their defaults, by their names in tw_attention_args.
 Given = dict[str, Any]
+
+DENSE = "B", "S", "H", "D"
+PACKED = "T", "H", "D"
+PAGED = "N", "page_size", "H", "D"
 
 _INT32_MAX = 2**31 - 1
 
@@ -59,10 +63,19 @@ def _expect_array_or_list(framework: Framework, name: str, values: Any) -> None:
         raise TypeError(f"{name} is a {type(values).__name__}; expected {framework.kind} or a list")
 
 
-def _integers(framework: Framework, q: Any, name: str, values: Any) -> Any:
+def _listed_integers(framework: Framework, name: str, values: Any) -> Any:
+    if not isinstance(values, (list, tuple)):
+        return _integer(framework, name, values, 32)
+    rows = [_listed_integers(framework, f"{name}[{i}]", x) for i, x in enumerate(values)]
+    if len({len(row) if isinstance(row, list) else None for row in rows}) > 1:
+        raise ValueError(f"{name} has rows of different lengths; expected equal ones")
+    return rows
+
+
+def integers(framework: Framework, q: Any, name: str, values: Any) -> Any:
     _expect_array_or_list(framework, name, values)
     if isinstance(values, (list, tuple)):
-        values = [_integer(framework, f"{name}[{i}]", x, 32) for i, x in enumerate(values)]
+        values = _listed_integers(framework, name, values)
     else:
         dtype = framework.dtype_name(values.dtype)
         if dtype == "int32":
@@ -80,6 +93,22 @@ def _floats(framework: Framework, q: Any, name: str, values: Any) -> Any:
         return framework.convert(q, values, "float32")
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is not an array of numbers: {error}") from error
+
+
+def expect_no_gradient(framework: Framework, name: str, value: Any, advice: str) -> None:
+    if framework.needs_gradient(value):
+        raise Unsupported(f"{name} requires grad, but gets none; {advice}")
+
+
+def read_scales(framework: Framework, q: Any, **scales: Any) -> Given:
+    given = {}
+    for name, value in scales.items():
+        if isinstance(value, numbers.Real):
+            given[name] = framework.convert(q, _real(name, value), "float32")
+        elif value is not None:
+            given[name] = _floats(framework, q, name, value)
+            expect_no_gradient(framework, name, given[name], "detach it")
+    return given
 
 
 def _window(framework: Framework, window: Any) -> Given:
@@ -105,26 +134,36 @@ def _dropout(framework: Framework, q: Any, rate: Any, seed: Any) -> Given:
     return given
 
 
-def expect_operands(framework: Framework, q: Any, k: Any, v: Any, rank: int) -> None:
+def expect_axes(
+    framework: Framework, name: str, value: Any, axes: tuple[str, ...], first: str = "q"
+) -> None:
+    if array(framework, name, value, first).ndim != len(axes):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; expected ({', '.join(axes)})")
+
+
+def expect_operands(
+    framework: Framework, q: Any, k: Any, v: Any, q_axes: tuple[str, ...], kv_axes: tuple[str, ...]
+) -> None:
     array_type = framework.array_type
     if isinstance(k, array_type) and isinstance(v, array_type):  # noqa: SIM102
-        if q.ndim == k.ndim == v.ndim == rank:  # type: ignore[attr-defined]
+        if q.ndim == len(q_axes) and k.ndim == v.ndim == len(kv_axes):  # type: ignore[attr-defined]
             return
-    for name, operand in (("q", q), ("k", k), ("v", v)):
-        if array(framework, name, operand).ndim != rank:
-            axes = "(B, S, H, D)" if rank == 4 else "(T, H, D)"
-            raise ValueError(f"{name} has shape {tuple(operand.shape)}; expected {axes}")
+    for name, operand, axes in (("q", q, q_axes), ("k", k, kv_axes), ("v", v, kv_axes)):
+        expect_axes(framework, name, operand, axes)
 
 
-def read_packing(
-    framework: Framework, q: Any, cu_q: Any, cu_k: Any, longest_q: Any, longest_k: Any
-) -> Given:
+def read_packing(framework: Framework, like: Any, side: str, starts: Any, longest: Any) -> Given:
+    """`side` is the suffix of the names."""
+    starts_name, longest_name = f"cu_seqlens{side}", f"max_seqlen{side}"
     return {
-        "cu_seqlens_q": _integers(framework, q, "cu_seqlens_q", cu_q),
-        "cu_seqlens_k": _integers(framework, q, "cu_seqlens_k", cu_k),
-        "max_seqlen_q": _integer(framework, "max_seqlen_q", longest_q),
-        "max_seqlen_k": _integer(framework, "max_seqlen_k", longest_k),
+        starts_name: integers(framework, like, starts_name, starts),
+        longest_name: _integer(framework, longest_name, longest),
     }
+
+
+def usual_result_dtype(framework: Framework, q: Any) -> str:
+    own = framework.dtype_name(q.dtype)
+    return "bfloat16" if own == FLOAT8 else own
 
 
 def read_options(
@@ -149,6 +188,10 @@ def read_options(
     deterministic: Any = False,
     batch_invariant: Any = False,
     backend: Any = "auto",
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    check_lengths: Any = False,
     **unknown: Any,
 ) -> Given:
     """An option that is left alone costs one comparison: a small call is mostly Python."""
@@ -165,15 +208,15 @@ def read_options(
         if isinstance(q_offset, numbers.Number) or framework.is_symbolic(q_offset):
             given["q_offset"] = _integer(framework, "q_offset", q_offset)
         else:
-            given["q_offsets"] = _integers(framework, q, "q_offset", q_offset)
+            given["q_offsets"] = integers(framework, q, "q_offset", q_offset)
     if q_lengths is not None:
-        given["q_lengths"] = _integers(framework, q, "q_lengths", q_lengths)
+        given["q_lengths"] = integers(framework, q, "q_lengths", q_lengths)
     if kv_starts is not None:
-        given["kv_starts"] = _integers(framework, q, "kv_starts", kv_starts)
+        given["kv_starts"] = integers(framework, q, "kv_starts", kv_starts)
     if kv_lengths is not None:
-        given["kv_lengths"] = _integers(framework, q, "kv_lengths", kv_lengths)
+        given["kv_lengths"] = integers(framework, q, "kv_lengths", kv_lengths)
     if out_dtype is not None:
-        wanted, own = framework.dtype_name(out_dtype), framework.dtype_name(q.dtype)
+        wanted, own = framework.dtype_name(out_dtype), usual_result_dtype(framework, q)
         if wanted not in (own, "float32"):
             raise TypeError(f"out_dtype is {wanted}; expected {own} or float32")
         given["float32_results"] = wanted != own
@@ -181,8 +224,7 @@ def read_options(
         given["softcap"] = _real("softcap", softcap)
     if alibi_slopes is not None:
         given["alibi_slopes"] = _floats(framework, q, "alibi_slopes", alibi_slopes)
-        if framework.needs_gradient(given["alibi_slopes"]):
-            raise Unsupported("alibi_slopes requires grad, but gets none; learn a bias instead")
+        expect_no_gradient(framework, "alibi_slopes", given["alibi_slopes"], "learn a bias instead")
     if sinks is not None:
         given["sinks"] = _floats(framework, q, "sinks", sinks)
     if bias is not None:
@@ -199,4 +241,8 @@ def read_options(
         if not isinstance(backend, str) or "\0" in backend:
             raise TypeError(f"backend is {backend!r}; expected a name")
         given["backend"] = backend
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        given.update(read_scales(framework, q, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
+    if check_lengths is not False and flag("check_lengths", check_lengths):
+        given["check_lengths"] = True
     return given

@@ -4,7 +4,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ._abi import CPU, DTYPES, Device, DeviceType, Unsupported
 from ._frameworks import Description
@@ -22,16 +29,17 @@ stream: Callable[[int], int] = getattr(
 
 _CODES = {getattr(torch, name): code for name, code in DTYPES.items()}
 _DEVICES = {torch.device("cpu"): CPU}
+_CASTABLE = torch.float16, torch.bfloat16, torch.float32
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def runs_directly(*arrays: Any) -> bool:
     if (
-        torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        is_compiling()
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
         or forward_ad._current_level >= 0
     ):
         return False
@@ -49,7 +57,7 @@ def needs_gradient(array: Any) -> bool:
 
 def is_symbolic(value: Any) -> bool:
     # To torch.compile, a symbol looks like any other int.
-    return isinstance(value, torch.SymInt) or (type(value) is int and torch.compiler.is_compiling())
+    return isinstance(value, torch.SymInt) or (type(value) is int and is_compiling())
 
 
 def describe(name: str, array: Any, copies: list[Any]) -> Description:
@@ -69,6 +77,10 @@ def describe(name: str, array: Any, copies: list[Any]) -> Description:
             raise
     _DEVICES[array.device] = device_of(name, array.device)
     return describe(name, array, copies)
+
+
+def will_write(name: str, array: Any) -> None:
+    torch.autograd.graph.increment_version(array)  # Autograd may have saved it.
 
 
 def layout(array: Any) -> Hashable:
@@ -99,7 +111,9 @@ def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
 def convert(like: Any, values: Any, dtype: str) -> Any:
     target = getattr(torch, dtype)
     if isinstance(values, torch.Tensor):
-        return values.to(target)
+        return values if values.dtype is target else values.to(target)
+    if isinstance(values, float):  # A graph can capture a fill, but not a copy from the host.
+        return torch.full((), values, dtype=target, device=like.device)
     return torch.tensor(values, dtype=target, device=like.device)
 
 
@@ -108,17 +122,19 @@ def fresh_seed(like: Any) -> Any:
     return torch.randint(2**63 - 1, (), device=like.device)
 
 
-def autocast(q: Any, k: Any, v: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
-    """Under autocast, attention runs in the lower precision, as PyTorch's own does."""
+def autocast(q: Any, k: Any, v: Any, bias: Any, paged: bool = False) -> tuple[Any, Any, Any, Any]:
+    """Under autocast, attention runs in the lower precision, as PyTorch's own does. Pages are
+    never copied, so they decide the precision."""
     device = q.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return q, k, v, bias
-    lower = torch.get_autocast_dtype(device)
+    lower = k.dtype if paged and k.dtype in _CASTABLE else torch.get_autocast_dtype(device)
 
     def cast(array: Any, *types: torch.dtype) -> Any:
         return (
             array.to(lower) if isinstance(array, torch.Tensor) and array.dtype in types else array
         )
 
-    q, k, v = (cast(x, torch.float16, torch.bfloat16, torch.float32) for x in (q, k, v))
-    return q, k, v, cast(bias, torch.float16, torch.bfloat16)
+    if not paged:
+        k, v = cast(k, *_CASTABLE), cast(v, *_CASTABLE)
+    return cast(q, *_CASTABLE), k, v, cast(bias, torch.float16, torch.bfloat16)

@@ -3,6 +3,7 @@
 docs/pytorch.md lists the differences.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import Unsupported, attention, attention_varlen
+from . import append, attention, attention_paged, attention_varlen
 
 __all__ = [
     "flash_attn_func",
@@ -21,11 +22,6 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
-
-
-def _refuse_pages(block_table: Tensor | None) -> None:
-    if block_table is not None:
-        raise Unsupported("block_table: no backend takes paged caches")
 
 
 def _options(
@@ -53,9 +49,12 @@ def _attend(
     scores: tuple[Any, ...],
     deterministic: bool,
     return_attn_probs: bool,
+    block_table: Tensor | None = None,
 ) -> Any:
     q, k, v = operands
     function: Any = attention_varlen if packing else attention
+    if block_table is not None:
+        function = functools.partial(_varlen_paged, block_table)
     options = _options(*scores)
     options.update(dropout=dropout_p, deterministic=bool(deterministic))
     if not return_attn_probs:
@@ -63,16 +62,32 @@ def _attend(
     if dropout_p > 0:
         options["seed"] = torch.randint(2**63 - 1, (), device=q.device)
     out, lse = function(q, k, v, *packing, return_lse=True, **options)
-    weights = _signed_weights(q, k, packing, options) if dropout_p > 0 else q.new_empty(0)
-    return out, _their_lse(lse), weights
+    if dropout_p > 0:
+        return out, _their_lse(lse), _signed_weights(q, k, packing, block_table, options)
+    return out, _their_lse(lse), q.new_empty(0)
+
+
+def _varlen_paged(
+    table: Tensor, q: Tensor, k: Tensor, v: Tensor, *packing: Any, **options: Any
+) -> Any:
+    cu_q, cu_k, longest_q, _ = packing
+    return attention_paged(
+        q, k, v, table, cu_k.diff(), cu_seqlens_q=cu_q, max_seqlen_q=longest_q, **options
+    )
 
 
 @torch.no_grad()
-def _signed_weights(q: Tensor, k: Tensor, packing: tuple[Any, ...], options: Any) -> Tensor:
+def _signed_weights(
+    q: Tensor, k: Tensor, packing: tuple[Any, ...], table: Tensor | None, options: Any
+) -> Tensor:
     """The softmax, (B, H, Sq, Sk), negative where dropped. One-hot values read it out."""
     if packing:  # Dropout counts rows from each sequence's start, so unpacking changes nothing.
         cu_q, cu_k, longest_q, longest_k = packing
-        q, k = _unpacked(q, cu_q, longest_q), _unpacked(k, cu_k, longest_k)
+        q = _unpacked(q, cu_q, longest_q)
+        if table is None:
+            k = _unpacked(k, cu_k, longest_k)
+        else:
+            k = k[table.clamp(0, len(k) - 1)].flatten(1, 2)[:, :longest_k]
         options = {**options, "q_lengths": cu_q.diff(), "kv_lengths": cu_k.diff()}
     batch, keys, kv_heads, size = k.shape
     weights = q.new_empty(batch, q.shape[2], q.shape[1], keys)
@@ -173,11 +188,13 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q (Tq, H, D), k and v (Tk, Hk, D)."""
-    _refuse_pages(block_table)
+    """q (Tq, H, D), k and v (Tk, Hk, D). With a block_table they are (pages, page size, Hk, D),
+    and there is no backward pass."""
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    return _attend((q, k, v), packing, dropout_p, scores, deterministic, return_attn_probs)
+    return _attend(
+        (q, k, v), packing, dropout_p, scores, deterministic, return_attn_probs, block_table
+    )
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -273,38 +290,47 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Writes k and v, if given, into the caches (Bc, Smax, Hk, D) at cache_seqlens, and attends to
-    them. The caller advances the lengths. There is no backward pass."""
-    _refuse_pages(block_table)
+    """Writes k and v, if given, into the caches at cache_seqlens, and attends to them. They are
+    (Bc, Smax, Hk, D), or (pages, page size, Hk, D) with a block_table. The caller advances the
+    lengths. There is no backward pass."""
+    if block_table is not None and cache_batch_idx is not None:
+        raise ValueError("block_table and cache_batch_idx are both given; expected at most one")
     if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
         raise ValueError("k goes with v, and rotary_cos with rotary_sin; expected both or neither")
+    if k is not None and cache_seqlens is None:
+        raise ValueError("k is given but cache_seqlens is not; expected where to write it")
     if k is None and rotary_cos is not None:
         raise ValueError("rotary_cos is given but k is not; expected new keys to rotate")
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     batch = len(q)
-    lengths = cache_seqlens
-    if lengths is not None:
-        _expect_room(lengths, 0 if k is None else k.shape[1], k_cache.shape[1])
-        if not isinstance(lengths, Tensor):
-            lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
+    # A cache's rows are pages too, one for each sequence.
+    table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
+    if table is None:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+    capacity = k_cache.shape[1] * (1 if table is None else table.shape[-1])
+    lengths = capacity if cache_seqlens is None else cache_seqlens
+    _expect_room(lengths, 0 if k is None else k.shape[1], capacity)
+    if not isinstance(lengths, Tensor):
+        lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
 
     if k is not None and v is not None:
-        if lengths is None:
-            raise ValueError("k is given but cache_seqlens is not; expected where to write it")
-        slots = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
         if rotary_cos is not None and rotary_sin is not None:
+            slots = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
             ordered = causal or options["window"] != (None, None)
             positions = lengths[:, None] + torch.arange(
                 q.shape[1] if ordered else 1, device=q.device
             )
             q = _rotated(q, positions, rotary_cos, rotary_sin, rotary_interleaved)
             k = _rotated(k, slots, rotary_cos, rotary_sin, rotary_interleaved)
-        rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
-        k_cache[rows[:, None], slots] = k
-        v_cache[rows[:, None], slots] = v
         lengths = lengths + k.shape[1]
+        append(k, v, k_cache, v_cache, lengths, page_table=table)
 
-    chosen = slice(batch) if cache_batch_idx is None else cache_batch_idx
-    options.update(kv_starts=cache_leftpad, kv_lengths=lengths, return_lse=bool(return_softmax_lse))
-    result = attention(q, k_cache[chosen], v_cache[chosen], **options)
+    if cache_batch_idx is not None and (q.shape[-1] % 8 or v_cache.shape[-1] % 8):
+        # A GPU needs these head sizes padded, which pages never are.
+        k_cache, v_cache, table = k_cache[cache_batch_idx], v_cache[cache_batch_idx], None
+    options.update(kv_starts=cache_leftpad, return_lse=bool(return_softmax_lse))
+    if table is None:
+        result = attention(q, k_cache, v_cache, kv_lengths=lengths, **options)
+    else:
+        result = attention_paged(q, k_cache, v_cache, table, lengths, **options)
     return (result[0], _their_lse(result[1])) if return_softmax_lse else result

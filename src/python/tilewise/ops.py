@@ -4,14 +4,14 @@ Tilewise imports this when it first needs it. Import it yourself to load an expo
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _call, _merge, _torch
+from . import _append, _call, _merge, _torch
 from ._abi import Unsupported
 from ._options import Given
 
@@ -45,6 +45,11 @@ _OPTIONS = {
     "deterministic": "bool",
     "batch_invariant": "bool",
     "backend": "str",
+    "page_table": "Tensor",
+    "q_scale": "Tensor",
+    "k_scale": "Tensor",
+    "v_scale": "Tensor",
+    "check_lengths": "bool",
 }
 _OPTIONS_SCHEMA = ", ".join(f"{kind}? {name}=None" for name, kind in _OPTIONS.items())
 _GRADIENTS = "d_q", "d_k", "d_v", "d_bias", "d_sinks"
@@ -62,7 +67,8 @@ def _define(
     _library.define(schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
     _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(name, fake, lib=_library)
-    torch.library.register_autograd(name, backward, setup_context=save, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(name, backward, setup_context=save, lib=_library)
 
 
 def _refuse_tangents(*tensors: Any) -> None:
@@ -74,12 +80,14 @@ def _refuse_tangents(*tensors: Any) -> None:
         raise Unsupported("Tilewise has no forward-mode derivatives")
 
 
-def _given(options: Sequence[Any]) -> Given:
-    return {name: x for name, x in zip(_OPTIONS, options, strict=False) if x is not None}
+def _given(options: Sequence[Any], names: Iterable[str] = _OPTIONS) -> Given:
+    return {name: x for name, x in zip(names, options, strict=False) if x is not None}
 
 
 def _result_dtype(q: Tensor, given: Given) -> torch.dtype:
-    return torch.float32 if given.get("float32_results") else q.dtype
+    if given.get("float32_results"):
+        return torch.float32
+    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, given: Given) -> Any:
@@ -149,6 +157,37 @@ _define(
     f"({', '.join(f'Tensor {name}' for name in _GRADIENTS)})",
     _attention_backward,
     _fake_attention_backward,
+)
+
+
+_APPEND_ARGUMENTS = {
+    "k": "Tensor",
+    "v": "Tensor",
+    "k_cache": "Tensor(a!)",
+    "v_cache": "Tensor(b!)",
+    "kv_lengths": "Tensor",
+    "page_table": "Tensor?",
+    "cu_seqlens": "Tensor?",
+    "max_seqlen": "SymInt?",
+    "k_scale": "Tensor?",
+    "v_scale": "Tensor?",
+    "check_lengths": "bool?",
+}
+_APPEND_SCHEMA = ", ".join(
+    f"{kind} {name}{'=None' * kind.endswith('?')}" for name, kind in _APPEND_ARGUMENTS.items()
+)
+
+
+def append(given: Given) -> None:
+    _refuse_tangents(given["k"], given["v"])
+    torch.ops.tilewise.append.default(**given)
+
+
+_define(
+    f"append({_APPEND_SCHEMA}) -> ()",
+    lambda *arguments: _append.write(_torch, _given(arguments, _APPEND_ARGUMENTS)),
+    lambda *arguments: None,
+    backward=None,
 )
 
 

@@ -45,7 +45,7 @@ def _attend(
     if kwargs.get("block_indices") is not None:
         raise Unsupported("block_indices: no backend takes block-sparse attention")
     if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
-        raise Unsupported("cache: no backend takes paged caches")
+        raise Unsupported("cache: continuous batching takes only Transformers' own attention")
     # Learned queries may serve the whole batch, and adapters may leave q and k in float32.
     q, k, v = (
         x.transpose(1, 2).expand(len(value), -1, -1, -1).to(value.dtype)

@@ -1,0 +1,101 @@
+"""Writes new keys and values into a cache."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from . import _abi
+from ._call import ALWAYS, context_and_stream, describe_cache, pack
+from ._frameworks import Framework, framework_of
+from ._options import (
+    DENSE,
+    PACKED,
+    PAGED,
+    Given,
+    expect_axes,
+    expect_no_gradient,
+    flag,
+    integers,
+    read_packing,
+    read_scales,
+)
+
+Array = TypeVar("Array")
+
+_CACHES = "k_cache", "v_cache"
+_OFFSETS = _abi.tensor_offsets(_abi.AppendArgs)
+
+
+def append(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    kv_lengths: Array | Sequence[int],
+    *,
+    page_table: Array | Sequence[Sequence[int]] | None = None,
+    cu_seqlens: Array | Sequence[int] | None = None,
+    max_seqlen: int | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    check_lengths: bool = False,
+) -> None:
+    """Makes k and v the last keys and values of each sequence in a cache, in place.
+
+    Args:
+        k: (B, S, Hk, D), or (T, Hk, D) with cu_seqlens.
+        v: Likewise, with Dv.
+        k_cache: (B, Sk, Hk, D), or (N, page_size, Hk, D) with page_table. Of k's type, or
+            float8_e4m3fn.
+        v_cache: Likewise, with Dv.
+        kv_lengths: (B,). They already count the new tokens, so attention takes the same array.
+        page_table: As for `attention_paged`.
+        cu_seqlens: (B + 1,). Sequence b adds rows cu_seqlens[b] to cu_seqlens[b + 1] - 1.
+        max_seqlen: No sequence adds more.
+        k_scale: As for `attention`. An fp8 cache stores k / k_scale, saturating at 448.
+        v_scale: Likewise.
+        check_lengths: On a GPU, wait for the stream and report a bad length or page number. Its
+            tokens are otherwise dropped. The CPU always reports it.
+    """
+    framework = framework_of("k", k)
+    packed = cu_seqlens is not None or max_seqlen is not None
+    given: Given = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
+    token_axes, cache_axes = PACKED if packed else DENSE, DENSE if page_table is None else PAGED
+    for name, operand in given.items():
+        expect_axes(framework, name, operand, cache_axes if name in _CACHES else token_axes, "k")
+        expect_no_gradient(framework, name, operand, "append under torch.no_grad()")
+    given["kv_lengths"] = integers(framework, k, "kv_lengths", kv_lengths)
+    if page_table is not None:
+        given["page_table"] = integers(framework, k, "page_table", page_table)
+    if packed:
+        given |= read_packing(framework, k, "", cu_seqlens, max_seqlen)
+    given |= read_scales(framework, k, k_scale=k_scale, v_scale=v_scale)
+    if flag("check_lengths", check_lengths):
+        given["check_lengths"] = True
+
+    if framework.runs_directly(k, v, k_cache, v_cache):
+        write(framework, given)
+    else:
+        from . import ops
+
+        ops.append(given)
+
+
+def write(framework: Framework, given: dict[str, Any]) -> None:
+    args = _abi.AppendArgs(ctypes.sizeof(_abi.AppendArgs))
+    args.flags = _abi.CHECK_LENGTHS if given.get("check_lengths") else ALWAYS
+    args.max_seqlen = given.get("max_seqlen", 0)
+    copies: list[Any] = []
+    descriptions = {
+        name: describe_cache(framework, name, x)
+        if name in _CACHES
+        else framework.describe(name, x, copies)
+        for name, x in given.items()
+        if name in _OFFSETS
+    }
+    for name, description in descriptions.items():
+        pack(args, _OFFSETS[name], name, description)
+    for name in _CACHES:
+        framework.will_write(name, given[name])
+    context, stream = context_and_stream(framework, descriptions["k"][1])
+    _abi.check(_abi.library.tw_cache_append(context, args, stream))
