@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
+import layouts
 import torch
 from suites import WINDOW_KEYS, Case
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-import tilewise
-
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES["fp8"] = torch.bfloat16  # Until it is quantised.
 PYTORCH_BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,  # FlashAttention-2 on a GPU; PyTorch's own on the CPU.
@@ -19,17 +19,21 @@ PYTORCH_BACKENDS = {
 }
 PYTORCH_PEERS = (*PYTORCH_BACKENDS, "unfused")
 # Tilewise itself, without the option that a case is about.
-OWN_PEERS = ("dense", "nondeterministic")
+OWN_PEERS = ("dense", "nondeterministic", "separate")
 PEERS = (*PYTORCH_PEERS, *OWN_PEERS)
 
 # Outputs are averages of unit normal values, so a right one is within a few roundings of fp64's.
-# Gradients shrink as sequences grow, so theirs are counted from the largest one.
+# Results shrink as sequences grow, so in 16 bits, and for gradients, the largest one sets the unit.
 MOST_ERROR_IN_EPSILONS = 32
 
 SOFTCAP = 30.0
 DROPOUT = 0.1
 
 Tensors = tuple[torch.Tensor, ...]
+
+
+def _is_dense(name: str) -> bool:
+    return name in (*PYTORCH_PEERS, "dense")
 
 
 class Problem:
@@ -47,10 +51,9 @@ class Problem:
         self.v = normal(case.batch, case.keys, case.kv_heads, case.value_size)
         if case.backward:
             self.d_out = normal(case.batch, case.queries, case.heads, case.value_size)
-        self.starts = [
-            torch.arange(case.batch + 1, device=device, dtype=torch.int32) * length
-            for length in (case.queries, case.keys)
-        ]
+        self._fp8 = layouts.fp8_operands(case)
+        self._lengths = torch.tensor([case.q_lengths, case.kv_lengths], device=device)
+        self._is_ragged = case.has("uneven") or case.has("mixed")
         self.options: dict[str, Any] = {"causal": case.causal}
         if case.option == "window":
             self.options["window"] = (WINDOW_KEYS - 1, 0)
@@ -65,74 +68,118 @@ class Problem:
         elif case.option == "dropout":
             self.options["dropout"] = DROPOUT
 
+    def calls(self, name: str) -> list[layouts.Call]:
+        """What a contender is given."""
+        if name == "separate":
+            return layouts.separated(self.case, self._own_call)
+        if _is_dense(name):
+            return [layouts.dense(self.case, self.q, self.k, self.v)]
+        return [self._own_call]
+
+    def own_options(self, name: str) -> dict[str, Any]:
+        return {
+            "backend": "auto" if name in ("tilewise", *OWN_PEERS) else name,
+            "deterministic": self.case.has("deterministic") and name not in OWN_PEERS,
+            "batch_invariant": self.case.has("invariant") and name not in OWN_PEERS,
+            "seed": 1,
+        }
+
+    def kv_bytes(self, name: str) -> int:
+        return self.case.kv_elements * self.calls(name)[0].k.itemsize
+
     def contender(self, name: str, *, dropout: bool = True) -> Callable[[], Tensors]:
-        """A peer, or a Tilewise backend, which gives (out,) or else (d_q, d_k, d_v).
+        """A peer, or a Tilewise backend, which gives each call's out or else (d_q, d_k, d_v).
 
         For the backward pass, the forward pass is run here, once. If the contender refuses the
         case, either pass raises RuntimeError.
         """
         options = self.options if dropout else {**self.options, "dropout": 0.0}
+        calls = self.calls(name)
         if not self.case.backward:
-            return lambda: (self._forward(name, self.q, self.k, self.v, options),)
-        q, k, v = (x.detach().requires_grad_() for x in (self.q, self.k, self.v))
-        out = self._forward(name, q, k, v, options)
-        return lambda: torch.autograd.grad(out, (q, k, v), self.d_out, retain_graph=True)
+            return lambda: tuple(self._forward(name, call, options) for call in calls)
+        q, k, v = (x.detach().requires_grad_() for x in calls[0][:3])
+        out = self._forward(name, calls[0]._replace(q=q, k=k, v=v), options)
+        d_out = self.d_out if q.ndim == 4 else layouts.packed(self.d_out, self.case.q_lengths)
+        return lambda: torch.autograd.grad(out, (q, k, v), d_out, retain_graph=True)
 
     def error(self, name: str) -> float:
-        """The largest error against fp64, in a sample of the results. Dropout is left out."""
+        """The largest error against fp64 on the same rounded inputs, in a sample of the results.
+        Dropout is left out."""
         results = self.contender(name, dropout=False)()
         if not all(result.isfinite().all() for result in results):
             return torch.inf
-        pairs = zip(self._sample(results), self._exact, strict=True)
-        return max(float((found - exact).abs().max()) for found, exact in pairs)
+        if name == "separate":
+            results = (torch.cat([part.flatten(0, 1) for part in results]),)
+        case = self.case
+        sides = (case.q_lengths, case.queries), *[(case.kv_lengths, case.keys)] * 2
+        results = tuple(
+            x if x.ndim == 4 else layouts.padded(x, *side)
+            for x, side in zip(results, sides, strict=False)
+        )
+        exact = self._exact if _is_dense(name) or not self._fp8 else self._exact_from_fp8
+        pairs = zip(self._sample(results), exact, strict=True)
+        return max(float((found - expected).abs().max()) for found, expected in pairs)
 
     @property
     def most_error(self) -> float:
-        size = min(float(x.abs().max()) for x in self._exact) if self.case.backward else 1
+        size = min(float(x.abs().max()) for x in self._exact)
+        if not self.case.backward:
+            size = min(size, 1) if self.q.itemsize == 2 else 1
         return MOST_ERROR_IN_EPSILONS * torch.finfo(self.q.dtype).eps * size
+
+    @functools.cached_property
+    def _own_call(self) -> layouts.Call:
+        return layouts.as_the_case_says(self.case, self.q, self.k, self.v)
 
     @property
     def _rows(self) -> slice:
         return slice(0, None, max(self.case.queries // 64 - 1, 1))
 
-    def _sample(self, tensors: Tensors) -> Tensors:
-        """Forward, 64 rows of every head. Backward, the last sequence's last group of heads."""
+    @property
+    def _sequences(self) -> slice:
         if self.case.backward:
-            return tuple(x[-1:, :, -(x.shape[2] // self.case.kv_heads) :] for x in tensors)
+            return slice(-1, None)
+        is_cache = self.case.queries < self.case.keys  # A whole one is too large for fp64.
+        return slice(0, None, max(self.case.batch // 4, 1) if is_cache else 1)
+
+    def _sample(self, tensors: Tensors) -> Tensors:
+        """Forward, 64 rows of every head. Backward, the last group of heads."""
+        tensors = tuple(x[self._sequences] for x in tensors)
+        if self.case.backward:
+            return tuple(x[:, :, -(x.shape[2] // self.case.kv_heads) :] for x in tensors)
         return tuple(x[:, self._rows] for x in tensors)
 
     @functools.cached_property
     def _exact(self) -> Tensors:
-        options = {**self.options, "dropout": 0}
         if not self.case.backward:
-            q, k, v = (x.double() for x in (self.q, self.k, self.v))
-            return (self._unfused(q, k, v, self._rows, options),)
+            return self._exact_forward(fp8="")
         sample = self._sample((self.q, self.k, self.v, self.d_out))
         q, k, v, d_out = (x.double().requires_grad_() for x in sample)
-        return torch.autograd.grad(self._unfused(q, k, v, slice(None), options), (q, k, v), d_out)
+        out = self._unfused(q, k, v, self._sequences, slice(None), self.options | {"dropout": 0})
+        return torch.autograd.grad(out, (q, k, v), d_out)
 
-    def _forward(
-        self, name: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
-    ) -> torch.Tensor:
-        case = self.case
+    @functools.cached_property
+    def _exact_from_fp8(self) -> Tensors:
+        return self._exact_forward(self._fp8)
+
+    def _exact_forward(self, fp8: str) -> Tensors:
+        def rounded(name: str) -> torch.Tensor:
+            x: torch.Tensor = getattr(self, name)[self._sequences]
+            if name not in fp8:
+                return x.double()
+            scale: torch.Tensor = self._own_call.keywords[f"{name}_scale"]
+            return layouts.quantised(x, scale).double() * scale
+
+        q, k, v = map(rounded, "qkv")
+        return (self._unfused(q, k, v, self._sequences, self._rows, self.options | {"dropout": 0}),)
+
+    def _forward(self, name: str, call: layouts.Call, options: dict[str, Any]) -> torch.Tensor:
+        q, k, v, _ = call
         if name == "unfused":
-            return self._unfused(q, k, v, slice(None), options)
+            return self._unfused(q, k, v, slice(None), slice(None), options)
         if name in PYTORCH_BACKENDS:
             return self._sdpa(PYTORCH_BACKENDS[name], q, k, v, options)
-        options = {
-            **options,
-            "backend": "auto" if name in ("tilewise", *OWN_PEERS) else name,
-            "deterministic": case.option == "deterministic" and name != "nondeterministic",
-            "seed": 1,
-        }
-        if case.option != "packed" or name == "dense":
-            return cast(torch.Tensor, tilewise.attention(q, k, v, **options))
-        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        q_starts, k_starts = self.starts
-        out: torch.Tensor = tilewise.attention_varlen(
-            q, k, v, q_starts, k_starts, case.queries, case.keys, **options
-        )
-        return out.view(case.batch, case.queries, case.heads, case.value_size)
+        return call.run(**options, **self.own_options(name))
 
     def _sdpa(
         self,
@@ -144,6 +191,8 @@ class Problem:
     ) -> torch.Tensor:
         if self.case.option in ("window", "softcap", "alibi"):
             raise RuntimeError(f"PyTorch's attention has no {self.case.option}")
+        if self._is_ragged or (self.case.causal and self.case.queries != self.case.keys):
+            raise RuntimeError("PyTorch's attention needs a mask for these lengths")
         with sdpa_kernel(backend):
             return scaled_dot_product_attention(
                 q.transpose(1, 2),
@@ -160,18 +209,23 @@ class Problem:
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
+        sequences: slice,
         rows: slice,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        """A product, a softmax and a product, for some of the query rows."""
+        """A product, a softmax and a product, for some of the query rows of some sequences."""
         case = self.case
         if case.heads != case.kv_heads:
             k, v = (x.repeat_interleave(case.heads // case.kv_heads, dim=2) for x in (k, v))
         scores = (q[:, rows] * case.head_size**-0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
-        if case.causal or case.option == "alibi":
-            behind = torch.arange(case.queries, device=q.device)[rows, None] - torch.arange(
-                case.keys, device=q.device
-            )
+        if case.causal or case.option == "alibi" or self._is_ragged:
+            row = torch.arange(case.queries, device=q.device)[rows, None]
+            key = torch.arange(case.keys, device=q.device)
+            queries, keys = case.queries, case.keys
+            if self._is_ragged:
+                queries, keys = self._lengths[:, sequences, None, None, None]
+                scores.masked_fill_(key >= keys, -torch.inf)
+            behind = row + (keys - queries) - key
         if "softcap" in options:
             scores = options["softcap"] * torch.tanh(scores / options["softcap"])
         if "alibi_slopes" in options:
@@ -185,4 +239,6 @@ class Problem:
         if case.causal:
             scores.masked_fill_(behind < 0, -torch.inf)
         weights = torch.nn.functional.dropout(scores.softmax(-1), options.get("dropout", 0.0))
+        if self._is_ragged:
+            weights = weights * (row < queries)
         return (weights @ v.transpose(1, 2)).transpose(1, 2)

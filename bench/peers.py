@@ -14,7 +14,7 @@ from pathlib import Path
 
 import suites
 import torch
-from contenders import PEERS, PYTORCH_PEERS, Problem
+from contenders import OWN_PEERS, PEERS, PYTORCH_PEERS, Problem
 from timing import ROUNDS, Timer, method
 
 import tilewise
@@ -33,6 +33,17 @@ USUAL_CONTENDERS = {
     "cpu_backward": ("tilewise", "flash", "unfused"),
     "packed": ("tilewise", "dense"),
     "packed_backward": ("tilewise", "dense"),
+    "uneven": ("tilewise", "dense"),
+    "uneven_backward": ("tilewise", "dense"),
+    "paged": ("tilewise", "dense"),
+    "mixed": ("tilewise", "separate"),
+    "fp8": ("tilewise", "dense"),
+    "decode": ("tilewise", "cudnn", "flash", "efficient"),
+    "decode_tokens": ("tilewise", "cudnn", "flash"),
+    "decode_paged": ("tilewise", "dense"),
+    "decode_fp8": ("tilewise", "dense"),
+    "decode_invariant": ("tilewise", "dense"),
+    "decode_uneven": ("tilewise", "dense"),
 }
 
 
@@ -42,6 +53,8 @@ class Result:
     seconds: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """Every repetition, for each contender that took the case."""
     errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    kv_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    """What each contender reads of the cache, if the case decodes."""
     kernels: dict[str, tuple[str | None, str | None]] = dataclasses.field(default_factory=dict)
     """The backend and the kernel behind each of our contenders."""
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -50,17 +63,21 @@ class Result:
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
 
+    def rate(self, name: str) -> float:
+        """GB/s of the cache for decoding, and otherwise TFLOP/s."""
+        amount = self.kv_bytes[name] / 1e9 if self.case.decodes else self.case.flops / 1e12
+        return amount / self.median(name)
+
 
 def check(problem: Problem, name: str, result: Result) -> bool:
     """Whether a contender takes the case and gets it right. `result` keeps what was learnt."""
     if name not in PEERS:
-        backend = "auto" if name == "tilewise" else name
-        plan = tilewise.explain(problem.q, problem.k, problem.v, backend=backend, **problem.options)
+        q, k, v, keywords = problem.calls(name)[0]
+        plan = tilewise.explain(q, k, v, **keywords, **problem.options, **problem.own_options(name))
         if plan.backend is None:
             result.refusals[name] = plan.reasons.get(name, "no backend takes it")
             return False
-        # The plan is that of the dense forward pass.
-        kernel = None if problem.case.backward or problem.case.option == "packed" else plan.kernel
+        kernel = None if problem.case.backward else plan.kernel  # The plan is the forward pass's.
         if (plan.backend, kernel) in result.kernels.values():
             return False  # "tilewise" has already stood for this backend.
         result.kernels[name] = (plan.backend, kernel)
@@ -76,19 +93,22 @@ def check(problem: Problem, name: str, result: Result) -> bool:
         result.failures[name] = f"its result is wrong: the error is {error:.3g}"
         return False
     result.errors[name] = error
+    if problem.case.decodes:
+        result.kv_bytes[name] = problem.kv_bytes(name)
     return True
 
 
 def measure(case: suites.Case, names: tuple[str, ...], rounds: int) -> Result:
     device = torch.device("cpu" if case.on_cpu else "cuda")
     problem = Problem(case, device)
-    timer = Timer(device)
+    timer = Timer(device, clean_l2=case.decodes)
     result = Result(case)
-    bursts = {
-        name: timer.prepare(problem.contender(name))
-        for name in names
-        if check(problem, name, result)
-    }
+    bursts = {}
+    for name in names:
+        if name in OWN_PEERS and result.refusals and not result.kernels:
+            continue  # No backend takes the case, so this has nothing to stand beside.
+        if check(problem, name, result):
+            bursts[name] = timer.prepare(problem.contender(name))
     if device.type != "cpu":
         torch.cuda.synchronize()  # A fault that broke the context belongs to this case.
     result.seconds = timer.compare(bursts, rounds)
@@ -114,12 +134,11 @@ def save(results: list[Result], path: Path, *, on_gpu: bool, rounds: int) -> Non
 
 def row(result: Result, names: tuple[str, ...]) -> str:
     cells = (
-        f"{name} {result.case.flops / result.median(name) / 1e12:#.4g}"
-        if name in result.seconds
-        else f"{name} -"
+        f"{name} {result.rate(name):#.4g}" if name in result.seconds else f"{name} -"
         for name in names
     )
-    return f"{result.case.name:<46} " + "  ".join(cells)
+    unit = "GB/s" if result.case.decodes else "TFLOP/s"
+    return "  ".join([f"{result.case.name:<58}", *cells, unit])
 
 
 def summary(results: list[Result]) -> list[str]:
@@ -168,7 +187,7 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
     print(
-        f"TFLOP/s with PyTorch {torch.__version__} on",
+        f"PyTorch {torch.__version__} on",
         torch.cuda.get_device_name() if on_gpu else "the CPU",
     )
 

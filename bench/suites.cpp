@@ -12,6 +12,7 @@
 #include <iostream>
 #include <sstream>
 #include <thread>
+#include <vector>
 
 #include "support/oracle.hpp"
 
@@ -19,14 +20,80 @@ namespace {
 
 constexpr int kBurst = 5;
 constexpr std::chrono::milliseconds kRest{100};
+
+// suites.py says what the options mean.
 constexpr int kWindowKeys = 1024;
+constexpr int kPageSize = 16;
+constexpr int kSequencesPerPrefill = 32;
 
 struct Entry {
   std::string name;
   support::Case spec;
   tilewise::Device device;
-  double flops;
+  double flops = 0;
+  double kv_bytes = 0;  // Only for decoding.
 };
+
+class OptionList {
+ public:
+  explicit OptionList(const std::string& joined) : text_('-' + joined + '-') {}
+  [[nodiscard]] bool has(const std::string& option) const {
+    return text_.find('-' + option + '-') != std::string::npos;
+  }
+
+ private:
+  std::string text_;
+};
+
+void set_options(support::Case& spec, const OptionList& options) {
+  if (options.has("window")) spec.left = kWindowKeys - 1;
+  if (options.has("softcap")) spec.softcap = 30;
+  if (options.has("alibi")) spec.alibi = {spec.heads};
+  if (options.has("padding")) spec.mask = {spec.batch, 1, 1, spec.keys};
+  if (options.has("bias")) spec.bias = {spec.batch, spec.heads, spec.queries, spec.keys};
+  if (options.has("dropout")) spec.dropout = 0.1;
+  if (options.has("paged")) spec.page_size = kPageSize;
+  spec.deterministic = options.has("deterministic");
+  spec.batch_invariant = options.has("invariant");
+  spec.fp8_cache = options.has("fp8") || spec.type == TW_FLOAT8_E4M3;
+  if (spec.fp8_cache) spec.k_scale = spec.v_scale = {1};
+  if (spec.type == TW_FLOAT8_E4M3) spec.q_scale = {1};
+}
+
+void set_lengths(support::Case& spec, const OptionList& options) {
+  const int prefills =
+      options.has("mixed") ? 1 + (spec.batch - 1) / kSequencesPerPrefill : spec.batch;
+  std::vector<int> queries;
+  std::vector<int> keys;
+  for (int b = 0; b < spec.batch; ++b) {
+    keys.push_back(options.has("uneven") ? spec.keys / (7 * b % spec.batch + 1) : spec.keys);
+    queries.push_back(b < prefills ? std::min(spec.queries, keys.back()) : 1);
+  }
+  if (options.has("packed")) {
+    spec = spec.packed(queries, keys);
+  } else if (options.has("mixed")) {
+    spec = spec.packed(queries, {});
+  } else if (options.has("uneven")) {
+    spec.kv_lengths = keys;
+  }
+}
+
+double flops_of(const support::Case& spec) {
+  double scores = 0;
+  for (int b = 0; b < spec.batch; ++b) {
+    const double queries = spec.q_length(b);
+    const double keys = spec.kv_length(b);
+    scores += queries * (spec.left ? kWindowKeys * (1 - kWindowKeys / (2 * keys))
+                                   : keys - (spec.causal ? queries / 2 : 0));
+  }
+  return (spec.backward ? 5 : 2) * scores * spec.heads * (spec.head_size + spec.value_size);
+}
+
+double kv_bytes_of(const support::Case& spec) {
+  double keys = 0;
+  for (int b = 0; b < spec.batch; ++b) keys += spec.kv_length(b);
+  return keys * spec.kv_heads * (spec.head_size + spec.value_size) * (spec.fp8_cache ? 1 : 2);
+}
 
 Entry parse(std::string line) {
   std::ranges::replace(line, ',', ' ');
@@ -40,34 +107,26 @@ Entry parse(std::string line) {
   for (const tw_dtype known : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32}) {
     if (type == support::name_of(known)) spec.type = known;
   }
-  double flops = spec.flops();
-  if (option == "window") {
-    spec.left = kWindowKeys - 1;
-    flops *= 2.0 * kWindowKeys / spec.keys * (1 - 0.5 * kWindowKeys / spec.keys);
-  }
-  if (option == "softcap") spec.softcap = 30;
-  if (option == "alibi") spec.alibi = {spec.heads};
-  if (option == "padding") spec.mask = {spec.batch, 1, 1, spec.keys};
-  if (option == "bias") spec.bias = {spec.batch, spec.heads, spec.queries, spec.keys};
-  if (option == "dropout") spec.dropout = 0.1;
-  if (option == "deterministic") spec.deterministic = true;
-  if (option == "packed")
-    spec = spec.packed(std::vector(spec.batch, spec.queries), std::vector(spec.batch, spec.keys));
+  if (type == "fp8") spec.type = TW_FLOAT8_E4M3;
   spec.backward = suite.ends_with("backward");
-  if (spec.backward) flops *= 2.5;
 
   std::ostringstream name;
-  name << suite << '/' << type << "/b" << spec.batch << "_s" << spec.queries << "_h" << spec.heads
-       << "_d" << spec.head_size << (spec.causal ? "/causal" : "/full")
+  name << suite << '/' << type << "/b" << spec.batch << "_s" << spec.queries;
+  if (spec.keys != spec.queries) name << 'x' << spec.keys;
+  name << "_h" << spec.heads << "_d" << spec.head_size << (spec.causal ? "/causal" : "/full")
        << (option.empty() ? "" : "/") << option;
+  set_options(spec, OptionList(option));
+  set_lengths(spec, OptionList(option));
   return {name.str(), spec, suite.starts_with("cpu") ? tilewise::cpu() : support::best_device(),
-          flops};
+          flops_of(spec), suite.starts_with("decode") ? kv_bytes_of(spec) : 0};
 }
 
 bool accepts(const Entry& entry, const tilewise::Context& context, const std::string& backend) {
   support::Attention probe({.type = entry.spec.type,
                             .head_size = entry.spec.head_size,
                             .value_size = entry.spec.value_size,
+                            .page_size = entry.spec.page_size,
+                            .fp8_cache = entry.spec.fp8_cache,
                             .backward = entry.spec.backward});
   try {
     probe.upload(context, entry.device, backend);
@@ -117,6 +176,10 @@ void measure(benchmark::State& state, const Entry& entry, const tilewise::Contex
       (backward ? subject->attention.backward_plan() : subject->attention.plan()).kernel);
   state.counters["tw_flops"] = {entry.flops, benchmark::Counter::kIsIterationInvariantRate};
   state.counters["tw_error"] = subject->accuracy.error;
+  if (entry.kv_bytes > 0) {
+    state.counters["tw_kv_bytes"] = entry.kv_bytes;
+    state.SetBytesProcessed(state.iterations() * static_cast<std::int64_t>(entry.kv_bytes));
+  }
 }
 
 void register_suites() {

@@ -16,12 +16,15 @@ def method(rounds: int) -> str:
     return (
         f"One process. {rounds} rounds in alternating order, each a rest of {REST_SECONDS} s and "
         f"then {BURST} timed calls. On a GPU a call is a graph replay between events, after "
-        "evicting L2."
+        "evicting L2, which for decoding is left clean."
     )
 
 
 class Timer:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, clean_l2: bool = False) -> None:
+        """Eviction leaves L2 full of lines to write back, which a call that is bound by memory
+        would pay for. `clean_l2` replaces them with lines that were only read."""
+        self._clean_l2 = clean_l2
         self._on_gpu = device.type != "cpu"
         self._captured: list[Callable[[], object]] = []
         self._more_than_l2 = torch.empty(
@@ -61,6 +64,8 @@ class Timer:
         pairs = [(_event(), _event()) for _ in range(BURST)]
         for start, stop in pairs:
             self._more_than_l2.zero_()
+            if self._clean_l2:
+                self._more_than_l2.view(torch.float32).sum()
             start.record()
             graph.replay()
             stop.record()

@@ -87,7 +87,7 @@ def measure(run: dict[str, Any], arguments: argparse.Namespace) -> None:
         or CROSS_CHECKED.items() <= case.items()
     ]
     if arguments.harness != "peers" and remaining:
-        print("TFLOP/s under Google Benchmark", flush=True)
+        print("Under Google Benchmark", flush=True)
         harnesses.run_native(run, remaining, arguments.build, arguments.backend)
 
 

@@ -41,6 +41,8 @@ class Result(Struct):
     error: Amount | None = None
     refusal: str = ""
     failure: str = ""
+    kv_bytes: Amount = 0
+    """For decoding: what this contender reads of the cache."""
 
 
 class Case(Struct):

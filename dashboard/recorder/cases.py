@@ -8,7 +8,6 @@ from typing import Any
 from ..files import BadInput
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
-ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
 
 Case = dict[str, Any]
 
@@ -48,17 +47,11 @@ def choose(names: list[str] | None, *, on_gpu: bool, quick: bool) -> list[Case]:
 
 
 def _entry(case: Any) -> Case:
-    rows = case.batch * (case.queries * case.heads + case.keys * case.kv_heads)
-    elements = rows * (case.head_size + case.value_size)
-    if case.option == "bias":
-        elements += case.batch * case.heads * case.queries * case.keys
-    if case.backward:  # Each tensor has a gradient too.
-        elements *= 2
     return {
         "name": case.name,
-        "pass": "backward" if case.backward else "decode" if case.suite == "decode" else "forward",
+        "pass": "backward" if case.backward else "decode" if case.decodes else "forward",
         **dataclasses.asdict(case),
         "flops": round(case.flops),
-        "bytes": elements * ELEMENT_BYTES[case.type],
+        "bytes": case.bytes,
         "results": [],
     }

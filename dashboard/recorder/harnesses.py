@@ -60,7 +60,7 @@ def _take_peers(run: dict[str, Any], waiting: dict[str, Case], report: dict[str,
                 result["peer"] = True
             if name in measured["seconds"]:
                 result["nanoseconds"] = [round(time * 1e9) for time in measured["seconds"][name]]
-                result |= _details(kernel, measured["errors"][name])
+                result |= _details(kernel, measured["errors"][name], measured["kv_bytes"].get(name))
             elif name in measured["refusals"]:
                 result["refusal"] = _brief(measured["refusals"][name])
             else:
@@ -90,10 +90,15 @@ def run_native(run: dict[str, Any], cases: list[Case], build: Path, backend: str
         for chosen in backends if case["suite"].startswith("older") else backends[:1]:
             result = _measure_native(build, program, f"{case['name']}/{chosen}")
             case["results"].append({"harness": "native", "contender": chosen, **result})
-            outcome = result.get("failure") or (
-                f"{case['flops'] / statistics.median(result['nanoseconds']) / 1e3:#.4g}"
-            )
-            print(f"{index:>3}/{len(cases)} {case['name']:<46} {chosen} {outcome}", flush=True)
+            outcome = result.get("failure") or _rate(case, result)
+            print(f"{index:>3}/{len(cases)} {case['name']:<58}  {chosen} {outcome}", flush=True)
+
+
+def _rate(case: Case, result: dict[str, Any]) -> str:
+    nanoseconds = statistics.median(result["nanoseconds"])
+    if "kv_bytes" in result:
+        return f"{result['kv_bytes'] / nanoseconds:#.4g}  GB/s"
+    return f"{case['flops'] / nanoseconds / 1e3:#.4g}  TFLOP/s"
 
 
 def _measure_native(build: Path, program: str, name: str) -> dict[str, Any]:
@@ -114,7 +119,7 @@ def _measure_native(build: Path, program: str, name: str) -> dict[str, Any]:
         return {"failure": _brief(benchmark.failure)}
     return {
         "nanoseconds": [round(time) for time in benchmark.nanoseconds],
-        **_details(benchmark.row.get("label"), benchmark.row.get("tw_error")),
+        **_details(*map(benchmark.row.get, ("label", "tw_error", "tw_kv_bytes"))),
     }
 
 
@@ -125,10 +130,12 @@ def _native(build: Path, *command: str) -> subprocess.CompletedProcess[str]:
     return done
 
 
-def _details(kernel: str | None, error: float | None) -> dict[str, Any]:
+def _details(kernel: str | None, error: float | None, kv_bytes: float | None) -> dict[str, Any]:
     details: dict[str, Any] = {"kernel": kernel} if kernel else {}
     if error is not None and math.isfinite(error):
         details["error"] = float(f"{error:.3g}")
+    if kv_bytes:
+        details["kv_bytes"] = round(kv_bytes)
     return details
 
 

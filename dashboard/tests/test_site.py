@@ -29,6 +29,19 @@ def mixed_run():
     return run
 
 
+def decoding_run():
+    """An fp8 cache read at 1,500 GB/s, and a 16-bit one at 1,800, on a card that reads at 2,000."""
+    run = synthetic.run(-3, suites=["decode_fp8"])
+    run["device"]["name"] = "Serving GPU"
+    run["ladder"] = {"rungs": [], "ceilings": {"flops_per_second": 1, "bytes_per_second": 2e12}}
+    for case in run["cases"]:
+        ours, dense, _ = case["results"]
+        ours |= {"kv_bytes": 1500e3, "nanoseconds": [1e3]}
+        dense |= {"contender": "dense", "kv_bytes": 3000e3, "nanoseconds": [3000e3 / 1800]}
+        case["results"] = [ours, dense]
+    return run
+
+
 def build_figures(number, registers):
     kernel = {"backend": "sm90", "kernel": "sm90_forward_bf16_d128_plain", "architecture": "sm_90a"}
     kernels = [kernel | {"registers": registers, "spill_bytes": 0}]
@@ -53,7 +66,7 @@ def site(tmp_path_factory, version_1, command):
     steady = synthetic.run(-2, suites=["forward", "short", "backward"])
     steady["device"]["name"] = "Steady GPU"
     figures = [build_figures(5, 160), build_figures(6, 168)]
-    for run in (*HISTORY, mixed_run(), awkward, steady, *figures):
+    for run in (*HISTORY, mixed_run(), awkward, steady, decoding_run(), *figures):
         files.write_run(run, folder / "runs")
     (folder / "runs/cut.json").write_text('{"benchmarks": [')
     row = {"name": "sort<int>/8", "real_time": 3, "time_unit": "ms", "nan": float("nan")}
@@ -169,6 +182,12 @@ def test_the_pass_is_a_filter(page, visit):
     assert {row[0].split("/")[0] for row in cells(page, "Cases")} == {"forward"}
     choose(page, **{"pass": "backward"})
     assert {row[0].split("/")[0] for row in cells(page, "Cases")} == {"backward"}
+
+
+def test_decoding_is_shown_against_the_memory_bandwidth(page, visit):
+    visit("device=Serving+GPU")
+    assert page.locator(".card strong").all_inner_texts() == ["1.67×", "1500", "75.0%"]  # noqa: RUF001
+    assert {tuple(row[2:4]) for row in cells(page, "Cases")} == {("1500", "1800")}
 
 
 def test_a_link_to_something_absent_says_so(page, visit):

@@ -29,3 +29,14 @@ export function loadPart(name) {
   if (!parts.has(name)) parts.set(name, new Promise(request));
   return parts.get(name);
 }
+
+/** The rates of a large matrix product and a large read, if a ladder has measured them. */
+export async function ceilingsOf(device) {
+  const run = index.runs.findLast((other) => other.ladder && other.device === device);
+  const ceilings = run && (await loadPart(run.id)).ladder.ceilings;
+  if (!ceilings?.flops_per_second || !ceilings.bytes_per_second) return null;
+  return {
+    teraflops: ceilings.flops_per_second / 1e12,
+    terabytes: ceilings.bytes_per_second / 1e12,
+  };
+}

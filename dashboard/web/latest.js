@@ -30,10 +30,11 @@ export function chooseRows(state, { everySuite = false } = {}) {
   return state.filter(rows, "mask", "Mask", [ALL, ...values("mask")]);
 }
 
-/** The rate in which some rows are best read. Decoding is bound by memory, so it counts bytes. */
+/** The rate in which some rows are best read. Decoding is bound by memory, so it counts the
+ * bytes that each contender reads of the cache. */
 export function rateFor(rows, { flops = false } = {}) {
   if (!flops && rows.every((row) => row.pass === "decode")) {
-    return { unit: "GB/s", of: (row, result) => row.bytes / result.median };
+    return { unit: "GB/s", of: (row, result) => (result.kv_bytes ?? row.bytes) / result.median };
   }
   const [unit, size] = rows[0].run.kind === "cpu" ? ["GFLOP/s", 1] : ["TFLOP/s", 1e3];
   return { unit, of: (row, result) => row.flops / result.median / size };
@@ -60,9 +61,12 @@ export function contendersIn(rows) {
 
 export function shapeTitle(row) {
   const head = row.value_size === row.head ? row.head : `${row.head}/${row.value_size}`;
-  return [`length ${format.length(row.keys)}`, `head ${head}`, row.causal && "causal", row.option]
-    .filter(Boolean)
-    .join(", ");
+  const keys = format.length(row.keys);
+  const parts =
+    row.queries && row.queries < row.keys
+      ? [`batch ${row.batch}`, `${format.length(row.queries)} × ${keys}`]
+      : [`length ${keys}`, `head ${head}`];
+  return [...parts, row.causal && "causal", row.option].filter(Boolean).join(", ");
 }
 
 export function sourceOf(row, result = row.ours) {

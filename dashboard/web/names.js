@@ -16,6 +16,17 @@ const SUITE_TITLES = new Map([
   ["older_backward", "shapes for older cards"],
   ["packed", "equal lengths end to end"],
   ["packed_backward", "equal lengths end to end"],
+  ["uneven", "very uneven lengths end to end"],
+  ["uneven_backward", "very uneven lengths end to end"],
+  ["paged", "prefill from scattered pages"],
+  ["mixed", "prefill and decoding in one call"],
+  ["fp8", "q, k and v in e4m3"],
+  ["decode", "one query for each sequence"],
+  ["decode_tokens", "four or eight queries"],
+  ["decode_paged", "scattered pages of 16"],
+  ["decode_fp8", "an e4m3 cache"],
+  ["decode_invariant", "batch-invariant"],
+  ["decode_uneven", "very uneven lengths, paged"],
 ]);
 
 const PEER_TITLES = new Map([
@@ -23,7 +34,8 @@ const PEER_TITLES = new Map([
   ["flash", "FlashAttention-2"],
   ["efficient", "memory-efficient SDPA"],
   ["unfused", "unfused attention"],
-  ["dense", "a dense batch"],
+  ["dense", "the plain dense call"],
+  ["separate", "two separate calls"],
   ["nondeterministic", "the default mode"],
 ]);
 

@@ -1,6 +1,7 @@
 // How fast Tilewise is on one device, against the alternatives.
 
 import { barAxis, bars, chart, grid, legend, line, ticks } from "charts.js";
+import { ceilingsOf } from "data.js";
 import { cards, element, heading, notice, paragraph } from "dom.js";
 import * as format from "format.js";
 import {
@@ -14,7 +15,7 @@ import {
   sourceOf,
 } from "latest.js";
 import { geometricMean, groupBy, preferring, unique } from "lists.js";
-import { BACKENDS, commitTitle, SUITES, suiteTitle } from "names.js";
+import { BACKENDS, commitTitle, PALETTE, SUITES, suiteTitle } from "names.js";
 import { link } from "state.js";
 import { table } from "table.js";
 
@@ -34,7 +35,7 @@ function against(rows, peer) {
   };
 }
 
-function headline(rows, peers, rate) {
+function headline(rows, peers, rate, bandwidth) {
   const speeds = rows.map((row) => rate.of(row, row.ours));
   const ratioCard = (peer) => {
     const { mean, worst, count } = against(rows, peer);
@@ -52,7 +53,12 @@ function headline(rows, peers, rate) {
     label: rate.unit,
     detail: `From ${format.digits(Math.min(...speeds))} to ${format.digits(Math.max(...speeds))}`,
   };
-  return cards([...peers.map(ratioCard), speedCard]);
+  const bandwidthCard = bandwidth && {
+    value: format.percent((100 * geometricMean(speeds)) / bandwidth),
+    label: "of the memory bandwidth",
+    detail: `A large read runs at ${format.digits(bandwidth)} GB/s on this card`,
+  };
+  return cards([...peers.map(ratioCard), speedCard, bandwidthCard].filter(Boolean));
 }
 
 function againstLength(title, rows, contenders, rate, most) {
@@ -75,7 +81,7 @@ function againstLength(title, rows, contenders, rate, most) {
   });
 }
 
-function byCase(rows, contenders, rate, most) {
+function byCase(rows, contenders, rate, most, bandwidth) {
   const place = (row, result, i) => {
     const speed = rate.of(row, result);
     return { x: speed, y: i, label: format.digits(speed) };
@@ -84,13 +90,14 @@ function byCase(rows, contenders, rate, most) {
   const titles = rows.map((row) => `${mixed ? `${row.type}, ` : ""}${shapeTitle(row)}`);
   const traces = contenders.map((c) => bars(pointsOf(rows, c, place), c.colour));
   return chart("Speed in each case", traces, {
-    x: { title: rate.unit, ...barAxis([most]) },
+    x: { title: rate.unit, ...barAxis([most, bandwidth ?? 0]) },
     y: { categories: titles.map((title) => title.replace("length ", "")) },
     height: 60 + rows.length * (12 + 15 * contenders.length),
+    markers: bandwidth ? [{ x: bandwidth, text: "memory bandwidth", colour: PALETTE[5] }] : [],
   });
 }
 
-function speedCharts(rows, contenders, rate) {
+function speedCharts(rows, contenders, rate, bandwidth) {
   const most = Math.max(
     ...rows.flatMap((row) => [row.ours, ...row.peers].map((r) => rate.of(row, r))),
   );
@@ -104,7 +111,9 @@ function speedCharts(rows, contenders, rate) {
   ];
   const isCurve = ([, group]) =>
     group.length > 1 && unique(group.map((r) => r.keys)).length === group.length;
-  if (!panels.every(isCurve)) return byCase(rows, contenders, rate, most);
+  if (rate.unit === "GB/s" || !panels.every(isCurve)) {
+    return byCase(rows, contenders, rate, most, bandwidth);
+  }
   return panels.map(([title, group]) => againstLength(title, group, contenders, rate, most));
 }
 
@@ -115,7 +124,7 @@ function everySuite(onDevice) {
     (r) => r.backend,
   );
   const groups = [...groupBy(ordered, (row) => `${row.backend}/${row.suite}`).values()];
-  const rate = rateFor(onDevice, { flops: true });
+  const speed = (rows) => geometricMean(rows.map((row) => rateFor(rows).of(row, row.ours)));
   const columns = [
     { title: "Backend", value: ([row]) => row.backend },
     {
@@ -125,11 +134,11 @@ function everySuite(onDevice) {
         link({ view: "overview", device, backend, pass, suite }),
     },
     { title: "Type", value: (rows) => unique(rows.map((row) => row.type)).join(", ") },
-    {
-      title: rate.unit,
-      value: (rows) => geometricMean(rows.map((row) => rate.of(row, row.ours))),
+    ...unique(groups.map((rows) => rateFor(rows).unit)).map((unit) => ({
+      title: unit,
+      value: (rows) => (rateFor(rows).unit === unit ? speed(rows) : null),
       format: format.digits,
-    },
+    })),
     ...contendersIn(onDevice)
       .slice(1)
       .map((peer) => ({
@@ -190,11 +199,13 @@ function failuresOf(run) {
   return notice(`This run had ${format.plural(run.failures, "failure")}, left out here. `, details);
 }
 
-export default function overview(state) {
+export default async function overview(state) {
   if (latest.length === 0) return paragraph(NO_RUNS);
   const rows = chooseRows(state);
   const contenders = contendersIn(rows);
   const rate = rateFor(rows);
+  const ceilings = rate.unit === "GB/s" && (await ceilingsOf(state.chosen.device));
+  const bandwidth = ceilings ? 1e3 * ceilings.terabytes : null;
   const onDevice = latest.filter((row) => row.device === state.chosen.device);
   const commits = unique(rows.map((row) => commitTitle(row.run))).join(", ");
   return [
@@ -204,9 +215,9 @@ export default function overview(state) {
         "Higher is faster. Click a point or a row for the command that reproduces it.",
     ),
     unique(rows.map((row) => row.run)).map(failuresOf),
-    headline(rows, contenders.slice(1), rate),
+    headline(rows, contenders.slice(1), rate, bandwidth),
     legend(contenders.map(({ title, colour }) => [title, colour])),
-    grid(speedCharts(rows, contenders, rate)),
+    grid(speedCharts(rows, contenders, rate, bandwidth)),
     everySuite(onDevice),
     portability(onDevice),
     everyCase(rows, contenders, rate),

@@ -1,23 +1,13 @@
 // Speed against arithmetic intensity, under the device's measured ceilings.
 
 import { chart, grid, guide, legend, line, ticks } from "charts.js";
-import { index, loadPart } from "data.js";
+import { ceilingsOf } from "data.js";
 import { heading, paragraph } from "dom.js";
 import * as format from "format.js";
 import { chooseRows, contendersIn, latest, NO_RUNS, pointsOf, rateFor, sourceOf } from "latest.js";
 import { table } from "table.js";
 
 const intensity = (row) => row.flops / row.bytes;
-
-async function ceilingsOf(device) {
-  const run = index.runs.findLast((other) => other.ladder && other.device === device);
-  const ceilings = run && (await loadPart(run.id)).ladder.ceilings;
-  if (!ceilings?.flops_per_second || !ceilings.bytes_per_second) return null;
-  return {
-    teraflops: ceilings.flops_per_second / 1e12,
-    terabytes: ceilings.bytes_per_second / 1e12,
-  };
-}
 
 export default async function roofline(state) {
   if (latest.length === 0) return paragraph(NO_RUNS);
@@ -51,7 +41,7 @@ export default async function roofline(state) {
       title: "Share of the roof",
       unit: "%",
       value: (row) =>
-        ceilings && row.type !== "fp32"
+        ceilings && row.type.endsWith("16")
           ? (100 * rate.of(row, row.ours)) / roof(intensity(row))
           : null,
       format: format.percent,
