@@ -102,7 +102,7 @@ def separated(case: Case, mixed: Call) -> list[Call]:
     count = case.prefills
     prefills, steps = mixed.q.tensor_split([count * case.queries])
     parts = (
-        (prefills.unflatten(0, (count, -1)), slice(count)),
+        (prefills.view(count, -1, *steps.shape[1:]), slice(count)),
         (steps[:, None], slice(count, None)),
     )
     names = "page_table", "kv_lengths"

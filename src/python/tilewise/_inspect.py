@@ -9,7 +9,7 @@ from . import _abi
 from ._attention import prepare
 from ._call import Call, context_and_stream
 from ._frameworks import framework_of
-from ._options import DENSE, PACKED, PAGED, expect_operands, flag, integers, read_packing
+from ._options import DENSE, PACKED, PAGED, Given, expect_operands, flag, integers, read_packing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +92,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     For `attention_varlen` or `attention_paged`, give their other arguments by keyword.
     """
     framework = framework_of("q", q)
-    places = {}
+    places: Given = {}
     for side in ("_q", "_k"):
         starts, longest = (options.pop(name + side, None) for name in ("cu_seqlens", "max_seqlen"))
         if starts is not None or longest is not None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _torch, attention, explain, merge, ops  # noqa: F401  ops registers an operator.
-from ._options import expect_operands, read_options
+from ._options import DENSE, expect_operands, read_options
 
 __all__ = ["gather", "ring_attention", "shard"]
 
@@ -173,7 +173,7 @@ def ring_attention(
     pass. It returns the rank's shard of the output. The gradient of `sinks` is the rank's share, to
     be summed over the group like any other parameter's.
     """
-    expect_operands(_torch, q, k, v, 4)
+    expect_operands(_torch, q, k, v, DENSE, DENSE)
     if not q.shape[1] == k.shape[1] == v.shape[1] or q.shape[1] % 2 or q.shape[1] == 0:
         raise ValueError(
             f"q, k and v have lengths {q.shape[1]}, {k.shape[1]} and {v.shape[1]}; "
