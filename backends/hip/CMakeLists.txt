@@ -47,8 +47,27 @@ target_compile_definitions(tilewise_hip_runtime INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(tilewise_hip_runtime INTERFACE ${TILEWISE_HIP_LIBRARY})
 
 add_library(tilewise_hip OBJECT backend.cpp platform.cpp
-  bias_gradient.hip sink_gradient.hip tasks.hip)
+  bias_gradient.hip gather.hip sink_gradient.hip tasks.hip)
 tilewise_generate_kernels(hip hip hip)
+
+# Clang reads HIP's headers again for each architecture, which takes as long as compiling a kernel.
+# So the kernels share six translation units.
+get_target_property(kernel_sources tilewise_hip SOURCES)
+list(FILTER kernel_sources INCLUDE REGEX "\\.hip$")
+set_source_files_properties(${kernel_sources} PROPERTIES HEADER_FILE_ONLY ON)
+set(unit 0)
+foreach(source IN LISTS kernel_sources)
+  cmake_path(ABSOLUTE_PATH source)
+  string(APPEND includes_${unit} "#include \"${source}\"\n")
+  math(EXPR unit "(${unit} + 1) % 6")
+endforeach()
+foreach(unit RANGE 5)
+  if(includes_${unit})
+    file(CONFIGURE OUTPUT unit_${unit}.hip CONTENT "${includes_${unit}}")
+    target_sources(tilewise_hip PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/unit_${unit}.hip)
+  endif()
+endforeach()
+
 set_source_files_properties(backend.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEWISE_HIP_ARCHITECTURES=${architecture_numbers})
 # -mcumode keeps an RDNA workgroup on one compute unit, so a barrier need not invalidate a cache.

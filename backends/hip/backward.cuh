@@ -57,7 +57,7 @@ struct BackwardConfig {
 template <class Element, class Sums, class Owner>
 TW_DEVICE void store_gradient(Sums& sums, const TypedProblem<float>& problem, const Owner& owner,
                               int tensor) {
-  const Share& share = owner.share;
+  const OwnedShare& share = owner.share;
   const float gain = tensor == 0 ? problem.typed_scale : problem.dropout_gain;
   // A row with no gradient may still have summed 0 times another row's NaN.
   normalise(sums, PerRow<Sums>{owner.has_gradient() ? gain : 0});
@@ -76,7 +76,7 @@ void backward_kernel(const BackwardArguments arguments) {
   auto& shared = isa::shared<typename Config::Shared>();
   const TypedProblem<float>& problem = arguments.problem;
   Owner owner(arguments);
-  const Share& share = owner.share;
+  const OwnedShare& share = owner.share;
   if (share.first >= share.owned_rows.size()) return;
   owner.begin();
 

@@ -8,21 +8,17 @@
 //   memory         |  V(j) -> registers -> LDS, as V^T  |  K(j+1) -> registers -> LDS  |
 //
 // With one buffer for each, the barrier that publishes one tile also frees the other's buffer.
+//
+// The kernels that take modified scores also follow page tables and decode. The plain ones have no
+// registers to spare for either.
 #pragma once
 
 #include "core/forward.hpp"
-#include "core/schedule.hpp"
+#include "hip/key_stream.cuh"
 #include "hip/platform.hpp"
 #include "hip/rows.cuh"
-#include "hip/stage.cuh"
 
 namespace tw::hip {
-
-struct ForwardArguments {
-  TypedProblem<float> problem;
-  Schedule<unsigned> schedule;
-  unsigned first_tile;
-};
 
 template <class ElementType, const Tiles& kTiles>
 struct ForwardConfig {
@@ -45,30 +41,38 @@ struct ForwardConfig {
   static_assert(kThreads / Matrix::kLanes * Matrix::kSize == kQueryTile);
 };
 
+// Leaves a row of one piece, not yet normalised, for gather.hip.
+template <class Output>
+TW_DEVICE void store_piece(Output& output, Share<float> share, const ForwardArguments& arguments,
+                           Corner at, int piece, bool in_use) {
+  if (!in_use) return;
+  const Partials<float>& partials = arguments.decoding.partials;
+  const FoldedRow row{at.row, at.head};
+  if (Matrix::half() == 0) partials.share(at.batch, row, piece) = share;
+  store_row(output, partials.output(at.batch, row, piece), arguments.problem.value_size);
+}
+
 template <class Config>
 TW_KERNEL(kThreads, Config::kWavesPerSimd)
 void forward_kernel(const ForwardArguments arguments) {
   using Element = typename Config::Element;
   using Scores = Accumulator<Config::kKeyTile>;
   using Output = Accumulator<Config::kHeadSize>;
-  using TileStage = Stage<Element, Config::kKeyTile, Config::kHeadSize>;
 
   auto& shared = isa::shared<typename Config::Shared>();
   const TypedProblem<float>& problem = arguments.problem;
-  const QueryTile job = arguments.schedule[arguments.first_tile + isa::workgroup_index()];
-  const Sequence sequence = Sequence::of(problem, job.batch);
-  if (job.first_row >= sequence.query_rows.size()) return;
-  const Interval keys = sequence.keys_seen_by_any({job.first_row, job.first_row + kQueryTile});
+  const Job<Config::kModified> job(arguments);
+  if (job.idle) return;
+  const Sequence& sequence = job.sequence;
+  const Interval keys = sequence.keys_seen_by_any(job.queries(0, kQueryTile));
 
-  const int wave_row = job.first_row + Matrix::index() * Matrix::kSize;
-  const Interval wave_keys = sequence.keys_seen_by_any({wave_row, wave_row + Matrix::kSize});
-  const Interval unmasked = sequence.keys_seen_by_all({wave_row, wave_row + Matrix::kSize});
-  Corner at{job.batch, job.head, wave_row + Matrix::b_row(), 0};
+  const int wave_row = Matrix::index() * Matrix::kSize;
+  const Interval wave_keys = sequence.keys_seen_by_any(job.queries(wave_row, Matrix::kSize));
+  const Interval unmasked = sequence.keys_seen_by_all(job.queries(wave_row, Matrix::kSize));
+  Corner at = job.corner(wave_row + Matrix::b_row());
 
-  const int kv_head = problem.kv_head_of(job.head);
-  TileStage k(problem.k, job.batch, kv_head, keys + sequence.key_rows.begin, problem.head_size);
-  TileStage v(problem.v, job.batch, kv_head, keys + sequence.key_rows.begin, problem.value_size);
-  k.fetch();
+  KeyStream<Config> stream(arguments, job, keys);
+  stream.fetch_k();
   const RowOperands<Element, Config::kHeadSize, Config::kQueryResident> q(
       problem.q.at<const Element>(at.batch, at.head, sequence.query_rows.begin + at.row),
       at.row < sequence.queries ? problem.head_size : 0);
@@ -81,9 +85,9 @@ void forward_kernel(const ForwardArguments arguments) {
     const bool sees_tile = !tile.within(wave_keys).empty();
     Chunk weights[Scores::kSteps]{};
 
-    k.store(shared.k);
+    stream.k.store(shared.k);
     isa::barrier();  // K is whole, and every wave has finished with the last V.
-    v.fetch();
+    stream.fetch_v(tile.end);
     if (sees_tile) {
       Scores scores{};
       shared.k.template multiply<Element>(q, scores);
@@ -99,15 +103,19 @@ void forward_kernel(const ForwardArguments arguments) {
       }
     }
 
-    v.store_transposed(shared.v_transposed);
+    stream.v.store_transposed(shared.v_transposed);
     isa::barrier();  // V is whole, and every wave has finished with K.
-    k.fetch();
+    stream.fetch_k();
     if (sees_tile) {
       shared.v_transposed.template multiply<Element>(
           [&](int step) TW_LAMBDA { return Matrix::to_operand(weights[step]); }, output);
     }
   }
 
+  if (job.piece != job.kWhole) {
+    return store_piece(output, state.share(0), isa::reread(arguments), at, job.piece,
+                       at.row < sequence.queries);
+  }
   normalise(output, state.finish(problem, sequence, at, Matrix::half() == 0));
   store_row<Element>(output, problem.out, problem.out_type,
                      {at.batch, at.head, sequence.query_rows.begin + at.row},
@@ -122,6 +130,7 @@ Kernel forward(const char* name) {
   return {.name = name,
           .type = kDTypeOf<Element>,
           .modified = kTiles.modified,
+          .paged = kTiles.modified,
           .head_size = kTiles.head_size,
           .value_size = kTiles.head_size,
           .query_tile = kQueryTile,
@@ -132,11 +141,9 @@ Kernel forward(const char* name) {
           .load = [] { load_function(kHandle()); },
           .launch =
               [](const Problem& problem, const Plan& plan, const Launch& launch) {
-                ForwardArguments arguments{TypedProblem<float>(problem),
-                                           {problem, kQueryTile, launch.device.processors},
-                                           0};
-                launch_in_slices(kHandle(), &arguments, arguments.first_tile, plan.blocks, kThreads,
-                                 launch);
+                ForwardArguments arguments(problem, plan, launch);
+                launch_in_slices(kHandle(), &arguments, arguments.first_workgroup, plan.blocks,
+                                 kThreads, launch);
               }};
 }
 

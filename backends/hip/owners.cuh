@@ -19,7 +19,7 @@ struct BackwardArguments {
 using StreamedScores = Accumulator<kStreamedTile>;
 
 // What a workgroup has to do, in terms that fit either role.
-struct Share {
+struct OwnedShare {
   int batch;
   int head;             // Of the owned tensors.
   Interval heads;       // Of the streamed ones.
@@ -97,7 +97,7 @@ class QueryOwner {
                                              sequence_.q_offset, at, hide, []() TW_LAMBDA {});
   }
 
-  Share share;
+  OwnedShare share;
 
  private:
   // dO.O. The halves of the wave take turns along the row.
@@ -180,7 +180,7 @@ class KeyOwner {
                                              sequence_.q_offset, at, hide, []() TW_LAMBDA {});
   }
 
-  Share share;
+  OwnedShare share;
 
  private:
   TW_DEVICE static int tile_row() { return Matrix::lane() % kStreamedTile; }

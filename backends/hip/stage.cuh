@@ -14,9 +14,9 @@ namespace tw::hip {
 
 template <class Element, int kRows, int kColumns>
 class Stage {
+ public:
   static constexpr int kPatchRows = 4;
 
- public:
   // How many threads it takes. If the workgroup has more, each such team may carry its own tile.
   static constexpr int kCarriers = kRows / kPatchRows * kColumns / kChunkColumns;
 
@@ -43,6 +43,15 @@ class Stage {
     rows_left_ -= kRows;
   }
 
+  // The same from rows that lie anywhere. Each offset counts from where the patch first started.
+  TW_DEVICE void fetch(const std::int64_t (&offsets)[kPatchRows]) {
+    TW_UNROLL
+    for (int r = 0; r < kPatchRows; ++r) {
+      rows_[r] = isa::load_chunk(r < rows_left_ ? next_ + offsets[r] : isa::zero_row<Element>());
+    }
+    rows_left_ -= kRows;
+  }
+
   TW_DEVICE void store(SharedTile<kRows, kColumns>& tile) const {
     const auto from = SharedTile<kRows, kColumns>::origin(row(), chunk()).afresh();
     TW_UNROLL
@@ -66,14 +75,16 @@ class Stage {
     }
   }
 
+  // Where the patch starts in a tile.
+  TW_DEVICE static int row(unsigned thread = isa::thread_index()) {
+    return static_cast<int>(thread / 8 % kRowGroups * kPatchRows);
+  }
+
  private:
   static constexpr int kRowGroups = kRows / kPatchRows;
   static_assert(kThreads % kCarriers == 0 && kCarriers % Matrix::kLanes == 0 &&
                 kRowGroups % 2 == 0);
 
-  TW_DEVICE static int row(unsigned thread = isa::thread_index()) {
-    return static_cast<int>(thread / 8 % kRowGroups * kPatchRows);
-  }
   TW_DEVICE static int chunk(unsigned thread = isa::thread_index()) {
     return static_cast<int>(thread % kCarriers / 8 / kRowGroups * 8 + thread % 8);
   }

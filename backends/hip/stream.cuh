@@ -10,7 +10,7 @@ namespace tw::hip {
 template <class Config>
 class Stream {
  public:
-  TW_DEVICE Stream(const Problem& problem, const Share& share, int head)
+  TW_DEVICE Stream(const Problem& problem, const OwnedShare& share, int head)
       : first_(stage(problem, share, head, team())), second_(stage(problem, share, head, 1)) {}
 
   TW_DEVICE void fetch() {
@@ -32,7 +32,7 @@ class Stream {
     return kCarriesBoth ? 0 : Matrix::index() * Matrix::kLanes / TileStage::kCarriers;
   }
 
-  TW_DEVICE static TileStage stage(const Problem& problem, const Share& share, int head,
+  TW_DEVICE static TileStage stage(const Problem& problem, const OwnedShare& share, int head,
                                    int tensor) {
     const auto of = [&](int which, int columns) TW_LAMBDA {
       return TileStage(Config::Owner::streamed(problem, which), share.batch, head,

@@ -96,6 +96,14 @@ TEST_CASE("No LDS access of any kernel has a bank conflict", "[model]") {
                                      .dropout = dropout,
                                      .backward = true,
                                      .d_sinks = true});
+  // Folded rows and pages, in a few pieces.
+  conformance::conform_in_each_type({.queries = 8,
+                                     .keys = 300,
+                                     .heads = 16,
+                                     .kv_heads = 1,
+                                     .head_size = head_size,
+                                     .dropout = dropout,
+                                     .page_size = 3});
   INFO("head size " << head_size << ", of " << bank_tally().instructions << " instructions");
   CHECK(bank_tally().instructions > 0);
   CHECK(bank_tally().conflicts == 0);

@@ -5,6 +5,7 @@
 #include "hip/backward.cuh"
 #include "hip/bias_gradient.hip"
 #include "hip/forward.cuh"
+#include "hip/gather.hip"
 #include "hip/sink_gradient.hip"
 #include "hip/tasks.hip"
 

@@ -1,7 +1,7 @@
 // What the hip backend plans, and which devices it turns away.
 
 #include "catch.hpp"
-#include "core/backend.hpp"
+#include "core/kernel_table.hpp"
 
 namespace tw {
 
@@ -46,6 +46,61 @@ TEST_CASE("The hip backend takes the smallest kernel that fits", "[model]") {
   CHECK(verdict_on(DeviceType::kHip, 0x942, 64) == "hip_forward_bf16_d64_plain");
   CHECK(verdict_on(DeviceType::kHip, 0x90a, 72) == "hip_forward_bf16_d128_plain");
   CHECK(verdict_on(DeviceType::kHip, 0x1201, 136, 30) == "hip_forward_bf16_d256_modified");
+}
+
+TEST_CASE("The hip backend gives pages and short sequences to a modified kernel", "[model]") {
+  const auto route = [](const Problem& problem) {
+    const Plan plan = std::get<Plan>(kHipBackend.plan(problem, card()));
+    const auto kind = [](const Kernel* kernel) -> std::string {
+      if (kernel == nullptr) return "none";
+      return kernel->modified ? "modified" : "plain";
+    };
+    return kind(plan.kernel) + ", " + kind(plan.decoder);
+  };
+  int integers = 0;
+  Problem problem = problem_of(128);
+  problem.queries = 8;
+  CHECK(route(problem) == "none, modified");
+  problem.queries = 9;
+  CHECK(route(problem) == "plain, none");
+  problem.q_lengths = {&integers};
+  CHECK(route(problem) == "plain, none");
+  problem.batch_invariant = true;
+  CHECK(route(problem) == "plain, modified");
+  problem.batch_invariant = false;
+  problem.paging.table = {&integers};
+  CHECK(route(problem) == "modified, modified");
+  problem.q_lengths = {};
+  CHECK(route(problem) == "modified, none");
+}
+
+TEST_CASE("The hip backend needs a workspace to decode only if it may cut keys", "[model]") {
+  Problem problem = problem_of(128);
+  problem.queries = 2;
+  problem.heads = 3;
+  problem.batch_invariant = true;
+  const auto bytes_for = [&](int keys) {
+    problem.keys = keys;
+    return std::get<Plan>(kHipBackend.plan(problem, card())).workspace_bytes;
+  };
+  CHECK(bytes_for(512) == 0);
+  CHECK(bytes_for(5 * 512) == 2 * 3 * 5 * (16 + 128 * 4));
+}
+
+TEST_CASE("The hip backend refuses fp8, and more decoding than it can count", "[model]") {
+  Problem problem = problem_of(64);
+  const auto reason = [&] { return std::get<Refusal>(kHipBackend.plan(problem, card())).reason; };
+  problem.queries = 1;
+  problem.heads = 1 << 27;
+  CHECK(reason() == "q has 134217728 heads for each of k; the limit is 2^26");
+  problem.kv_heads = problem.heads;
+  problem.keys = 1 << 14;
+  problem.batch_invariant = true;
+  CHECK(reason() == "k has 4294967296 pieces; the limit is 2^32 - 1");
+  problem.kv_type = DType::kFloat8E4M3;
+  CHECK(reason() == "k and v are float8_e4m3; this backend has no fp8 kernels");
+  problem.type = DType::kFloat8E4M3;
+  CHECK(reason() == "q, k and v are float8_e4m3; this backend has no fp8 kernels");
 }
 
 TEST_CASE("The hip backend's workspace grows with the rows that there are", "[model]") {

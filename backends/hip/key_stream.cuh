@@ -1,0 +1,97 @@
+// The forward kernel's tiles of K and V, on their way to LDS from consecutive rows or from pages.
+//
+// A page may be as short as one key, so a thread looks up each of its rows. It does so once for K
+// and V, half a trip before it needs the answers.
+#pragma once
+
+#include "core/cache.hpp"
+#include "hip/job.cuh"
+#include "hip/stage.cuh"
+
+namespace tw::hip {
+
+template <class Config>
+class KeyStream {
+ public:
+  using TileStage = Stage<typename Config::Element, Config::kKeyTile, Config::kHeadSize>;
+
+  TW_DEVICE KeyStream(const ForwardArguments& arguments, const Job<Config::kModified>& job,
+                      Interval keys)
+      : arguments_(arguments),
+        paged_(Config::kModified && arguments.problem.is_paged()),
+        batch_(job.batch),
+        end_(keys.end),
+        k(stage(arguments.problem.k, job, keys, arguments.problem.head_size)),
+        v(stage(arguments.problem.v, job, keys, arguments.problem.value_size)) {
+    look_up(keys.begin);
+  }
+
+  TW_DEVICE void fetch_k() { fetch(k, &Problem::k); }
+
+  // `next_key` starts the tile after this one.
+  TW_DEVICE void fetch_v(int next_key) {
+    fetch(v, &Problem::v);
+    look_up(next_key);
+  }
+
+ private:
+  static constexpr int kRows = TileStage::kPatchRows;
+
+  // The pages' offsets count from the first row of the first page.
+  TW_DEVICE TileStage stage(const View& view, const Job<Config::kModified>& job, Interval keys,
+                            int columns) const {
+    return paged_ ? TileStage(view, 0, job.kv_head, {0, keys.size()}, columns)
+                  : TileStage(view, job.batch, job.kv_head, keys + job.sequence.key_rows.begin,
+                              columns);
+  }
+
+  // Rows past the end take the last key's page, so no other entry of the table is read.
+  TW_DEVICE void look_up(int first_key) {
+    if (!paged_ || first_key >= end_) return;
+    const Paging& paging = isa::reread(arguments_).problem.paging;
+    const int key = smaller(first_key + TileStage::row(), end_ - 1);
+    auto index = static_cast<int>(static_cast<unsigned>(key) / paging.page_size);
+    row_in_page_ = key - index * paging.page_size;
+    for_each_row(paging, [&](int r, int row) TW_LAMBDA {
+      index += r > 0 && row == 0 && key + r < end_ ? 1 : 0;
+      pages_[r] = listed_page(paging, batch_, index);
+    });
+  }
+
+  TW_DEVICE void fetch(TileStage& stage, View Problem::* tensor) {
+    if (!paged_) return stage.fetch();
+    const Problem& problem = isa::reread(arguments_).problem;
+    const View& view = problem.*tensor;
+    std::int64_t offsets[kRows];
+    for_each_row(problem.paging, [&](int r, int row) TW_LAMBDA {
+      // Clamped only here, because that waits for the look-up.
+      const int page = clamped(pages_[r], 0, problem.paging.pages - 1);
+      offsets[r] = page * view.batch_stride + (row - TileStage::row()) * view.row_stride;
+    });
+    stage.fetch(offsets);
+  }
+
+  // Calls visit(r, row) with where each of the thread's rows lies in its page.
+  template <class Visit>
+  TW_DEVICE void for_each_row(const Paging& paging, Visit visit) const {
+    int row = row_in_page_;
+    TW_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      visit(r, row);
+      row = row + 1 == paging.page_size ? 0 : row + 1;
+    }
+  }
+
+  const ForwardArguments& arguments_;
+  bool paged_;
+  int batch_;
+  int end_;
+  int pages_[kRows]{};
+  int row_in_page_ = 0;
+
+ public:
+  TileStage k;
+  TileStage v;
+};
+
+}  // namespace tw::hip
