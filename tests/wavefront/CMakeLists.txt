@@ -48,7 +48,7 @@ function(tilewise_model_program family chip)
   add_dependencies(${program} tilewise_support)
   target_include_directories(${program} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
   target_compile_definitions(${program} PRIVATE TILEWISE_MODEL_FAMILY=k${family})
-  target_compile_options(${program} PRIVATE -O2 -g1 -Wno-psabi -fno-strict-aliasing
+  target_compile_options(${program} PRIVATE -O1 -g1 -Wno-psabi -fno-strict-aliasing
     -fsanitize=address,alignment,signed-integer-overflow -fno-sanitize-recover=all)
   target_link_libraries(${program} PRIVATE tilewise_model tilewise_model_checks
     tilewise_model_settings $<TARGET_FILE:tilewise_support> Catch2::Catch2)
