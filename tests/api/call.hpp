@@ -25,6 +25,7 @@ struct Call {
   tw_gradients gradients{};
   std::array<std::int32_t, 3> query_starts{0, 2, 6};
   std::array<std::int32_t, 3> key_starts{0, 7, 10};
+  std::array<std::int32_t, 6> table{4, 0, -9, 1, 3, 2};
   bool backward = false;
 
   // The same rows, as two sequences of unequal length.
@@ -37,6 +38,14 @@ struct Call {
     args.cu_seqlens_k = tilewise::Tensor(key_starts.data(), {3});
     args.max_seqlen_q = 4;
     args.max_seqlen_k = 7;
+  }
+
+  // The same keys as five pages of two. The sequences have 3 and 6.
+  void page() {
+    args.k = args.v = floats({5, 2, 2, 8});
+    args.page_table = tilewise::Tensor(table.data(), {2, 3});
+    args.kv_lengths = ints({2});
+    integers = {3, 6};
   }
 
   // Makes it a backward call. `outputs` then holds d_q, d_k and d_v, and room for 19 more.

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "api/call.hpp"
+#include "api/malformations.hpp"
 #include "catch.hpp"
 
 namespace {
@@ -43,31 +44,17 @@ void give_every_option(Call& call) {
   a.device_seed = tilewise::Tensor(&seed, {1});
 }
 
+void quantise(Call& call) {
+  tw_attention_args& a = call.args;
+  a.q.dtype = a.k.dtype = a.v.dtype = TW_FLOAT8_E4M3;
+  a.q_scale = a.k_scale = a.v_scale = call.floats({2, 2});
+}
+
 void give_every_gradient(Call& call) {
   give_every_option(call);
   call.gradients.d_lse = call.floats({2, 4, 3});
   call.gradients.d_bias = tilewise::Tensor(&call.outputs[512], {3, 5});
   call.gradients.d_sinks = tilewise::Tensor(&call.outputs[527], {4});
-}
-
-// Calls spoil(message, change) for each way in which the named tensor can be malformed.
-template <class Spoil>
-void for_each_malformation(const std::string& name, Spoil spoil) {
-  spoil(" has NULL data", [](tw_tensor& t) { t.data = nullptr; });
-  spoil(" has dtype 259", [](tw_tensor& t) { t.dtype = 256 + TW_FLOAT32; });
-  spoil(" has data but dtype TW_ABSENT", [](tw_tensor& t) { t.dtype = TW_ABSENT; });
-  spoil(" is ", [](tw_tensor& t) { t.dtype = t.dtype == TW_BOOL ? TW_INT32 : TW_BOOL; });
-  spoil(" has rank 5", [](tw_tensor& t) { t.rank = 5; });
-  spoil(" has rank -1", [](tw_tensor& t) { t.rank = -1; });
-  spoil(" has shape (-1", [](tw_tensor& t) { t.shape[0] = -1; });
-  spoil(" has shape (4294967298", [](tw_tensor& t) { t.shape[0] = (std::int64_t{1} << 32) + 2; });
-  spoil(" is on cuda:1; expected cpu", [](tw_tensor& t) { t.device = tilewise::cuda(1); });
-  if (name != "q" && name != "cu_seqlens_q")
-    spoil(" has shape (7", [](tw_tensor& t) { t.shape[0] = 7; });
-  if (name != "device_seed")
-    spoil(" has strides (", [](tw_tensor& t) { t.strides[0] = INT64_MIN; });
-  if (name != "mask")
-    spoil(" starts 1 bytes into", [](tw_tensor& t) { t.data = static_cast<char*>(t.data) + 1; });
 }
 
 }  // namespace
@@ -140,6 +127,66 @@ TEST_CASE("So are the offsets of a packed batch") {
       REJECTS(entry.first + message, call.pack(); change(a.*entry.second));
     });
   }
+}
+
+TEST_CASE("So are the page table and the scales") {
+  using A = tw_attention_args;
+  const std::vector<std::pair<std::string, Member>> tensors{{"page_table", &A::page_table},
+                                                            {"q_scale", &A::q_scale},
+                                                            {"k_scale", &A::k_scale},
+                                                            {"v_scale", &A::v_scale}};
+  for (const auto& entry : tensors) {
+    for_each_malformation(entry.first, [&](const std::string& message, const auto& change) {
+      REJECTS(entry.first + message, call.page(), quantise(call); change(a.*entry.second));
+    });
+  }
+}
+
+TEST_CASE("A paged cache has shapes of its own, and real pages") {
+  Call valid;
+  valid.page();
+  CHECK(valid.run() == TW_OK);
+  CHECK(valid.out_is_right());
+
+  REJECTS("page_table has shape (2); expected (B, max_pages)", call.page(), a.page_table.rank = 1);
+  REJECTS("k has shape (5, 2, 2); expected (N, page_size, Hk, D)", call.page(), a.k.rank = 3);
+  REJECTS("v has shape (4, 2, 2, 8); expected (N, page_size, Hk, Dv) = (5, 2, 2, 8)", call.page(),
+          a.v.shape[0] = 4);
+  REJECTS("cu_seqlens_k and page_table are both given", call.pack(), call.page());
+  REJECTS("page_table lists 1073741824 keys", call.page(), a.page_table.shape[1] = 1 << 29);
+  REJECTS("out overlaps page_table", call.page(), a.page_table.data = a.out.data);
+  REJECTS("kv_lengths[1] is 7; expected 0 to 6", call.page(), call.integers[1] = 7);
+  REJECTS("kv_lengths[0] is 3; expected 0 to 0", call.page(), a.k.shape[0] = a.v.shape[0] = 0);
+  REJECTS("page_table[0][1] is 5; expected 0 to 4", call.page(), call.table[1] = 5);
+  REJECTS("page_table[0][2] is -9; expected 0 to 4", call.page(), call.integers[0] = 5);
+  FAILS(TW_UNSUPPORTED, "page_table: no backend differentiates", call.differentiate(), call.page());
+}
+
+TEST_CASE("Only the pages that a query sees are checked") {
+  // The second sequence's rows are at positions 3 to 5, and its first page holds keys 0 and 1.
+  const auto status = [](std::int64_t window_left) {
+    Call call;
+    call.page();
+    call.table[3] = -1;
+    call.args.flags = TW_HAS_WINDOW_LEFT;
+    call.args.window_left = window_left;
+    return call.run();
+  };
+  CHECK(status(1) == TW_OK);
+  CHECK(status(2) == TW_INVALID_ARGUMENT);
+}
+
+TEST_CASE("Scales go with float8, and float8 with 16-bit queries") {
+  REJECTS("q_scale is given but q is float32; expected float8_e4m3", a.q_scale = call.floats({1}));
+  REJECTS("k_scale is given but k is float32", a.k_scale = call.floats({1}));
+  REJECTS("v_scale is given but v is float32", a.v_scale = call.floats({1}));
+  REJECTS("k is float8_e4m3; expected float32", a.k.dtype = a.v.dtype = TW_FLOAT8_E4M3);
+  REJECTS("v is float16; expected float8_e4m3", quantise(call), a.v.dtype = TW_FLOAT16);
+  REJECTS("k is float16; expected float8_e4m3", quantise(call), a.k.dtype = TW_FLOAT16);
+  REJECTS("out is float16; expected bfloat16 or float32", quantise(call), a.out.dtype = TW_FLOAT16);
+  REJECTS("k_scale has shape (4); expected one that broadcasts to (B, Hk) = (2, 2)", quantise(call),
+          a.k_scale = call.floats({4}));
+  FAILS(TW_UNSUPPORTED, "k: no backend differentiates", call.differentiate(), quantise(call));
 }
 
 TEST_CASE("Gradients must agree with the forward call") {

@@ -64,12 +64,40 @@ void check_views() {
                   tilewise::Error);
 }
 
+// Two tokens go to the end of page 2 and the start of page 0.
+void check_paged_views() {
+  const Kokkos::View<float****, Kokkos::LayoutLeft, Space> tokens("tokens", 1, 2, 1, 8);
+  const Kokkos::View<float****, Space> k_pages("k_pages", 3, 4, 1, 8);
+  const Kokkos::View<float****, Space> v_pages("v_pages", 3, 4, 1, 8);
+  const Kokkos::View<float****, Space> out("out", 1, 2, 1, 8);
+  const Kokkos::View<int**, Space> table("table", 1, 2);
+  const Kokkos::View<int*, Space> lengths("lengths", 1);
+  table(0, 0) = 2;
+  lengths(0) = 5;
+  tokens(0, 0, 0, 6) = 30;
+  tokens(0, 1, 0, 6) = 20;
+
+  tilewise::AppendOptions append;
+  append.page_table = tilewise::tensor(Space(), table);
+  tilewise::cache_append(Space(), tokens, tokens, k_pages, v_pages, lengths, append);
+  CHECK(k_pages(2, 3, 0, 6) == 30);
+  CHECK(v_pages(0, 0, 0, 6) == 20);
+
+  tilewise::Options options;
+  options.scale = 0;
+  options.page_table = append.page_table;
+  options.kv_lengths = tilewise::tensor(Space(), lengths);
+  tilewise::attention(Space(), tokens, k_pages, v_pages, out, options);
+  CHECK(std::abs(out(0, 1, 0, 6) - 10) < 1e-5);
+}
+
 }  // namespace
 
 TEST_CASE("Views of any layout, while the program's Kokkos runs and after it has finished") {
   Kokkos::initialize();
   check_views<float, Kokkos::LayoutRight>();
   check_views<double, Kokkos::LayoutLeft>();
+  check_paged_views();
   CHECK(Kokkos::is_initialized());
   Kokkos::finalize();
 

@@ -1,4 +1,5 @@
-tilewise_test_program(unit banks.cpp dropout.cpp numbers.cpp oracle.cpp ranges.cpp)
+tilewise_test_program(unit banks.cpp dropout.cpp lengths.cpp numbers.cpp oracle.cpp pieces.cpp
+  ranges.cpp ${PROJECT_SOURCE_DIR}/src/runtime/lengths.cpp)
 target_link_libraries(test_unit PRIVATE tilewise_internal)
 if(kokkos IN_LIST TILEWISE_BACKENDS)
   target_sources(test_unit PRIVATE teams.cpp ${PROJECT_SOURCE_DIR}/src/runtime/operands.cpp

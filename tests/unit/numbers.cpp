@@ -35,6 +35,36 @@ TEMPLATE_TEST_CASE("Every 16-bit value converts, and every tie rounds to even", 
   CHECK(std::isnan(value_of(bits + 1)));
 }
 
+TEST_CASE("Every e4m3 value converts, every tie rounds to even, and the rest saturate") {
+  const auto value_of = [](unsigned bits) {
+    return tw::widen(tw::Float8{static_cast<std::uint8_t>(bits)});
+  };
+  const auto bits_of = [](float x) { return tw::narrow<tw::Float8>(x).bits; };
+  int wrong = 0;
+  for (unsigned bits = 0; bits < 127; ++bits) {
+    // The format's definition: 4 bits of exponent, biased by 7, and 3 of fraction.
+    const double fraction = (bits % 8) / 8.0;
+    const int exponent = static_cast<int>(bits / 8);
+    const double value = exponent == 0 ? fraction / 64 : std::ldexp(1 + fraction, exponent - 7);
+    wrong += value_of(bits) != value || value_of(bits | 0x80U) != -value;
+    wrong += bits_of(value_of(bits)) != bits || bits_of(-value_of(bits)) != (bits | 0x80U);
+    if (bits == 126) continue;
+    const float tie = (value_of(bits) + value_of(bits + 1)) / 2;
+    wrong += bits_of(std::nextafter(tie, 0.0F)) != bits || bits_of(tie) != bits + bits % 2 ||
+             bits_of(std::nextafter(tie, HUGE_VALF)) != bits + 1;
+  }
+  // Every exponent of a float, and every pattern of the leading bits of its fraction.
+  for (std::uint32_t high = 0; high < 65536; ++high) {
+    const auto x = tw::bit_cast<float>(high << 16);
+    const float found = value_of(bits_of(x));
+    wrong += std::isnan(x) ? !std::isnan(found) : found != support::round_to(TW_FLOAT8_E4M3, x);
+  }
+  CHECK(wrong == 0);
+  CHECK(value_of(bits_of(HUGE_VALF)) == 448);
+  CHECK(std::isnan(value_of(0x7F)));
+  CHECK(std::isnan(value_of(0xFF)));
+}
+
 TEMPLATE_TEST_CASE("exp2 and tanh are within a few ulps", "", float, double) {
   using Math = tw::ExactMath<TestType>;
   constexpr long double kEpsilon = std::numeric_limits<TestType>::epsilon();

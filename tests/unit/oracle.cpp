@@ -180,6 +180,52 @@ TEST_CASE("A gradient left unwritten is noticed, even outside the sample") {
   CHECK(check_gradients(attention, 1).violation.starts_with("d_v"));
 }
 
+TEST_CASE("The oracle multiplies each fp8 tensor by its scale") {
+  // The problem that was solved by hand, with factors taken out of it.
+  Attention attention({.type = TW_FLOAT8_E4M3,
+                       .keys = 2,
+                       .head_size = 1,
+                       .float_out = true,
+                       .q_scale = {1},
+                       .k_scale = {1},
+                       .v_scale = {1}});
+  attention.q.fill(4);
+  attention.k.generate([](const Index& i) { return -8 * i[1]; });
+  attention.v.generate([](const Index& i) { return 1 + 2 * i[1]; });
+  attention.q_scale.fill(0.25);
+  attention.k_scale.fill(-0.125);
+  attention.v_scale.fill(2);
+  write_exact_outputs(attention);
+  CHECK(attention.out.same_bytes(solved().out));
+  CHECK(attention.lse.same_bytes(solved().lse));
+}
+
+TEST_CASE("Pages hold the keys in use, and are hostile elsewhere") {
+  const Attention attention({.batch = 3,
+                             .keys = 40,
+                             .heads = 2,
+                             .head_size = 8,
+                             .left = 20,
+                             .kv_lengths = {40, 13, 22},
+                             .page_size = 3,
+                             .shared_pages = 4});
+  const support::Pages pages = paginate(attention.spec, attention.k, attention.v);
+  const auto count = static_cast<double>(pages.k.shape()[0]);
+  int wrong = 0;
+  int wild = 0;
+  attention.v.for_each([&](const Index& i) {
+    const double page = pages.table.get({0, 0, i[0], i[1] / 3});
+    wild += page < 0 || page >= count;
+    if (!attention.spec.in_use(static_cast<int>(i[0]), static_cast<int>(i[1]))) return;
+    const Index slot{static_cast<std::int64_t>(page), i[1] % 3, i[2], i[3]};
+    wrong += pages.k.get(slot) != attention.k.get(i) || pages.v.get(slot) != attention.v.get(i);
+  });
+  CHECK(wrong == 0);
+  CHECK(wild > 0);
+  CHECK(pages.table.get({0, 0, 1, 2}) == pages.table.get({0, 0, 2, 2}));
+  CHECK(std::isnan(pages.v.get({0, 0, 0, 0})));
+}
+
 TEST_CASE("A row of no sequence that is not empty is noticed") {
   Attention attention(support::Case{.spare_rows = 1, .backward = true}.packed({2}, {3}));
   for (support::Array* array : {&attention.out, &attention.d_q, &attention.d_k, &attention.d_v})
