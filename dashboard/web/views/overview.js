@@ -89,11 +89,12 @@ function byCase(rows, contenders, rate, most, bandwidth) {
   const mixed = unique(rows.map((row) => row.type)).length > 1;
   const titles = rows.map((row) => `${mixed ? `${row.type}, ` : ""}${shapeTitle(row)}`);
   const traces = contenders.map((c) => bars(pointsOf(rows, c, place), c.colour));
-  return chart("Speed in each case", traces, {
+  const title = `Speed in each case${bandwidth ? "; the dashed line is the memory bandwidth" : ""}`;
+  return chart(title, traces, {
     x: { title: rate.unit, ...barAxis([most, bandwidth ?? 0]) },
     y: { categories: titles.map((title) => title.replace("length ", "")) },
     height: 60 + rows.length * (12 + 15 * contenders.length),
-    markers: bandwidth ? [{ x: bandwidth, text: "memory bandwidth", colour: PALETTE[5] }] : [],
+    markers: bandwidth ? [{ x: bandwidth, text: "", colour: PALETTE[5] }] : [],
   });
 }
 
