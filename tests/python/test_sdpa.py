@@ -62,6 +62,22 @@ def test_seeded_random_calls(device):
         assert_same_function(found, expected, [x for x in arguments if x.requires_grad])
 
 
+def test_seeded_random_calls_without_autograd(any_layout_device):
+    for seed in range(200):
+        arguments, options = random_call(random.Random(seed), any_layout_device, torch.float16)
+        with torch.no_grad():
+            for _ in range(2):  # The second starts from the first's struct.
+                assert_close(tilewise.sdpa(*arguments, **options), pytorch(*arguments, **options))
+                arguments[0] = -arguments[0]
+
+
+def test_the_same_tensors_in_either_order_of_axes(device):
+    (x,) = leaves((2, 5, 5, 8), device=device)
+    with torch.no_grad():
+        assert_close(tilewise.attention(x, x, x).transpose(1, 2), pytorch(*[x.transpose(1, 2)] * 3))
+        assert_close(tilewise.sdpa(x, x, x), pytorch(x, x, x))
+
+
 def test_the_signature():
     assert str(inspect.signature(tilewise.sdpa)).count("*") == 1
     assert list(inspect.signature(tilewise.sdpa).parameters) == [
@@ -85,13 +101,13 @@ def test_dropout():
     assert not tilewise.sdpa(q, q, v, None, 1.0).any()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(compiled):
+@pytest.mark.parametrize(("compiled", "learned"), [(False, False), (False, True), (True, True)])
+def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(compiled, learned):
     _fallback._warn_once.cache_clear()
     sdpa = tilewise.sdpa
     if compiled:
         sdpa = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
-    inputs = leaves(*[(1, 2, 3, 600)] * 3)
+    inputs = [x.requires_grad_(learned) for x in leaves(*[(1, 2, 3, 600)] * 3)]
     with pytest.warns(RuntimeWarning, match="(?s)to PyTorch.*head size 600"):
         sdpa(*inputs)
     assert torch.equal(sdpa(*inputs), scaled_dot_product_attention(*inputs))

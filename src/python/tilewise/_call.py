@@ -109,7 +109,6 @@ class Call:
             for name, x in (("k", k), ("v", v))
         )
         self.device = queries[1]
-        self.packed = len(queries[3]) == 3
         self.result_dtype = "bfloat16" if queries[2] == _FLOAT8 else None
         if given.get("float32_results"):
             self.result_dtype = "float32"
@@ -158,10 +157,7 @@ class Call:
 
     def new_rows(self, into: Any, name: str, shape: Sequence[int]) -> Any:
         shape = (*shape[:-1], shape[-1] + -shape[-1] % self.unit)
-        array = self.framework.empty(self.q, shape, self.result_dtype)
-        if len(shape) == 3:
-            array[...] = 0  # The library skips the rows that belong to no sequence.
-        return self.set(into, name, array)
+        return self.set(into, name, self.framework.empty(self.q, shape, self.result_dtype))
 
 
 def _run(call: Call, function: Any, *structs: Any) -> int:
@@ -199,10 +195,17 @@ _MOST_PRECEDENTS = 256
 
 
 def forward(
-    framework: Framework, q: Any, k: Any, v: Any, given: Given, with_lse: bool = True
+    framework: Framework,
+    q: Any,
+    k: Any,
+    v: Any,
+    given: Given,
+    with_lse: bool = True,
+    heads_first: bool = False,
 ) -> tuple[Any, Any]:
+    """With `heads_first`, q, k and v are (B, H, S, D), which spares the caller three views."""
     layout, address = framework.layout, framework.address
-    key: tuple[Any, ...] = layout(q), layout(k), layout(v), with_lse
+    key: tuple[Any, ...] = layout(q), layout(k), layout(v), with_lse, heads_first
     tensors: tuple[Any, ...] = ()
     for name, value in given.items():
         if name in _ADDRESS_WORDS:
@@ -211,11 +214,11 @@ def forward(
         key += name, value
     precedent = _precedents.get(key)
     if precedent is None:
-        return _first_forward(framework, q, k, v, given, with_lse, key)
+        return _first_forward(framework, q, k, v, given, with_lse, heads_first, key)
     template, device, aligns, workspace_shape, out_form, lse_form = precedent
     q_address, k_address, v_address = address(q), address(k), address(v)
     if aligns and (q_address | k_address | v_address) % 16:
-        return _first_forward(framework, q, k, v, given, with_lse, key)
+        return _first_forward(framework, q, k, v, given, with_lse, heads_first, key)
 
     args = _abi.Args.from_buffer_copy(template)
     words = memoryview(args).cast("B").cast("P")
@@ -234,25 +237,32 @@ def forward(
         workspace = framework.empty(q, workspace_shape, "uint8")
         status = _forward(context, args, address(workspace), workspace_shape[0], stream)
     if status == _abi.WORKSPACE_TOO_SMALL:  # With more threads, say.
-        return _first_forward(framework, q, k, v, given, with_lse, key)
+        return _first_forward(framework, q, k, v, given, with_lse, heads_first, key)
     if status:
         _abi.check(status)
     return out, lse
 
 
 def _first_forward(
-    framework: Framework, q: Any, k: Any, v: Any, given: Given, with_lse: bool, key: Any
+    framework: Framework,
+    q: Any,
+    k: Any,
+    v: Any,
+    given: Given,
+    with_lse: bool,
+    heads_first: bool,
+    key: Any,
 ) -> tuple[Any, Any]:
+    if heads_first:
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     call = Call(framework, q, k, v, given)
     out_shape = (*q.shape[:-1], v.shape[-1])
     out = call.new_rows(call.args, "out", out_shape)
     lse, lse_form = None, (lse_shape(out_shape), lse_dtype(framework, q))
     if with_lse:
         lse = call.set(call.args, "lse", framework.empty(q, *lse_form))
-        if call.packed:
-            lse[...] = -math.inf
     size = _run(call, _forward, call.args)
-    if not call.copies and not call.packed:
+    if not call.copies:
         if len(_precedents) >= _MOST_PRECEDENTS:
             _precedents.clear()
         forms = (size,) if size else None, (out_shape, call.result_dtype), lse_form

@@ -205,7 +205,7 @@ def read_options(
     if scale is not None:
         given["scale"] = _real("scale", scale)
     if q_offset is not None:
-        if isinstance(q_offset, numbers.Number) or framework.is_symbolic(q_offset):
+        if isinstance(q_offset, (int, numbers.Number)) or framework.is_symbolic(q_offset):
             given["q_offset"] = _integer(framework, "q_offset", q_offset)
         else:
             given["q_offsets"] = integers(framework, q, "q_offset", q_offset)

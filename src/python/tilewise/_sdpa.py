@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import _fallback, _torch, attention
-from ._options import array
+from . import Unsupported, _call, _fallback, _torch, attention
+from ._options import array, read_options
 
 
 def sdpa(
@@ -38,6 +38,14 @@ def sdpa(
     Returns:
         (..., H, L, Ev).
     """
+    if attn_mask is None and dropout_p == 0 and _is_ordinary(query, key, value, enable_gqa):
+        given = read_options(_torch, query, is_causal, None, scale, 0 if is_causal else None)
+        try:
+            out, _ = _call.forward(_torch, query, key, value, given, False, heads_first=True)
+            return torch.transpose(out, 1, 2)
+        except Unsupported:
+            pass  # PyTorch gets it below.
+
     for name, x in (("query", query), ("key", key), ("value", value)):
         if array(_torch, name, x, "query").ndim < 2:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (..., rows, columns)")
@@ -65,8 +73,24 @@ def sdpa(
         q = q.expand(-1, -1, heads, -1)
     if k.shape[2] != v.shape[2]:
         k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
-    out: Tensor = attention(q, k, v, scale=scale, dropout=dropout_p, **options).transpose(1, 2)
-    return out if len(shape) == 2 else out.reshape(*shape, *out.shape[2:])
+    result: Tensor = attention(q, k, v, scale=scale, dropout=dropout_p, **options).transpose(1, 2)
+    return result if len(shape) == 2 else result.reshape(*shape, *result.shape[2:])
+
+
+def _is_ordinary(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
+    """Whether the library can take the tensors as they are, with no broadcasting or autograd."""
+    if not type(query) is type(key) is type(value) is Tensor or query.is_nested:
+        return False
+    if not _torch.runs_directly(query, key, value):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    if not len(q) == len(k) == len(v) == 4 or 0 in q or 0 in v:
+        return False
+    return bool(
+        q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (q[1] == k[1] or (enable_gqa and q[1] % k[1] == 0))
+    )
 
 
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
