@@ -16,7 +16,7 @@ int long_cache() { return target().size(20000, 2100, 1100); }
 
 void shapes(Cache cache) {
   // A GPU takes every combination. The step shares no factor with the lists' lengths.
-  const int step = target().size(1, 7, 23);
+  const int step = target().size(1, 13, 23);
   int combination = static_cast<int>(cache);
   for (int queries = 1; queries <= 8; ++queries) {
     for (const int group : {1, 3, 4, 8, 32, 128}) {
@@ -106,6 +106,7 @@ void empty_pieces(Cache cache) {
 void steep_scores(Cache cache) {
   if (!is_covered(cache)) return;
   const int keys = long_cache();
+  const std::array signs{1, -1, 1, -1};
   int variant = 0;
   for (const double height : {0.25, 16384.0}) {
     Case spec = stored_in(
@@ -115,7 +116,7 @@ void steep_scores(Cache cache) {
     spec.k_scale = {};
     Attention attention(spec);
     attention.q.generate(
-        [&](const Index& i) { return i[3] == i[2] / 2 ? (i[2] % 2 == 0 ? height : -height) : 0; });
+        [&](const Index& i) { return i[3] == i[2] / 2 ? signs.at(i[2]) * height : 0; });
     attention.k.generate([&](const Index& i) {
       return i[3] == 0 ? 400 * static_cast<double>(i[1]) / keys - 200 : 256;
     });

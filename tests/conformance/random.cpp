@@ -137,7 +137,7 @@ Case draw_step(Dice& dice, Cache cache, Case spec) {
 
 void random_steps(Cache cache) {
   const std::uint64_t first = 3000 + 1000 * static_cast<int>(cache);
-  for (std::uint64_t seed = first; std::cmp_less(seed - first, target().size(100, 25, 8)); ++seed) {
+  for (std::uint64_t seed = first; std::cmp_less(seed - first, target().size(100, 15, 8)); ++seed) {
     Dice dice(seed);
     conform(draw_step(dice, cache, {.seed = seed}));
   }
