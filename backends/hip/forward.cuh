@@ -41,15 +41,24 @@ struct ForwardConfig {
   static_assert(kThreads / Matrix::kLanes * Matrix::kSize == kQueryTile);
 };
 
-// Leaves a row of one piece, not yet normalised, for gather.hip.
-template <class Output>
-TW_DEVICE void store_piece(Output& output, Share<float> share, const ForwardArguments& arguments,
-                           Corner at, int piece, bool in_use) {
-  if (!in_use) return;
+// A row of a cut sequence goes to the workspace, not yet normalised, and gather.hip finishes it.
+template <class Element, class Output, class State, class Job>
+TW_DEVICE void store_results(Output& output, const State& state, const ForwardArguments& arguments,
+                             const Job& job, Corner at) {
+  const TypedProblem<float>& problem = arguments.problem;
+  const Sequence& sequence = job.sequence;
+  if (job.piece == Job::kWhole) {
+    normalise(output, state.finish(problem, sequence, at, Matrix::half() == 0));
+    return store_row<Element>(output, problem.out, problem.out_type,
+                              {at.batch, at.head, sequence.query_rows.begin + at.row},
+                              at.row < sequence.query_rows.size() ? problem.value_size : 0);
+  }
+  const Share<float> share = state.share(0);
+  if (at.row >= sequence.queries) return;
   const Partials<float>& partials = arguments.decoding.partials;
   const FoldedRow row{at.row, at.head};
-  if (Matrix::half() == 0) partials.share(at.batch, row, piece) = share;
-  store_row(output, partials.output(at.batch, row, piece), arguments.problem.value_size);
+  if (Matrix::half() == 0) partials.share(at.batch, row, job.piece) = share;
+  store_row(output, partials.output(at.batch, row, job.piece), problem.value_size);
 }
 
 template <class Config>
@@ -112,14 +121,7 @@ void forward_kernel(const ForwardArguments arguments) {
     }
   }
 
-  if (job.piece != job.kWhole) {
-    return store_piece(output, state.share(0), isa::reread(arguments), at, job.piece,
-                       at.row < sequence.queries);
-  }
-  normalise(output, state.finish(problem, sequence, at, Matrix::half() == 0));
-  store_row<Element>(output, problem.out, problem.out_type,
-                     {at.batch, at.head, sequence.query_rows.begin + at.row},
-                     at.row < sequence.query_rows.size() ? problem.value_size : 0);
+  store_results<Element>(output, state, isa::reread(arguments), job, at);
 }
 
 // An entry of the backend's table. Were it a constant, clang would compile it for the device too.

@@ -48,7 +48,7 @@ class KeyStream {
   // Rows past the end take the last key's page, so no other entry of the table is read.
   TW_DEVICE void look_up(int first_key) {
     if (!paged_ || first_key >= end_) return;
-    const Paging& paging = isa::reread(arguments_).problem.paging;
+    const Paging& paging = arguments_.problem.paging;
     const int key = smaller(first_key + TileStage::row(), end_ - 1);
     auto index = static_cast<int>(static_cast<unsigned>(key) / paging.page_size);
     row_in_page_ = key - index * paging.page_size;
