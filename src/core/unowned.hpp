@@ -16,6 +16,9 @@ struct Writer {
   int groups;
   int lane;
   int lanes;
+
+  [[nodiscard]] TW_INLINE int thread() const { return group * lanes + lane; }
+  [[nodiscard]] TW_INLINE int threads() const { return groups * lanes; }
 };
 
 // With kAligned, rows are as refuse_untuned wants them, and are written 16 bytes at a time.
@@ -85,8 +88,7 @@ class UnownedRows {
   template <class Real>
   TW_INLINE void empty_lses(const Problem& problem) const {
     TW_NO_UNROLL
-    for (int nth = writer_.group * writer_.lanes + writer_.lane; nth < count_;
-         nth += writer_.groups * writer_.lanes) {
+    for (int nth = writer_.thread(); nth < count_; nth += writer_.threads()) {
       TW_NO_UNROLL
       for (int head = 0; head < problem.heads; ++head)
         *problem.lse.at<Real>(0, head, row(nth)) = -kInfinity<Real>;
@@ -109,7 +111,8 @@ struct Clearing {
     const auto rows = [](const Packing& packing) { return packing.starts ? packing.rows : 0; };
     const int keys = problem.pass == Pass::kBackward ? rows(problem.packed_keys) : 0;
     const bool on_host = device.type == DeviceType::kCpu;
-    groups = smaller(larger(rows(problem.packed_queries), keys), on_host ? 1 : 16 * device.processors);
+    groups =
+        smaller(larger(rows(problem.packed_queries), keys), on_host ? 1 : 16 * device.processors);
     if (!on_host) lanes = 32;
   }
 
@@ -118,7 +121,8 @@ struct Clearing {
 
 TW_INLINE void run_task(const Clearing& clearing, std::int64_t task) {
   const auto index = static_cast<int>(task);
-  const Writer writer{index / clearing.lanes, clearing.groups, index % clearing.lanes, clearing.lanes};
+  const Writer writer{index / clearing.lanes, clearing.groups, index % clearing.lanes,
+                      clearing.lanes};
   if (clearing.problem.pass == Pass::kForward) {
     UnownedRows<false>::clear_outputs(clearing.problem, writer);
   } else {

@@ -1,10 +1,10 @@
 // The kernels before and after a backward pass's main one. They run at the speed of memory: a warp
 // takes a strip of 16 rows, and neighbouring warps take neighbouring heads.
 
-#include "core/unowned.hpp"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/workspace.hpp"
+#include "cuda/common/writer.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace tw::cuda {
@@ -101,13 +101,12 @@ TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Seque
 // Turns are not left to their tiles: bad offsets can cost a sequence some of those, and a key tile
 // would wait for ever on a count that started anywhere.
 TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
-  const auto thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  const int threads = smaller(static_cast<int>(gridDim.x), kClearingBlocks) * kThreads;
-  if (thread == 0) *pass.workspace.claimed() = 0;
-  for (std::int64_t i = thread; i < pass.workspace.turns(); i += threads)
+  const Writer writer = warps_of_first_blocks(kClearingBlocks);
+  if (writer.thread() == 0) *pass.workspace.claimed() = 0;
+  TW_NO_UNROLL
+  for (std::int64_t i = writer.thread(); i < pass.workspace.turns(); i += writer.threads())
     pass.workspace.turn({})[i] = 0;
-  UnownedRows<true>::clear_gradients(
-      pass.problem, {thread / kWarpSize, threads / kWarpSize, lane_index(), kWarpSize});
+  UnownedRows<true>::clear_gradients(pass.problem, writer);
 }
 
 template <class Element, class Out>

@@ -8,6 +8,7 @@
 #include "cuda/common/cache_source.cuh"
 #include "cuda/common/decode_grid.hpp"
 #include "cuda/common/float8_product.cuh"
+#include "cuda/common/writer.cuh"
 
 namespace tw::cuda {
 
@@ -64,7 +65,11 @@ class DecodeBlock {
         pieces_(grid_.pieces.count(sequence_.keys)),
         keys_(pieces_ > 1 ? grid_.pieces.piece(sequence_.keys, job_.piece) : keys_seen_by_tile()),
         sharers_(smaller(Config::kSlices, kDecodeWarps / ceil_div(larger(rows_, 1), 16))),
-        held_{row_or_last(first_row() + lane_row()), row_or_last(first_row() + lane_row() + 8)} {}
+        held_{row_or_last(first_row() + lane_row()), row_or_last(first_row() + lane_row() + 8)} {
+    constexpr int kClearingBlocks = 128;
+    if (!problem_.packed_queries.starts || blockIdx.x >= kClearingBlocks) return;
+    UnownedRows<true>::clear_outputs(problem_, warps_of_first_blocks(kClearingBlocks));
+  }
 
   [[nodiscard]] TW_DEVICE bool has_work() const {
     return job_.piece < pieces_ && sequence_.queries <= most_tokens();

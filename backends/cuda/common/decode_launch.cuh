@@ -89,6 +89,7 @@ constexpr Kernel decode_entry(const char* name) {
           .paged = true,
           .fp8_cache = Config::kFloat8,
           .decodes = true,
+          .clears_unowned = true,
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
           .query_tile = kDecodeRows,
