@@ -24,8 +24,8 @@ TW_INLINE bool is_idle(const Problem& problem, QueryTile tile) {
   return tile.first_row >= rows || rows <= problem.left_to_decoding;
 }
 
-// Heads go one at a time, except that the last few hold back their shorter half. Those tiles read
-// few keys, and close the order, longest first.
+// Heads go one at a time. Under a causal mask the last few hold back their shorter half: those
+// tiles read few keys, and close the order, longest first.
 //
 // Index is 32 bits on a GPU, where 64-bit division is a subroutine.
 template <class Index>
@@ -36,7 +36,8 @@ class Schedule {
   Schedule(const Problem& problem, int tile_rows, int workers)
       : tiling_(Tiling::of_queries(problem, tile_rows)),
         heads_(problem.heads),
-        closing_tiles_(problem.is_uniform() ? 0 : kClosingWaves * static_cast<Index>(workers)) {}
+        closing_tiles_(
+            problem.window_right == kUnbounded ? 0 : kClosingWaves * static_cast<Index>(workers)) {}
 
   static std::int64_t count(const Problem& problem, int tile_rows) {
     return Tiling::of_queries(problem, tile_rows).size() * problem.heads;
@@ -56,19 +57,19 @@ class Schedule {
   [[nodiscard]] TW_INLINE QueryTile tile_in(Stretch stretch, Index index) const {
     const Index tiles = stretch.tiles;
     const Index heads = stretch.sequences * heads_;
-    const Index closing_heads = smaller(ceil_div(closing_tiles_, tiles), heads);
-    const Index leading_heads = heads - closing_heads;
     index -= stretch.first_tile * heads_;
     Index head = index / tiles;
     Index rank = index % tiles;
-    if (head >= leading_heads) {
+    if ((heads - 1 - head) * tiles < closing_tiles_) {
+      const Index closing_heads = smaller(ceil_div(closing_tiles_, tiles), heads);
+      const Index leading_heads = heads - closing_heads;
       const Index long_tiles = tiles / 2;
       const Index closing = index - leading_heads * tiles;
       const bool held = closing >= closing_heads * long_tiles;
       head = leading_heads + (held ? closing % closing_heads : closing / long_tiles);
       rank = held ? closing / closing_heads : closing % long_tiles;
     }
-    // Under a causal mask the last rows are the longest.
+    // It is the last rows that may be longer.
     return {stretch.batch + static_cast<int>(head / heads_), static_cast<int>(head % heads_),
             tiling_.first_row(static_cast<int>(tiles - 1 - rank))};
   }

@@ -64,6 +64,7 @@ void launch_forward(const Problem& problem, const Plan& plan, const Launch& laun
       .problem = TypedProblem<float>(problem),
       .schedule = {problem, Config::kQueryTile, blocks},
       .box_keys = box_keys,
+      .boxes_per_tile = Config::kKeyTile / box_keys,
       .lift = choose_lift<Config>(problem),
       .agenda = claims ? Agenda(problem, Config::kQueryTile, launch.workspace) : Agenda{}};
   if (claims) open_agenda(arguments.agenda, problem, Config::kQueryTile, launch.stream);

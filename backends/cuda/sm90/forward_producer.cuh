@@ -1,11 +1,9 @@
 // The producer warpgroup. Each of its four warps moves one tensor and blocks only on that tensor's
-// buffers, so a wait for one never delays another. The K warp also decides what to do next.
+// buffers, so a wait for one never delays another. The Q warp also decides what to do next.
 #pragma once
 
-#include "core/cache.hpp"
 #include "core/unowned.hpp"
-#include "cuda/sm90/forward_state.cuh"
-#include "cuda/sm90/tile_moves.cuh"
+#include "cuda/sm90/cache_reader.cuh"
 
 namespace tw::sm90 {
 
@@ -16,18 +14,18 @@ class Producer {
       : arguments_(arguments), shared_(shared) {}
 
   TW_DEVICE void run(int warp) {
-    if (warp == 0) schedule_and_load_keys();
-    if (warp == 1) load_queries();
+    if (warp == 0) load_queries();
+    if (warp == 1) load_keys();
     if (warp == 2) load_values();
     if (warp == 3) store_outputs();
   }
 
  private:
-  // A block claims its next tile only when it has asked for the last keys of this one: late enough
-  // to balance the load, and a step or two before the consumers need it.
-  TW_DEVICE void schedule_and_load_keys() {
+  // As for_each_job, for the warp that posts them. Claiming and describing one takes about a step,
+  // so a warp that also loaded K would fall behind.
+  template <class Body>
+  TW_DEVICE void post_each_job(Body body) {
     Cursor<kJobStages> job_slot;
-    Cursor<Config::kStages> slot;
     bool first = true;
     for (unsigned index = blockIdx.x;; index = claim_after(index), job_slot.advance()) {
       // The consumers expect a first job, even if it must be one past the last row.
@@ -42,10 +40,9 @@ class Producer {
         posted.arrive();
       }
       if (job.key_tiles == 0) return;
-      for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
-        load_cached(shared_.k[slot.stage], arguments_.k, job, first_key(job, tile),
-                    shared_.k_pipeline, slot, shared_.k_pipeline.filled[slot.stage]);
-      }
+      body(job);
+      // Jobs take ring slots in order, so a slot's parity is its job's.
+      shared_.job_wanted.wait(job_slot.stage % 2);
     }
   }
 
@@ -89,11 +86,11 @@ class Producer {
 
   TW_DEVICE void load_queries() {
     Cursor<Config::kQueryStages> slot;
-    for_each_job([&](const Job& job) TW_LAMBDA {
+    post_each_job([&](const Job& job) TW_LAMBDA {
       if constexpr (Config::kQueryStages == 1 && !Config::kQueryInRegisters) prefetch_queries(job);
       for (int group = 0; group < Config::kConsumers; ++group) {
-        load(shared_.q[group][slot.stage], arguments_.q, query_corner(job, group),
-             shared_.q_pipeline[group].acquire(slot), ptx::L2Policy::kEvictFirst);
+        load_tile(shared_.q[group][slot.stage], arguments_.q, query_corner(job, group),
+                  shared_.q_pipeline[group].acquire(slot), ptx::L2Policy::kEvictFirst);
       }
       slot.advance();
     });
@@ -107,17 +104,33 @@ class Producer {
     }
   }
 
+  // The next job is asked for only near the end of this one: late enough to balance the load, and
+  // early enough for its first tiles to arrive in time.
+  TW_DEVICE void load_keys() {
+    Cursor<Config::kStages> slot;
+    for_each_job([&](const Job& job) TW_LAMBDA {
+      CacheReader<Config> keys(arguments_, arguments_.k, job);
+      const int asking = smaller(job.key_tiles, 2);
+      for (int left = job.key_tiles; left > 0; --left, slot.advance()) {
+        if (left == asking) shared_.job_wanted.warp_arrive();
+        keys.load_next(shared_.k[slot.stage], shared_.k_pipeline, slot,
+                       shared_.k_pipeline.filled[slot.stage]);
+      }
+    });
+  }
+
   // Stray keys are harmless, as their scores are replaced; stray values are not.
   TW_DEVICE void load_values() {
     Cursor<Config::kStages> slot;
     std::uint32_t ragged_parity = 0;
     for_each_job([&](const Job& job) TW_LAMBDA {
-      for (int tile = 0; tile < job.key_tiles; ++tile, slot.advance()) {
-        const int key = first_key(job, tile);
+      CacheReader<Config> values(arguments_, arguments_.v, job);
+      for (int left = job.key_tiles; left > 0; --left, slot.advance()) {
+        const int key = values.key();
         const bool ragged = has_stray_rows(job, key);
         ptx::MBarrier& filled = shared_.v_pipeline.filled[slot.stage];
-        load_cached(shared_.v[slot.stage], arguments_.v, job, key, shared_.v_pipeline, slot,
-                    ragged ? shared_.ragged_v_landed : filled);
+        values.load_next(shared_.v[slot.stage], shared_.v_pipeline, slot,
+                         ragged ? shared_.ragged_v_landed : filled);
         if (ragged) {
           shared_.ragged_v_landed.wait(ragged_parity);
           ragged_parity ^= 1;
@@ -193,57 +206,9 @@ class Producer {
     }
   }
 
-  template <class Tile>
-  TW_DEVICE static void load(Tile& tile, const CUtensorMap& map, ptx::BoxCorner corner,
-                             ptx::MBarrier& landed, ptx::L2Policy policy) {
-    if (ptx::elect_one()) {
-      landed.arrive_expecting(Tile::kBytes);
-      start_load(tile, map, corner, landed, policy);
-    }
-    __syncwarp();
-  }
-
-  // A tile of K or V, once the pipeline has its slot free. If it is in pages, each lane takes a
-  // box, and looks the page up before that wait.
-  template <class Tile>
-  TW_DEVICE void load_cached(Tile& tile, const CUtensorMap& map, const Job& job, int key,
-                             Pipeline<Config::kStages>& pipeline, Cursor<Config::kStages> slot,
-                             ptx::MBarrier& landed) const {
-    if (!arguments_.problem.is_paged()) {
-      pipeline.acquire(slot);
-      return load(tile, map, {0, job.sequence.key_rows.begin + key, job.kv_head, job.batch}, landed,
-                  ptx::L2Policy::kNormal);
-    }
-    TW_NO_UNROLL
-    for (int first = 0; first < Tile::kRows; first += cuda::kWarpSize * arguments_.box_keys) {
-      const int row = first + cuda::lane_index() * arguments_.box_keys;
-      const Slot box = find_box(job, key + row);
-      if (first == 0) {
-        pipeline.acquire(slot);
-        if (ptx::elect_one()) landed.arrive_expecting(Tile::kBytes);
-        __syncwarp();
-      }
-      if (row < Tile::kRows) {
-        start_load(tile, map, {0, box.row, job.kv_head, box.batch}, landed, ptx::L2Policy::kNormal,
-                   row);
-      }
-      __syncwarp();
-    }
-  }
-
-  // A box with no key in use has no page, and is read from outside the cache.
-  TW_DEVICE Slot find_box(const Job& job, int key) const {
-    if (job.sequence.keys.within({key, key + arguments_.box_keys}).empty()) return {-1, 0};
-    return slot_of(arguments_.problem, job.batch, 0, key);
-  }
-
   TW_DEVICE ptx::BoxCorner query_corner(const Job& job, int group) const {
     return {0, job.sequence.query_rows.begin + job.first_row(group, arguments_.problem), job.head,
             job.batch};
-  }
-
-  TW_DEVICE static int first_key(const Job& job, int tile) {
-    return job.first_key + (Config::kAscends ? tile : -tile) * Config::kKeyTile;
   }
 
   const ForwardArguments& arguments_;

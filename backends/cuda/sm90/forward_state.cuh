@@ -45,7 +45,8 @@ struct ForwardArguments {
   TypedProblem<float> problem;
   Schedule<unsigned> schedule;
   int box_keys;  // The height of the boxes of k and v. None crosses the end of a page.
-  int lift;      // Rows by which all tiles are moved up, to make the ragged one the first.
+  int boxes_per_tile;
+  int lift;  // Rows by which all tiles are moved up, to make the ragged one the first.
   Agenda agenda;
 };
 
@@ -78,6 +79,7 @@ struct ForwardShared {
   Job jobs[kJobStages];
 
   Pipeline<kJobStages> job_pipeline;
+  ptx::MBarrier job_wanted;  // The keys of the latest job are nearly all loaded.
   Pipeline<Config::kQueryStages> q_pipeline[Config::kConsumers];
   Pipeline<Config::kStages> k_pipeline;
   Pipeline<Config::kStages> v_pipeline;
@@ -88,6 +90,7 @@ struct ForwardShared {
   TW_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
     job_pipeline.init(kConsumerWarps + kGroupWarps - 1);
+    job_wanted.init(1);
     k_pipeline.init(kConsumerWarps);
     v_pipeline.init(kConsumerWarps);
     ragged_v_landed.init(1);

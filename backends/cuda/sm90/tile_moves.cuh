@@ -26,6 +26,17 @@ TW_DEVICE void start_load(Tile& tile, const CUtensorMap& map, ptx::BoxCorner cor
   });
 }
 
+// The whole of that, by a whole warp.
+template <class Tile>
+TW_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, ptx::BoxCorner corner,
+                         ptx::MBarrier& landed, ptx::L2Policy policy) {
+  if (ptx::elect_one()) {
+    landed.arrive_expecting(Tile::kBytes);
+    start_load(tile, map, corner, landed, policy);
+  }
+  __syncwarp();
+}
+
 // Into L2, by one thread.
 template <class Tile>
 TW_DEVICE void prefetch_tile(const CUtensorMap& map, ptx::BoxCorner corner) {
