@@ -22,8 +22,8 @@ RULES = {
     "sm80": Rule("sm_80", ("HMMA.16816", "LDSM", "LDGSTS"), has_ptx=True),
     "sm90": Rule("sm_90a", ("HGMMA", "UTMALDG"), has_ptx=False),
 }
-# Decoding is the same on sm90 as on sm80.
-SM90_DECODE = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
+# For decoding and for the shortest sequences, sm90 uses sm80's instructions.
+SM90_MMA = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
 # How sm90's results leave shared memory: by TMA, and by bulk reduction.
 STORES = {"sm90_forward": "UTMASTG", "sm90_backward": "UBLKRED"}
 
@@ -39,16 +39,15 @@ def output_of(*command: str | Path) -> str:
 
 
 def faults_of(build: Path, backend: str, kernel: str, shared_bytes: int) -> list[str]:
-    rule = SM90_DECODE if kernel.startswith("sm90_decode") else RULES[backend]
+    rule = SM90_MMA if re.match("sm90_.*(decode|tiny)", kernel) else RULES[backend]
     (path,) = (build / "backends").rglob(f"{kernel}.cu.o")
     code = output_of("cuobjdump", "-sass", "-arch", rule.architecture, path)
-    stores = [name for prefix, name in STORES.items() if kernel.startswith(prefix)]
+    stores = [
+        name for prefix, name in STORES.items() if kernel.startswith(prefix) and rule != SM90_MMA
+    ]
     faults = [f"has no {name}" for name in (*rule.instructions, *stores) if f" {name}" not in code]
     if kernel.endswith("plain") and re.search(r"\b(LDL|STL)\b", code):
         faults.append("spills")
-    # A descriptor takes an aligned pair of registers. See cache_source.cuh.
-    if re.search(r"LDGSTS.* desc\[UR\d*[13579]\]", code):
-        faults.append("has a cp.async that ptxas miscompiled")
     if rule.has_ptx and ".ptx" not in output_of("cuobjdump", "-lptx", path):
         faults.append("has no PTX for newer cards")
     if shared_bytes > shared_limit(backend, kernel):

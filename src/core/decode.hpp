@@ -3,9 +3,11 @@
 // keys are cut into pieces, whose shares of each row are gathered afterwards.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
+#include "core/divisor.hpp"
 #include "core/forward.hpp"
 
 namespace tw {
@@ -24,34 +26,33 @@ struct FoldedRow {
   }
 };
 
-// How a sequence's keys are cut. The host fixes only the most pieces and their least size, so the
-// cut follows the length that the device finds, under graph replay too.
+// How a sequence's keys are cut. The host fixes only the rule, so the cut follows the length that
+// the device finds, under graph replay too.
 class Pieces {
  public:
   Pieces() = default;  // One piece.
 
-  // There are `jobs` tiles before cutting, for `workers` that run at once. `key_tile` divides 512.
+  // There are `jobs` tiles before cutting, for `workers` that run at once. `key_tile` divides 256.
   Pieces(const Problem& problem, std::int64_t jobs, int workers, int key_tile)
       : key_tile_(key_tile) {
     const auto seen = static_cast<int>(smaller<std::int64_t>(
         problem.keys, problem.window_left + problem.window_right + problem.queries));
-    int most = kMostPieces;
-    if (problem.batch_invariant) {
-      // Nothing but the sequence's own keys may decide. Capacity only rules out unused pieces.
-      least_keys_ = kInvariantKeys;
-    } else {
-      // Enough pieces for several waves, so that the last wave is a small part of the whole. More
-      // may be used by a sequence that is longer than the others, and so would finish last.
-      const auto even = static_cast<std::int64_t>(seen) * jobs / (std::int64_t{kWaves} * workers);
-      least_keys_ = round_up(static_cast<int>(clamped<std::int64_t>(even, 256, 2048)));
-      const std::int64_t room = std::int64_t{problem.kv_lengths ? kSpareWaves : kWaves} * workers;
-      most = static_cast<int>(
-          smaller<std::int64_t>(most, ceil_div(room, larger<std::int64_t>(jobs, 1))));
-    }
-    most_ = clamped(ceil_div(seen, least_keys_), 1, most);
+    const auto needed = [&](int size) { return clamped(ceil_div(seen, size), 1, kMostPieces); };
+    // Under batch_invariant nothing but the sequence's own keys may decide.
+    sizes_ = problem.batch_invariant ? Interval{512, 512} : Interval{256, 2048};
+    const int usual =
+        smaller(enough_for(larger<std::int64_t>(jobs, 1), workers), needed(sizes_.begin));
+    const int most = problem.batch_invariant
+                         ? needed(sizes_.end)
+                         : smaller(needed(sizes_.end), room(problem, jobs, workers, usual));
+    usual_ = Divisor(usual);
+    most_ = Divisor(larger(most, usual));
   }
 
-  [[nodiscard]] TW_INLINE int most() const { return most_; }
+  // Enough to keep the workers busy, if the sequences are equally long.
+  [[nodiscard]] TW_INLINE int usual() const { return usual_.value(); }
+  // A sequence that is longer than the others would finish last, and so may have more.
+  [[nodiscard]] TW_INLINE int most() const { return most_.value(); }
 
   // At least 1, even of no keys.
   [[nodiscard]] TW_INLINE int count(Interval keys) const {
@@ -64,19 +65,40 @@ class Pieces {
 
  private:
   static constexpr int kMostPieces = 64;
-  static constexpr int kInvariantKeys = 512;
-  static constexpr int kWaves = 8;
-  static constexpr int kSpareWaves = 32;
 
-  [[nodiscard]] TW_INLINE int round_up(int keys) const {
-    return ceil_div(keys, key_tile_) * key_tile_;
+  // Each piece costs a start and a gathering, so: the fewest that nearly fill their last wave.
+  static int enough_for(std::int64_t jobs, std::int64_t workers) {
+    const auto fills = [&](int count) {
+      return 100 * jobs * count >= 85 * ceil_div(jobs * count, workers) * workers;
+    };
+    int count = static_cast<int>(clamped<std::int64_t>(workers / jobs, 1, kMostPieces));
+    if (const auto even = static_cast<int>(std::bit_floor(static_cast<unsigned>(count)));
+        fills(even))
+      return even;
+    while (count < kMostPieces && !fills(count)) ++count;
+    return count;
   }
+
+  // How many pieces every sequence may be given a place for, in the grid and in the workspace.
+  static int room(const Problem& problem, std::int64_t jobs, int workers, int usual) {
+    const bool lengths_differ = problem.kv_lengths || problem.packed_keys.starts;
+    const bool one_fills_half = 2 * jobs * usual >= std::int64_t{workers} * problem.batch;
+    if (!lengths_differ || one_fills_half) return 0;
+    const double piece_bytes = 4.0 * problem.batch * problem.heads * problem.value_size *
+                               smaller(problem.queries, kMostDecodedQueries);
+    return static_cast<int>(
+        smaller(128.0 * workers / static_cast<double>(jobs + 1), (64 << 20) / (piece_bytes + 1)));
+  }
+
   [[nodiscard]] TW_INLINE int size(Interval keys) const {
-    return larger(least_keys_, round_up(ceil_div(keys.size(), most_)));
+    const auto part = [&](const Divisor& count) TW_LAMBDA {
+      return (count.divide(keys.size() + count.value() - 1).quotient + key_tile_ - 1) & -key_tile_;
+    };
+    return larger(clamped(part(usual_), sizes_.begin, sizes_.end), part(most_));
   }
 
-  int most_ = 1;
-  int least_keys_ = 1;
+  Divisor usual_, most_;
+  Interval sizes_{1, 1};  // The least, and the greatest while there is room for more pieces.
   int key_tile_ = 1;
 };
 
@@ -101,6 +123,8 @@ class Partials {
   [[nodiscard]] TW_INLINE Share<Real>& share(int batch, FoldedRow row, int piece) const {
     return *reinterpret_cast<Share<Real>*>(data_ + offset(batch, row, piece));
   }
+  // In Reals, from one piece of a row to the next.
+  [[nodiscard]] TW_INLINE int stride() const { return stride_; }
   // Aligned to 16 bytes.
   [[nodiscard]] TW_INLINE Real* output(int batch, FoldedRow row, int piece) const {
     return data_ + offset(batch, row, piece) + kHeader;
@@ -122,17 +146,24 @@ class Partials {
   std::size_t bytes_ = 0;
 };
 
+// What a share's sum and output count for beside others, the highest of whose references is `top`.
+// `scale` is ScoreScales::softmax.
+template <class Math, class Real>
+TW_INLINE Real weight_of(Share<Real> share, Real top, Real scale) {
+  const Real base = top == -kInfinity<Real> ? 0 : top;
+  return Math::exp2((share.reference - base) * (scale * kLog2E<Real>));
+}
+
 // Gives the share of the union of `count` disjoint sets of keys, and calls add(i, weight) with the
-// weight of each one's output in the union's. `scale` is ScoreScales::softmax.
+// weight of each one's output in the union's.
 template <class Math, class Real, class ShareOf, class Add>
 TW_INLINE Share<Real> gather_shares(int count, Real scale, ShareOf share_of, Add add) {
   Share<Real> whole{-kInfinity<Real>, 0};
   for (int i = 0; i < count; ++i)
     whole.reference = Math::max(whole.reference, share_of(i).reference);
-  const Real base = whole.reference == -kInfinity<Real> ? 0 : whole.reference;
   for (int i = 0; i < count; ++i) {
     const Share<Real> share = share_of(i);
-    const Real weight = Math::exp2((share.reference - base) * (scale * kLog2E<Real>));
+    const Real weight = weight_of<Math>(share, whole.reference, scale);
     whole.sum += weight * share.sum;
     add(i, weight);
   }

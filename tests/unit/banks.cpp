@@ -123,9 +123,17 @@ Excess excess_in_kernel() {
   using Slice = typename Shared::Slice;
   constexpr int kColumns = Slice::kPanels * tw::cuda::kPanelColumns;
   int handing_over = 0;
-  for (int index = 0; index <= kTiles.head_size / 8; ++index)
+  using Handover = typename Shared::Handover;
+  constexpr int kRun = Handover::kRun;
+  for (int row = 0; row < Handover::kRows; row += 8) {
+    for (int column = 0; column < kTiles.head_size; column += 4 * kRun) {
+      handing_over += excess_wavefronts(
+          [&](int lane) { return Handover::offset(row + lane / 4, column + lane % 4 * kRun); },
+          kRun);
+    }
     handing_over +=
-        excess_wavefronts([&](int lane) { return Shared::Handover::offset(index, lane); });
+        excess_wavefronts([&](int lane) { return Handover::offset(row + 1, 4 * lane); });
+  }
   return {.fills = excess_in_filling<Slice, tw::cuda::kDecodeThreads>(),
           .key_loads = excess_in_loading<Slice>(false, kColumns),
           .value_loads = excess_in_loading<Slice>(true, kColumns),

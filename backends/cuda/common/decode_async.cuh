@@ -9,36 +9,40 @@
 namespace tw::cuda {
 
 template <class Config>
+TW_DEVICE void stream_keys(DecodeBlock<Config>& block, typename Config::Shared& shared, int tiles) {
+  constexpr int kStages = Config::kStages;
+  auto source = block.source();
+  const auto request = [&](int tile) TW_LAMBDA {
+    if (tile < tiles) {
+      source.take(shared.stages[tile % kStages],
+                  [](std::uint32_t to, const void* chunk, auto part)
+                      TW_LAMBDA { ptx::copy_async(to, chunk, part); });
+    }
+    ptx::commit_copies();
+  };
+  // Queries that have yet to be adapted should not wait behind every block's keys.
+  if constexpr (Config::kFloat8) block.load_queries();
+#pragma unroll 1
+  for (int tile = 0; tile < kStages - 1; ++tile) request(tile);
+  if constexpr (Config::kFloat8) {
+    block.adapt_queries();
+  } else {
+    block.load_queries();
+  }
+  for (int tile = 0; tile < tiles; ++tile) {
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();  // This stage is whole, and no warp still reads the one before.
+    request(tile + kStages - 1);
+    block.absorb(shared.stages[tile % kStages], tile);
+  }
+  __syncthreads();
+}
+
+template <class Config>
 __global__ void __launch_bounds__(kDecodeThreads, Config::kBlocksPerProcessor)
     decode_kernel(const __grid_constant__ DecodeArguments arguments) {
-  constexpr int kStages = Config::kStages;
   if constexpr (Config::Chip::kOverlapsGrids) ptx::start_next_grid();
-  auto& shared = ptx::shared_memory<typename Config::Shared>();
-  DecodeBlock<Config> block(arguments, shared);
-  if (!block.has_work()) return;
-
-  if (const int tiles = block.key_tiles(); tiles > 0) {
-    auto source = block.source();
-    const auto request = [&](int tile) TW_LAMBDA {
-      if (tile < tiles) {
-        source.take(shared.stages[tile % kStages],
-                    [](std::uint32_t to, const void* chunk, int bytes)
-                        TW_LAMBDA { ptx::stream_async(to, chunk, bytes); });
-      }
-      ptx::commit_copies();
-    };
-    TW_UNROLL
-    for (int tile = 0; tile < kStages - 1; ++tile) request(tile);
-    block.load_queries();
-    for (int tile = 0; tile < tiles; ++tile) {
-      ptx::wait_for_copies<kStages - 2>();
-      __syncthreads();  // This stage is whole, and no warp still reads the one before.
-      request(tile + kStages - 1);
-      block.absorb(shared.stages[tile % kStages], tile);
-    }
-    __syncthreads();
-  }
-  block.finish();
+  decode_block<Config>(arguments, stream_keys<Config>);
 }
 
 template <class Element, class Chip, const DecodeTiles& kTiles>

@@ -6,8 +6,9 @@
 #pragma once
 
 #include "cuda/common/cache_source.cuh"
-#include "cuda/common/decode_grid.hpp"
+#include "cuda/common/decode_jobs.cuh"
 #include "cuda/common/float8_product.cuh"
+#include "cuda/common/spread_row.cuh"
 #include "cuda/common/writer.cuh"
 
 namespace tw::cuda {
@@ -28,51 +29,27 @@ struct DecodeConfig {
   static constexpr int kBlocksPerProcessor = kTiles.blocks_per_processor;
 };
 
-struct DecodeArguments {
-  TypedProblem<float> problem;
-  DecodeGrid grid;
-  // Used if the grid is empty. No other kernel reads an fp8 cache, so this one also takes its long
-  // sequences: a head at a time, and uncut.
-  Schedule<unsigned> schedule;
-};
-
-// Writes four columns of a row of `out`, or zeros if the factor is 0.
-template <class Element>
-TW_DEVICE void store_scaled(const Problem& problem, const Sequence& sequence, int batch,
-                            FoldedRow row, int column, float4 x, float factor) {
-  x = factor == 0 ? float4{} : float4{x.x * factor, x.y * factor, x.z * factor, x.w * factor};
-  const int token = sequence.query_rows.begin + row.token;
-  if (problem.out_type == DType::kFloat32) {
-    *reinterpret_cast<float4*>(problem.out.at<float>(batch, row.head, token) + column) = x;
-  } else {
-    *reinterpret_cast<uint2*>(problem.out.at<Element>(batch, row.head, token) + column) = {
-        ptx::pack<Element>(x.x, x.y), ptx::pack<Element>(x.z, x.w)};
-  }
-}
-
 template <class Config>
 class DecodeBlock {
  public:
   using Shared = typename Config::Shared;
 
-  TW_DEVICE DecodeBlock(const DecodeArguments& arguments, Shared& shared)
+  TW_DEVICE DecodeBlock(const DecodeArguments& arguments, const DecodeJob& job, Shared& shared)
       : problem_(arguments.problem),
         grid_(arguments.grid),
+        page_size_(arguments.page_size),
         shared_(shared),
-        job_(job_of(arguments)),
+        job_(job),
         sequence_(Sequence::of(problem_, job_.batch)),
         rows_(job_.rows_of(sequence_.queries)),
-        pieces_(grid_.pieces.count(sequence_.keys)),
-        keys_(pieces_ > 1 ? grid_.pieces.piece(sequence_.keys, job_.piece) : keys_seen_by_tile()),
-        sharers_(smaller(Config::kSlices, kDecodeWarps / ceil_div(larger(rows_, 1), 16))),
-        held_{row_or_last(first_row() + lane_row()), row_or_last(first_row() + lane_row() + 8)} {
-    constexpr int kClearingBlocks = 128;
-    if (!problem_.packed_queries.starts || blockIdx.x >= kClearingBlocks) return;
-    UnownedRows<true>::clear_outputs(problem_, warps_of_first_blocks(kClearingBlocks));
-  }
+        is_cut_(grid_.pieces.piece(sequence_.keys, 0).end < sequence_.keys.end),
+        keys_(grid_.tokens != 0
+                  ? grid_.pieces.piece(sequence_.keys, job_.piece)
+                  : sequence_.keys_seen_by_any(Interval{0, kDecodeRows} + job_.first_row)),
+        sharers_(smaller(Config::kSlices, kDecodeWarps >> ((rows_ > 16) + (rows_ > 32)))) {}
 
   [[nodiscard]] TW_DEVICE bool has_work() const {
-    return job_.piece < pieces_ && sequence_.queries <= most_tokens();
+    return (job_.piece == 0 || !keys_.empty()) && sequence_.queries <= most_tokens();
   }
 
   [[nodiscard]] TW_DEVICE int key_tiles() const {
@@ -80,23 +57,29 @@ class DecodeBlock {
   }
 
   [[nodiscard]] TW_DEVICE CacheSource<Config> source() const {
-    return {problem_, job_.batch, kv_head(), sequence_.key_rows.begin, keys_};
+    return {problem_, page_size_, job_.batch, job_.kv_head, sequence_.key_rows.begin, keys_};
   }
 
-  // Straight from global memory, since each is read once.
+  // Straight from global memory, since each is read once. Rows past the last repeat it.
   TW_DEVICE void load_queries() {
     TW_UNROLL
     for (int r = 0; r < 2; ++r) {
+      held_[r] = job_.row(smaller(first_row() + lane_row() + 8 * r, rows_ - 1));
       const auto* q = problem_.q.at<const Element>(job_.batch, held_[r].head,
                                                    sequence_.query_rows.begin + held_[r].token);
       TW_UNROLL
-      for (int step = 0; step < kHeadSteps; ++step) {
-        const uint2 words = load_query_columns(q, 16 * step);
-        query_[step].blocks[0].pairs[r] = words.x;
-        query_[step].blocks[0].pairs[r + 2] = words.y;
-      }
+      for (int step = 0; step < kHeadSteps; ++step)
+        query_[r][step] = load_query_columns(q, 16 * step);
+      if constexpr (Config::kFloat8)
+        score_scales_[r] = scale_of(problem_.k_scale, job_.batch, job_.kv_head);
     }
-    if constexpr (Config::kFloat8) key_scale_ = scale_of(problem_.k_scale, job_.batch, kv_head());
+  }
+
+  // For an fp8 cache. A step of its own, because it waits for them.
+  TW_DEVICE void adapt_queries() {
+    for_each_held_row([&](int r) TW_LAMBDA {
+      score_scales_[r] *= Products::template adapt_row<Element>(query_[r]);
+    });
   }
 
   TW_DEVICE void absorb(const typename Shared::Stage& stage, int tile) {
@@ -106,35 +89,47 @@ class DecodeBlock {
       const int first_key = keys_.begin + tile * Config::kKeyTile + slice * Config::kSliceKeys;
       if (first_key >= keys_.end) return;
       Scores scores{};
-      Products::with_rows(scores, [&](int step) TW_LAMBDA { return query_[step]; }, stage.k[slice]);
+      Products::with_rows(
+          scores, [&](int step) TW_LAMBDA { return query_operand(step); }, stage.k[slice]);
       for_each_held_row([&](int r) TW_LAMBDA { weigh(scores, r, first_key); });
       Products::with_columns(
-          output_, [&](int step) TW_LAMBDA { return Left::template round<Element>(scores, step); },
+          output_, [&](int step) TW_LAMBDA { return Left::template round<Factor>(scores, step); },
           stage.v[slice]);
     }
   }
 
-  // Once no warp still reads a stage.
+  // Once no warp still reads a stage. The warps put down the upper rows of their accumulators, and
+  // then the lower; and each takes whole rows from there. A short kernel runs most of its code only
+  // once, from a cold cache, so this is a small loop and not a long line.
   TW_DEVICE void finish() {
-    Share<float> shares[2] = {states_[0].share(0), states_[1].share(0)};
-    if (sharer() != 0) hand_over(shares);
-    __syncthreads();  // The handovers are whole.
-    if (sharer() == 0 && first_row() < rows_) {
-      for_each_held_row([&](int r) TW_LAMBDA { write_row(r, gather(r, shares[r])); });
+    const int owned = job_.rows_of(smaller(sequence_.query_rows.size(), most_tokens()));
+    const int rows = job_.piece == 0 ? owned : rows_;
+#pragma unroll 1
+    for (int r = 0; r < 2 && 8 * r < rows; ++r) {
+      if (r == 0) {
+        put_down(0);
+      } else {
+        put_down(1);
+      }
+      __syncthreads();  // The rows are whole.
+#pragma unroll 1
+      for (int i = warp_; i / 8 * 16 + 8 * r + i % 8 < rows; i += kDecodeWarps)
+        write_row(i / 8 * 16 + 8 * r + i % 8);
+      __syncthreads();  // No warp still reads them.
     }
-    if (job_.piece == 0) write_unused_rows();
   }
 
  private:
   using Element = typename Config::Element;
   using Chip = typename Config::Chip;
+  using Factor = std::conditional_t<Config::kFloat8, Half, Element>;
   using Products =
-      std::conditional_t<Config::kFloat8,
-                         Float8Product<Element, typename Chip::Mma, Chip::kConvertsFloat8>,
+      std::conditional_t<Config::kFloat8, Float8Product<typename Chip::Mma, Chip::kConvertsFloat8>,
                          Product<Element, typename Chip::Mma>>;
   using Scores = Accumulator<1, Config::kSliceKeys>;
   using Output = Accumulator<1, Config::kHeadSize>;
   using Left = Operand<1>;
+  using Handover = typename Shared::Handover;
   static constexpr int kHeadSteps = Config::kHeadSize / 16;
 
   // A lane's two rows differ in head or token, so core sees each as a fragment of its own.
@@ -142,29 +137,12 @@ class DecodeBlock {
     static constexpr int kRows = 1;
   };
 
-  TW_DEVICE static DecodeJob job_of(const DecodeArguments& arguments) {
-    if (Config::kFloat8 && arguments.grid.tokens == 0) {
-      const QueryTile tile = arguments.schedule[blockIdx.x];
-      return {tile.batch, tile.head, 1, tile.first_row, 0};
-    }
-    return arguments.grid.job(arguments.problem, blockIdx.x);
-  }
-
   [[nodiscard]] TW_DEVICE int most_tokens() const {
     return grid_.tokens == 0 ? problem_.queries : grid_.tokens;
   }
-  [[nodiscard]] TW_DEVICE Interval keys_seen_by_tile() const {
-    return sequence_.keys_seen_by_any({job_.row(0).token, job_.row(kDecodeRows - 1).token + 1});
-  }
-  [[nodiscard]] TW_DEVICE int kv_head() const { return problem_.kv_head_of(job_.first_head); }
-  TW_DEVICE static int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
-  [[nodiscard]] TW_DEVICE int sharer() const { return warp() & (sharers_ - 1); }
-  [[nodiscard]] TW_DEVICE int row_block() const { return warp() >> (sharers_ / 2); }
+  [[nodiscard]] TW_DEVICE int sharer() const { return warp_ & (sharers_ - 1); }
+  [[nodiscard]] TW_DEVICE int row_block() const { return warp_ >> (sharers_ / 2); }
   [[nodiscard]] TW_DEVICE int first_row() const { return 16 * row_block(); }
-
-  [[nodiscard]] TW_DEVICE FoldedRow row_or_last(int index) const {
-    return job_.row(smaller(index, rows_ - 1));
-  }
 
   template <class Visit>
   TW_DEVICE void for_each_held_row(Visit visit) {
@@ -172,14 +150,11 @@ class DecodeBlock {
     if (first_row() + 8 < rows_) visit(1);
   }
 
-  // A lane's four of the 16 columns from `first` on, in the order that the products want.
+  // A lane's four of the 16 columns from `first` on, as the products want them.
   TW_DEVICE uint2 load_query_columns(const Element* q, int first) const {
     if constexpr (Config::kFloat8) {
       const int column = first + 2 * lane_column();
-      const uint2 four =
-          column < problem_.head_size ? *reinterpret_cast<const uint2*>(q + column) : uint2{};
-      return {ptx::permute_bytes(four.x, four.y, 0x5410),
-              ptx::permute_bytes(four.x, four.y, 0x7632)};
+      return column < problem_.head_size ? *reinterpret_cast<const uint2*>(q + column) : uint2{};
     } else {
       const auto pair = [&](int column) TW_LAMBDA {
         return column < problem_.head_size
@@ -190,11 +165,15 @@ class DecodeBlock {
     }
   }
 
+  [[nodiscard]] TW_DEVICE Left query_operand(int step) const {
+    return {{{query_[0][step].x, query_[1][step].x, query_[0][step].y, query_[1][step].y}}};
+  }
+
   // Row r of the scores becomes weights, and that of the output is rescaled if need be.
   TW_DEVICE void weigh(Scores& scores, int r, int first_key) {
     Row row;
     for_each_element(row, [&](float& x, int, int c) TW_LAMBDA {
-      x = Config::kFloat8 ? scores(r, c) * key_scale_ : scores(r, c);
+      x = Config::kFloat8 ? scores(r, c) * score_scales_[r] : scores(r, c);
     });
     PerRow<Row> rescale;
     const auto [token, head] = held_[r];
@@ -202,7 +181,9 @@ class DecodeBlock {
         states_[r].weigh(row, problem_, sequence_, Interval{0, Config::kSliceKeys} + first_key,
                          sequence_.keys_seen_by(token),
                          {job_.batch, head, token, first_key + lane_column()}, rescale);
-    for_each_element(row, [&](float x, int, int c) TW_LAMBDA { scores(r, c) = x; });
+    for_each_element(row, [&](float x, int, int c) TW_LAMBDA {
+      scores(r, c) = Config::kFloat8 ? x * kFloat8WeightGain : x;
+    });
     if (TW_RARELY(moved)) scale_output(r, rescale[0]);
   }
 
@@ -211,122 +192,87 @@ class DecodeBlock {
     for (int c = 0; c < Output::columns(); ++c) output_(r, c) *= factor;
   }
 
-  [[nodiscard]] TW_DEVICE std::uint32_t handover_address(int sharer, int index) const {
-    return ptx::shared_address(&shared_.handovers[row_block() * (sharers_ - 1) + sharer - 1]) +
-           Shared::Handover::offset(index, lane_index());
-  }
-
-  TW_DEVICE void hand_over(const Share<float> (&shares)[2]) {
-    const auto put = [&](int index, float4 four) TW_LAMBDA {
-      ptx::store_shared(handover_address(sharer(), index), bit_cast<uint4>(four));
-    };
-    put(0, {shares[0].reference, shares[0].sum, shares[1].reference, shares[1].sum});
-    for_each_held_row([&](int r) TW_LAMBDA {
-      TW_UNROLL
-      for (int step = 0; step < kHeadSteps; ++step)
-        put(1 + r * kHeadSteps + step, held_columns(r, step));
-    });
-  }
-
-  // Adds the other sharers' outputs to row r of this warp's.
-  TW_DEVICE Share<float> gather(int r, Share<float> own) {
-    const auto get = [&](int sharer, int index) TW_LAMBDA {
-      return bit_cast<float4>(ptx::load_shared(handover_address(sharer, index)));
-    };
-    const auto share_of = [&](int sharer) TW_LAMBDA {
-      if (sharer == 0) return own;
-      const float4 both = get(sharer, 0);
-      return r == 0 ? Share<float>{both.x, both.y} : Share<float>{both.z, both.w};
-    };
-    const auto add = [&](int sharer, float weight) TW_LAMBDA {
-      if (sharer == 0) return scale_output(r, weight);
-      TW_UNROLL
-      for (int step = 0; step < kHeadSteps; ++step) {
-        const float4 four = get(sharer, 1 + r * kHeadSteps + step);
-        output_(r, 4 * step) += weight * four.x;
-        output_(r, 4 * step + 1) += weight * four.y;
-        output_(r, 4 * step + 2) += weight * four.z;
-        output_(r, 4 * step + 3) += weight * four.w;
-      }
-    };
-    return gather_shares<ptx::Math>(sharers_, problem_.scales.softmax, share_of, add);
-  }
-
-  TW_DEVICE float4 held_columns(int r, int step) {
-    const int c = 4 * step;
-    return {output_(r, c), output_(r, c + 1), output_(r, c + 2), output_(r, c + 3)};
-  }
-
-  // Columns 4 t to 4 t + 3 of a step, in lane t of a quad.
-  TW_DEVICE float4 output_columns(int r, int step) {
-    const float4 held = held_columns(r, step);
-    if constexpr (Config::kFloat8) return {held.x, held.z, held.y, held.w};
-    // It holds 2 t, 2 t + 1 and the same 8 further on.
-    const int t = lane_index() % 4;
-    const auto from = [&](int lane, float near, float far) TW_LAMBDA {
-      near = __shfl_sync(kWholeWarp, near, lane, 4);
-      far = __shfl_sync(kWholeWarp, far, lane, 4);
-      return t < 2 ? near : far;
-    };
-    return {from(2 * t, held.x, held.z), from(2 * t, held.y, held.w),
-            from(2 * t + 1, held.x, held.z), from(2 * t + 1, held.y, held.w)};
-  }
-
-  TW_DEVICE void write_row(int r, Share<float> share) {
-    const bool exists = first_row() + lane_row() + 8 * r < rows_;
-    const bool leads = exists && lane_column() == 0;
-    const FoldedRow row = held_[r];
-    float factor = Config::kFloat8 ? scale_of(problem_.v_scale, job_.batch, kv_head()) : 1;
-    if (pieces_ == 1) {
-      const float closing =
-          finish_gathered<ptx::Math>(share, problem_, sequence_, job_.batch, row, leads);
-      factor = closing == 0 ? 0 : factor * closing;
-    } else if (leads) {
-      grid_.partials.share(job_.batch, row, job_.piece) = share;
-    }
+  TW_DEVICE void put_down(int r) {
+    const int row = 8 * warp_ + lane_row();
+    const Share<float> share = states_[r].share(0);
+    if (lane_column() == 0) shared_.handover.shares[row] = share;
+    const std::uint32_t first = ptx::shared_address(&shared_.handover) +
+                                Handover::offset(row, Handover::kRun * (lane_index() % 4));
     TW_UNROLL
-    for (int step = 0; step < kHeadSteps; ++step) {
-      const float4 x = output_columns(r, step);
-      const int column = 16 * step + 2 * lane_column();
-      if (!exists || column >= problem_.value_size) continue;
-      if (pieces_ == 1) {
-        store_scaled<Element>(problem_, sequence_, job_.batch, row, column, x, factor);
+    for (int c = 0; c < Output::columns(); c += Handover::kRun) {
+      const auto bits = [&](int i) TW_LAMBDA { return __float_as_uint(output_(r, c + i)); };
+      if constexpr (Config::kFloat8) {
+        ptx::store_shared(first + Handover::offset(0, 4 * c),
+                          uint4{bits(0), bits(2), bits(1), bits(3)});
       } else {
-        *reinterpret_cast<float4*>(grid_.partials.output(job_.batch, row, job_.piece) + column) = {
-            x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+        ptx::store_shared(first + Handover::offset(0, 4 * c), uint2{bits(0), bits(1)});
       }
     }
   }
 
-  // Those that the sequence owns, past its length.
-  TW_DEVICE void write_unused_rows() const {
-    const int owned = job_.rows_of(smaller(sequence_.query_rows.size(), most_tokens()));
-#pragma unroll 1
-    for (int index = rows_ + warp(); index < owned; index += kDecodeWarps) {
-      const FoldedRow row = job_.row(index);
-      finish_gathered<ptx::Math>(Share<float>{}, problem_, sequence_, job_.batch, row,
-                                 lane_index() == 0);
-#pragma unroll 1
-      for (int column = 4 * lane_index(); column < problem_.value_size; column += 4 * kWarpSize)
-        store_scaled<Element>(problem_, sequence_, job_.batch, row, column, {}, 0);
+  // Gathers what the sharers put down of one of the tile's rows. Those not in use have none.
+  TW_DEVICE void write_row(int index) const {
+    const int first = index / 16 * sharers_ * 8 + index % 8;
+    float value_scale = 1;
+    if constexpr (Config::kFloat8) {
+      value_scale = scale_of(problem_.v_scale, job_.batch, job_.kv_head) *
+                    (Products::kUnit / kFloat8WeightGain);
     }
+    SpreadRow<Config::kHeadSize> sum{};
+    const Share<float> share = gather_shares<ptx::Math>(
+        index < rows_ ? sharers_ : 0, problem_.scales.softmax,
+        [&](int sharer) TW_LAMBDA { return shared_.handover.shares[first + 8 * sharer]; },
+        [&](int sharer, float weight) TW_LAMBDA {
+          SpreadRow<Config::kHeadSize> part{};
+          part.for_each_run(Config::kHeadSize, [&](float4& four, int column) TW_LAMBDA {
+            four = bit_cast<float4>(ptx::load_shared(ptx::shared_address(&shared_.handover) +
+                                                     Handover::offset(first + 8 * sharer, column)));
+          });
+          sum.add(weight * value_scale, part);
+        });
+    const FoldedRow row = job_.row(index);
+    if (!is_cut_ || index >= rows_)
+      return sum.template finish<Element>(share, problem_, sequence_, job_.batch, row);
+    if (lane_index() == 0) grid_.partials.share(job_.batch, row, job_.piece) = share;
+    sum.for_each_run(problem_.value_size, [&](float4 four, int column) TW_LAMBDA {
+      *reinterpret_cast<float4*>(grid_.partials.output(job_.batch, row, job_.piece) + column) =
+          four;
+    });
   }
 
   const TypedProblem<float>& problem_;
   const DecodeGrid& grid_;
+  const Divisor& page_size_;
   Shared& shared_;
-  const DecodeJob job_;
+  const int warp_ = uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  const DecodeJob& job_;
   const Sequence sequence_;
   const int rows_;  // Of the tile, that are in use.
-  const int pieces_;
+  const bool is_cut_;
   const Interval keys_;
   const int sharers_;  // 1, 2 or 4 warps have the same rows.
-  const FoldedRow held_[2];
 
-  float key_scale_ = 1;
+  FoldedRow held_[2]{};
+  float score_scales_[2]{};
   RowState<Element, Row, true> states_[2];
-  Left query_[kHeadSteps];
+  uint2 query_[2][kHeadSteps];
   Output output_{};
 };
+
+// A kernel's body, but for visit_keys(block, shared, tiles), which must end with a barrier.
+template <class Config, class VisitKeys>
+TW_DEVICE void decode_block(const DecodeArguments& arguments, VisitKeys visit_keys) {
+  auto& shared = ptx::shared_memory<typename Config::Shared>();
+  DecodeJobs<Config::kFloat8> jobs(arguments);
+  for (bool more = jobs.start(); more; more = jobs.next()) {
+    DecodeBlock<Config> block(arguments, jobs.job(), shared);
+    if (!block.has_work()) continue;
+    if (const int tiles = block.key_tiles(); tiles > 0) visit_keys(block, shared, tiles);
+    block.finish();
+  }
+  constexpr int kClearingBlocks = 128;
+  if (arguments.problem.packed_queries.starts && blockIdx.x < kClearingBlocks)
+    UnownedRows<true>::clear_outputs(arguments.problem, warps_of_first_blocks(kClearingBlocks));
+}
 
 }  // namespace tw::cuda

@@ -7,63 +7,71 @@
 
 namespace tw::cuda {
 
-// A warp for each row. Its time is all latency, so each lane asks for a whole run of pieces at
-// once.
+template <class Combine>
+TW_DEVICE float across_warp(float x, Combine combine) {
+  TW_UNROLL
+  for (int bit = 1; bit < kWarpSize; bit *= 2) x = combine(x, __shfl_xor_sync(kWholeWarp, x, bit));
+  return x;
+}
+
+// A warp for each row. Its time is all latency, so it asks for a whole run of pieces at once, and
+// its lanes work out their weights side by side.
 template <class Config>
-__global__ void __launch_bounds__(kDecodeThreads)
+__global__ void __launch_bounds__(kDecodeThreads, 3)
     gather_kernel(const __grid_constant__ DecodeArguments arguments) {
   const TypedProblem<float>& problem = arguments.problem;
   const DecodeGrid& grid = arguments.grid;
-  const unsigned index = blockIdx.x * kDecodeWarps + threadIdx.x / kWarpSize;
+  const unsigned index =
+      blockIdx.x * kDecodeWarps + uniform(static_cast<int>(threadIdx.x / kWarpSize));
   const unsigned heads = problem.heads;
   const unsigned tokens = grid.tokens;
   const auto batch = static_cast<int>(index / heads / tokens);
   const FoldedRow row{static_cast<int>(index / heads % tokens), static_cast<int>(index % heads)};
   const Sequence sequence = batch < problem.batch ? Sequence::of(problem, batch) : Sequence{};
   const int pieces = grid.pieces.count(sequence.keys);
-  // Even if it has nothing to gather, since the stream takes this grid's end for the end of both.
+  const bool is_cut = pieces > 1 && row.token < sequence.queries && sequence.queries <= grid.tokens;
+  // One block has to wait in any case, since the stream takes this grid's end for the end of both.
+  if (!is_cut && index != 0) return;
+  const float* output = grid.partials.output(batch, row, 0);
   if constexpr (Config::Chip::kOverlapsGrids) ptx::wait_for_previous_grid();
-  if (pieces == 1 || row.token >= sequence.queries || sequence.queries > grid.tokens) return;
+  if (!is_cut) return;
 
-  constexpr int kRun = 16;
-  const Share<float> nothing{-kInfinity<float>, 0};
-  for (int first_column = 0; first_column < problem.value_size; first_column += 4 * kWarpSize) {
-    const int column = smaller(first_column + 4 * lane_index(), problem.value_size - 4);
-    Share<float> whole = nothing;
-    float4 sum{};
-    for (int first = 0; first < pieces; first += kRun) {
-      Share<float> shares[kRun + 1];
-      float4 outputs[kRun + 1];
-      TW_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        const bool used = first + i < pieces;
-        shares[i] = used ? grid.partials.share(batch, row, first + i) : nothing;
-        outputs[i] = used ? *reinterpret_cast<const float4*>(
-                                grid.partials.output(batch, row, first + i) + column)
-                          : float4{};
-      }
-      shares[kRun] = whole;
-      outputs[kRun] = sum;
-      sum = {};
-      whole = gather_shares<ptx::Math>(
-          kRun + 1, problem.scales.softmax, [&](int i) TW_LAMBDA { return shares[i]; },
-          [&](int i, float weight) TW_LAMBDA {
-            sum = {sum.x + weight * outputs[i].x, sum.y + weight * outputs[i].y,
-                   sum.z + weight * outputs[i].z, sum.w + weight * outputs[i].w};
-          });
-    }
-    const int own_column = first_column + 4 * lane_index();
-    const float factor =
-        finish_gathered<ptx::Math>(whole, problem, sequence, batch, row, own_column == 0);
-    if (own_column == column)
-      store_scaled<typename Config::Element>(problem, sequence, batch, row, column, sum, factor);
+  using Row = SpreadRow<Config::kHeadSize>;
+  constexpr int kAtOnce = kWarpSize / Row::kRuns;
+  constexpr Share<float> kNothing{-kInfinity<float>, 0};
+  Share<float> whole = kNothing;
+  Row sum{};
+#pragma unroll 1
+  for (int first = 0; first < pieces; first += kAtOnce) {
+    const int count = smaller(pieces - first, kAtOnce);
+    const Share<float> own =
+        lane_index() < count ? grid.partials.share(batch, row, first + lane_index()) : kNothing;
+    Row outputs[kAtOnce];
+    TW_UNROLL
+    for (int i = 0; i < kAtOnce; ++i, output += grid.partials.stride())
+      outputs[i] = Row::load(output, i < count ? problem.value_size : 0);
+    __syncwarp();  // Or ptxas would save registers by sinking each load to its use.
+
+    const float top = across_warp(ptx::Math::max(own.reference, whole.reference), ptx::Math::max);
+    const float earlier = weight_of<ptx::Math>(whole, top, problem.scales.softmax);
+    const float weight = weight_of<ptx::Math>(own, top, problem.scales.softmax);
+    whole = {top,
+             earlier * whole.sum +
+                 across_warp(weight * own.sum, [](float a, float b) TW_LAMBDA { return a + b; })};
+    Row next{};
+    next.add(earlier, sum);
+    TW_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) next.add(__shfl_sync(kWholeWarp, weight, i), outputs[i]);
+    sum = next;
   }
+  sum.template finish<typename Config::Element>(whole, problem, sequence, batch, row);
 }
 
 template <class Config, void (*kFunction)(DecodeArguments)>
 void launch_decode(const Problem& problem, const Plan& plan, const Launch& launch) {
   constexpr int kSharedBytes = sizeof(typename Config::Shared);
-  DecodeArguments arguments{.problem = TypedProblem<float>(problem)};
+  DecodeArguments arguments{.problem = TypedProblem<float>(problem),
+                            .page_size = Divisor(problem.paging.page_size)};
   if (plan.decoder == nullptr) {
     arguments.schedule = {problem, kDecodeRows,
                           launch.device.processors * Config::kBlocksPerProcessor};
@@ -72,7 +80,7 @@ void launch_decode(const Problem& problem, const Plan& plan, const Launch& launc
   }
   const DecodeGrid& grid =
       arguments.grid = {problem, *plan.decoder, launch.device, launch.workspace};
-  launch_kernel(kFunction, arguments, {grid.blocks(), kDecodeThreads, kSharedBytes}, launch.stream);
+  launch_kernel(kFunction, arguments, {grid.blocks, kDecodeThreads, kSharedBytes}, launch.stream);
   if (grid.pieces.most() == 1) return;
   launch_kernel(gather_kernel<Config>, arguments,
                 {ceil_div<std::int64_t>(grid.rows, kDecodeWarps), kDecodeThreads, 0,

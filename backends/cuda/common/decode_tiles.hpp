@@ -1,6 +1,7 @@
 // What a tile policy of a decode kernel says, and the shared memory that follows from it.
 #pragma once
 
+#include "core/softmax.hpp"
 #include "cuda/common/swizzle.hpp"
 
 namespace tw::cuda {
@@ -29,18 +30,24 @@ struct DecodeShared {
     Slice v[kTiles.slices];
   };
 
-  // A warp's rows as its lanes hold them, four floats at a time: the shares, then the outputs.
+  // Eight rows of output from each warp. The padding makes the rows that one store spans fill the
+  // banks, when each lane has a run of two floats; or, over fp8, of four.
   struct Handover {
-    TW_INLINE static constexpr std::uint32_t offset(int index, int lane) {
-      return (index * 32 + lane) * kChunkBytes;
+    static constexpr int kRows = 8 * kDecodeWarps;
+    static constexpr int kRun = kTiles.fp8_cache ? 4 : 2;
+    static constexpr int kStride = kTiles.head_size + (kSwizzled ? 4 * kRun : 0);
+
+    TW_INLINE static constexpr std::uint32_t offset(int row, int column) {
+      return (row * kStride + column) * sizeof(float);
     }
 
-    unsigned char bytes[(1 + kTiles.head_size / 8) * 32 * kChunkBytes];
+    float outputs[kRows * kStride];
+    Share<float> shares[kRows];
   };
 
   union {
     Stage stages[kTiles.stages];
-    Handover handovers[kDecodeWarps - kDecodeWarps / kTiles.slices];
+    Handover handover;
   };
 };
 
@@ -49,10 +56,10 @@ namespace decode_tiles {
 
 // clang-format off
 //                                    fp8   head slices keys stages blocks
-inline constexpr DecodeTiles d64     {false,  64,   4,   32,   2,    3};
-inline constexpr DecodeTiles d128    {false, 128,   4,   16,   2,    3};
+inline constexpr DecodeTiles d64     {false,  64,   4,   32,   2,    2};
+inline constexpr DecodeTiles d128    {false, 128,   4,   16,   2,    2};
 inline constexpr DecodeTiles d256    {false, 256,   2,   16,   3,    2};
-inline constexpr DecodeTiles d128_fp8{true,  128,   4,   32,   2,    3};
+inline constexpr DecodeTiles d128_fp8{true,  128,   4,   32,   3,    2};
 inline constexpr DecodeTiles d256_fp8{true,  256,   4,   16,   3,    2};
 // clang-format on
 

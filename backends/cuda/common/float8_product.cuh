@@ -1,9 +1,10 @@
-// Product, for a tile of fp8 that is widened in registers.
+// Product, for a tile of fp8 that is widened in registers. It is widened to fp16 under a bf16 q
+// too, since that takes a third of the instructions, and widening is most of what such a kernel
+// does.
 //
 // ldmatrix takes the tile for one of 16-bit elements, so a lane gets four bytes where mma wants two
-// elements. The even bytes and the odd ones make an operand each, and nothing is shuffled: the
-// order of a sum does not matter if Q follows it, and the output's columns are put back on the way
-// out.
+// elements. They make two operands, and nothing is shuffled: the order of a sum does not matter if
+// Q follows it, and the output's columns are put back on the way out.
 #pragma once
 
 #include "cuda/common/mma_product.cuh"
@@ -11,24 +12,29 @@
 
 namespace tw::cuda {
 
-// Bytes 1 and 3, exactly, on a chip that cannot convert them. Moved into place they make a number
-// that is too small by a power of two, subnormal or not. Only NaN's exponent needs filling up.
-template <class Element>
-TW_DEVICE std::uint32_t widen_odd_bytes(std::uint32_t word) {
-  constexpr int kExtraBits = std::is_same_v<Element, Half> ? 1 : 4;
-  constexpr std::uint32_t kBoth = 0x00010001U;
-  constexpr std::uint32_t kPower = std::is_same_v<Element, Half> ? 0x5C00U : 0x7B80U;  // 2^8, 2^120
-  const std::uint32_t magnitude = (word >> kExtraBits) & (0x7F00U >> kExtraBits) * kBoth;
-  const std::uint32_t is_nan =
-      (magnitude + (0x0100U >> kExtraBits) * kBoth) & (0x8000U >> kExtraBits) * kBoth;
-  const std::uint32_t small =
-      (magnitude + is_nan * ((1U << kExtraBits) - 1)) | (word & 0x8000U * kBoth);
-  return ptx::multiply_pairs<Element>(small, kPower * kBoth);
-}
+// Weights reach 2^8. Times this they use all of fp16's range, and vanish only below 2^-32.
+inline constexpr float kFloat8WeightGain = 128;
 
-template <class Element, class Mma, bool kConverts>
+// kConverts says whether the chip has an instruction for it.
+template <class Mma, bool kConverts>
 struct Float8Product {
-  // Within 16 columns, lane t of a quad must hold 4 t + {0, 2} and 4 t + {1, 3} of `left`.
+  static constexpr float kUnit = kConverts ? 1 : 256;  // An element is this times what widen gives.
+
+  // Turns a row of Q, of which lane t of a quad has columns 4 t to 4 t + 3 in every 16, into the
+  // left operand of with_rows. Gives the factor that the sums then lack.
+  template <class Element, int kSteps>
+  TW_DEVICE static float adapt_row(uint2 (&words)[kSteps]) {
+    float factor = kUnit;
+    if constexpr (std::is_same_v<Element, BFloat16>) factor *= rescale_to_half(words);
+    if constexpr (!kConverts) {
+      TW_UNROLL
+      for (uint2& four : words)
+        four = {ptx::permute_bytes(four.x, four.y, 0x5410),
+                ptx::permute_bytes(four.x, four.y, 0x7632)};
+    }
+    return factor;
+  }
+
   template <class Sums, class Left, class Tile>
   TW_DEVICE static void with_rows(Sums& sums, Left left, const Tile& tile) {
     const std::uint32_t block = Tile::row_major_block(0, lane_index());
@@ -40,9 +46,9 @@ struct Float8Product {
             ptx::load_matrices(ptx::shared_address(&tile) + Tile::step(block, 16 * rows, chunk));
         TW_UNROLL
         for (int m = 0; m < 4; ++m) {
-          const auto [even, odd] = widen(words.pairs[m]);
-          Mma::template multiply<Element>(&sums.blocks[0][8 * rows + m / 2 * 4],
-                                          left(chunk + m % 2).blocks[0], even, odd);
+          const uint2 b = widen_keys(words.pairs[m]);
+          Mma::template multiply<Half>(&sums.blocks[0][8 * rows + m / 2 * 4],
+                                       left(chunk + m % 2).blocks[0], b.x, b.y);
         }
       }
     }
@@ -61,29 +67,62 @@ struct Float8Product {
             ptx::shared_address(&tile) + Tile::step(block, 16 * step, chunk));
         TW_UNROLL
         for (int half = 0; half < 2; ++half) {
-          const auto upper = widen(words.pairs[2 * half]);
-          const auto lower = widen(words.pairs[2 * half + 1]);
+          const uint2 upper = widen_alternate(words.pairs[2 * half]);
+          const uint2 lower = widen_alternate(words.pairs[2 * half + 1]);
           float* columns = &sums.blocks[0][8 * (chunk + half)];
-          Mma::template multiply<Element>(columns, a, upper.even, lower.even);
-          Mma::template multiply<Element>(columns + 4, a, upper.odd, lower.odd);
+          Mma::template multiply<Half>(columns, a, upper.x, lower.x);
+          Mma::template multiply<Half>(columns + 4, a, upper.y, lower.y);
         }
       }
     }
   }
 
  private:
-  struct Widened {
-    std::uint32_t even, odd;
-  };
-
-  TW_DEVICE static Widened widen(std::uint32_t word) {
+  // In whichever order is cheaper. adapt_row gives Q the same.
+  TW_DEVICE static uint2 widen_keys(std::uint32_t word) {
     if constexpr (kConverts) {
-      const std::uint32_t sorted = ptx::permute_bytes(word, 0, 0x3120);
-      return {ptx::widen_pair<Element>(static_cast<std::uint16_t>(sorted)),
-              ptx::widen_pair<Element>(static_cast<std::uint16_t>(sorted >> 16))};
+      return ptx::widen_halves(word);
     } else {
-      return {widen_odd_bytes<Element>(word << 8), widen_odd_bytes<Element>(word)};
+      return widen_alternate(word);
     }
+  }
+
+  // Bytes 0 and 2; and 1 and 3.
+  TW_DEVICE static uint2 widen_alternate(std::uint32_t word) {
+    if constexpr (kConverts) {
+      return ptx::widen_halves(ptx::permute_bytes(word, 0, 0x3120));
+    } else {
+      return {shift_odd_bytes(word << 8), shift_odd_bytes(word)};
+    }
+  }
+
+  // One place to the right, an e4m3's bits are an fp16 that is 256 times smaller, subnormal or not.
+  // Only NaN lacks its top exponent bit, and only from NaN does adding 1 carry into that.
+  TW_DEVICE static std::uint32_t shift_odd_bytes(std::uint32_t word) {
+    const std::uint32_t magnitudes = (word >> 1) & 0x3F803F80U;
+    return magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U) | (word & 0x80008000U);
+  }
+
+  // Scales by the power of two that puts the row's largest element in fp16's top binade, and gives
+  // its inverse. That is exact for every element down to 2^-32 of the largest.
+  template <int kSteps>
+  TW_DEVICE static float rescale_to_half(uint2 (&words)[kSteps]) {
+    const auto low = [](std::uint32_t pair) TW_LAMBDA { return __uint_as_float(pair << 16); };
+    const auto high = [](std::uint32_t pair)
+                          TW_LAMBDA { return __uint_as_float(pair & 0xFFFF0000U); };
+    const auto top_of = [&](std::uint32_t pair)
+                            TW_LAMBDA { return fmaxf(fabsf(low(pair)), fabsf(high(pair))); };
+    float top = 0x1p-64F;
+    TW_UNROLL
+    for (const uint2& four : words) top = fmaxf(top, fmaxf(top_of(four.x), top_of(four.y)));
+    const int excess = (__float_as_int(Accumulator<1, 16>::max_across_row(top)) >> 23) - (127 + 15);
+    const float gain = __int_as_float((127 - excess) << 23);
+    const auto rescale = [&](std::uint32_t pair) TW_LAMBDA {
+      return ptx::pack<Half>(low(pair) * gain, high(pair) * gain);
+    };
+    TW_UNROLL
+    for (uint2& four : words) four = {rescale(four.x), rescale(four.y)};
+    return __int_as_float((127 + excess) << 23);
   }
 };
 

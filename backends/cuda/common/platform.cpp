@@ -120,8 +120,8 @@ Verdict plan_with_decoding(KernelTable kernels, const Problem& problem, const De
   }
   plan.decoder = decoder->kernel;
   const DecodeGrid grid(problem, *plan.decoder, device, nullptr);
-  if (grid.blocks() > kMostBlocks || grid.rows > kMostBlocks)
-    return Refusal{text("q has ", grid.rows, " rows to decode in ", grid.blocks(),
+  if (grid.blocks > kMostBlocks || grid.rows > kMostBlocks)
+    return Refusal{text("q has ", grid.rows, " rows to decode in ", grid.blocks,
                         " blocks; the limit is 2^30")};
   plan.workspace_bytes = larger(plan.workspace_bytes, grid.partials.bytes());
   return plan;
@@ -156,6 +156,7 @@ std::optional<Refusal> refuse_device(const Device& device, int oldest, int newes
 }  // namespace cuda
 
 extern const Platform kCudaPlatform{cuda::count_devices, cuda::describe_device, cuda::read_device,
-                                    cuda::launch_tasks,  cuda::launch_tasks,    cuda::launch_tasks, cuda::load_tasks};
+                                    cuda::launch_tasks,  cuda::launch_tasks,    cuda::launch_tasks,
+                                    cuda::load_tasks};
 
 }  // namespace tw

@@ -35,14 +35,10 @@ TW_DEVICE void copy_async(std::uint32_t destination, const void* source, bool ex
       : "memory");
 }
 
-// The same for what is read only once, and so should be the first to leave L2. The chunk's first
-// `bytes` exist, and the rest are zeros.
-TW_DEVICE void stream_async(std::uint32_t destination, const void* source, int bytes) {
-  std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
-                   destination),
-               "l"(source), "r"(bytes), "l"(policy)
+// The same for a chunk of which only the first `bytes` exist.
+TW_DEVICE void copy_async(std::uint32_t destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+               "l"(source), "r"(bytes)
                : "memory");
 }
 

@@ -10,29 +10,14 @@ TW_DEVICE std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, uns
   return __byte_perm(low, high, selector);
 }
 
-// sm_80 and later. Subnormal numbers are kept.
-template <class Element>
-TW_DEVICE std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
-  constexpr std::uint32_t kNegativeZeros = 0x80008000U;
-  if constexpr (std::is_same_v<Element, Half>) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
-  } else {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
-  }
-  return a;
-}
-
-// sm_89 and later.
-template <class Element>
-TW_DEVICE std::uint32_t widen_pair(std::uint16_t bytes) {
-  std::uint32_t halves = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bytes));
-  if constexpr (std::is_same_v<Element, Half>) {
-    return halves;
-  } else {
-    const float2 wide = __half22float2(reinterpret_cast<const __half2&>(halves));
-    return pack<Element>(wide.x, wide.y);
-  }
+// sm_89 and later. Bytes 0 and 1, and bytes 2 and 3, as pairs of fp16.
+TW_DEVICE uint2 widen_halves(std::uint32_t word) {
+  uint2 pairs;
+  asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(word));
+  return pairs;
 }
 
 }  // namespace tw::ptx

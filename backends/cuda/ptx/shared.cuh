@@ -65,6 +65,11 @@ TW_DEVICE void store_shared(std::uint32_t address, uint4 chunk) {
                : "memory");
 }
 
+TW_DEVICE void store_shared(std::uint32_t address, uint2 pair) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(pair.x), "r"(pair.y)
+               : "memory");
+}
+
 TW_DEVICE void store_shared(std::uint32_t address, std::uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }

@@ -20,8 +20,8 @@ TW_DEVICE void fill(Stage& stage, Source& source) {
   uint4 chunks[kRun];
   std::uint32_t destinations[kRun];
   int count = 0;
-  source.take(stage, [&](std::uint32_t destination, const void* chunk, int bytes) TW_LAMBDA {
-    chunks[count] = ptx::load_global(chunk, bytes != 0);
+  source.take(stage, [&](std::uint32_t destination, const void* chunk, bool exists) TW_LAMBDA {
+    chunks[count] = ptx::load_global(chunk, exists);
     destinations[count] = destination;
     count = (count + 1) % kRun;
     if (count != 0) return;
@@ -33,11 +33,7 @@ TW_DEVICE void fill(Stage& stage, Source& source) {
 template <class Config>
 __global__ void __launch_bounds__(cuda::kDecodeThreads, Config::kBlocksPerProcessor)
     decode_kernel(const __grid_constant__ cuda::DecodeArguments arguments) {
-  auto& shared = ptx::shared_memory<typename Config::Shared>();
-  cuda::DecodeBlock<Config> block(arguments, shared);
-  if (!block.has_work()) return;
-
-  if (const int tiles = block.key_tiles(); tiles > 0) {
+  cuda::decode_block<Config>(arguments, [](auto& block, auto& shared, int tiles) TW_LAMBDA {
     auto source = block.source();
     block.load_queries();
     for (int tile = 0; tile < tiles; ++tile) {
@@ -46,8 +42,7 @@ __global__ void __launch_bounds__(cuda::kDecodeThreads, Config::kBlocksPerProces
       block.absorb(shared.stages[0], tile);
       __syncthreads();  // No warp still reads it.
     }
-  }
-  block.finish();
+  });
 }
 
 template <class Element, const cuda::DecodeTiles& kTiles>

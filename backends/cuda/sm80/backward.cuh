@@ -4,8 +4,8 @@
 //   products   S = K Q(i), dP = V dO(i), dV += P dO(i), dK += dS Q(i) | dQ(i) += dS K
 #pragma once
 
+#include "cuda/common/async_copies.cuh"
 #include "cuda/common/mma_backward.cuh"
-#include "cuda/sm80/copies.cuh"
 #include "cuda/sm80/tiles.hpp"
 
 namespace tw::sm80 {
@@ -18,22 +18,22 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
   const auto start_rows = [&](cuda::Step step, int stage) TW_LAMBDA {
     if (const auto terms = block.terms(step); terms.takes_part())
       ptx::copy_async(terms.destination(shared.terms[stage]), terms.chunk(), true);
-    start_copy(shared.q[stage], block.queries(step));
-    start_copy(shared.d_out[stage], block.d_out(step));
+    cuda::start_copy(shared.q[stage], block.queries(step));
+    cuda::start_copy(shared.d_out[stage], block.d_out(step));
   };
 
   if (int steps = block.job().steps(); steps > 0) {
     cuda::Step step = block.job().first_step();
-    start_copy(shared.k, block.keys());
-    start_copy(shared.v, block.values());
+    cuda::start_copy(shared.k, block.keys());
+    cuda::start_copy(shared.v, block.values());
     start_rows(step, steps % 2);
-    finish_copies<0>();  // The first tiles are whole.
+    cuda::finish_copies<0>();  // The first tiles are whole.
     for (; steps > 0; --steps, step = block.job().after(step)) {
       if (steps > 1) start_rows(block.job().after(step), (steps - 1) % 2);
       block.differentiate_keys(step, steps % 2);
       __syncthreads();  // dS is whole, and it is this block's turn.
       block.add_d_queries(step);
-      finish_copies<0>();  // The next rows are whole, and no warp still reads dS.
+      cuda::finish_copies<0>();  // The next rows are whole, and no warp still reads dS.
       block.end_turn(step);
     }
   }

@@ -27,11 +27,13 @@ std::optional<Refusal> refuse_strides(const Problem& problem) {
   return std::nullopt;
 }
 
+bool is_persistent(const Kernel& kernel) { return kernel.blocks_per_processor == 1; }
+
 Verdict plan_tiles(const Problem& problem, const Device& device) {
   if (auto refusal = refuse_strides(problem)) return *refusal;
   Verdict verdict = cuda::plan_kernel(kernels(), problem, device);
   if (Plan* plan = std::get_if<Plan>(&verdict);
-      plan != nullptr && plan->blocks > device.processors) {
+      plan != nullptr && is_persistent(*plan->kernel) && plan->blocks > device.processors) {
     plan->blocks = device.processors;
     const int tile_rows = plan->kernel->query_tile;
     if (problem.pass == Pass::kForward && Agenda::is_needed(problem, tile_rows, plan->blocks))

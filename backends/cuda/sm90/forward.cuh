@@ -8,6 +8,7 @@
 
 #include <numeric>
 
+#include "cuda/common/forward_async.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/forward_consumer.cuh"
 #include "cuda/sm90/forward_producer.cuh"
@@ -92,6 +93,13 @@ constexpr Kernel forward(const char* name) {
           .teraflops = Config::kTeraflops,
           .load = [] { cuda::load_kernel(forward_kernel<Config>, kSharedBytes); },
           .launch = launch_forward<Config>};
+}
+
+// A sequence of a few dozen tokens is over before that pipeline has filled. Small blocks of mma do
+// better there, since all of them start at once.
+template <class Element, const cuda::MmaTiles& kTiles>
+constexpr Kernel forward(const char* name) {
+  return cuda::async_forward<Element, kTiles>(name);
 }
 
 }  // namespace tw::sm90

@@ -1,6 +1,8 @@
 // Tile policies of the sm_90 kernels. cmake/Kernels.cmake lists which are compiled.
 #pragma once
 
+#include "cuda/common/mma_tiles.hpp"
+
 namespace tw::sm90 {
 
 struct Tiles {
@@ -33,6 +35,9 @@ inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  2,  1,  fals
 inline constexpr Tiles d64_modified   {true,    64,  64,  2,  128,  4,  2,  false, false, false, 350};
 inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  2,  2,  false, false, false, 550};
 inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  2,  1,  false, true,  false, 700};
+
+//                                             modified head warps rows keys  Q in registers  blocks
+inline constexpr cuda::MmaTiles d64_tiny_plain{false,   64,   2,   16,  32,   true,   8,   240};
 // clang-format on
 
 }  // namespace tiles

@@ -41,6 +41,7 @@ struct alignas(16) float4 {
 inline int min(int a, int b) { return tw::smaller(a, b); }
 inline int max(int a, int b) { return tw::larger(a, b); }
 inline int __vimax3_s32(int a, int b, int c) { return max(max(a, b), c); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __float_as_int(float x) { return tw::bit_cast<int>(x); }
 inline unsigned __float_as_uint(float x) { return tw::bit_cast<unsigned>(x); }
 inline float __int_as_float(int x) { return tw::bit_cast<float>(x); }

@@ -23,7 +23,7 @@ TW_INLINE void copy_async(std::uint32_t destination, const void* source, bool ex
   warp::copy_async(destination, &chunk);
 }
 
-TW_INLINE void stream_async(std::uint32_t destination, const void* source, int bytes) {
+TW_INLINE void copy_async(std::uint32_t destination, const void* source, int bytes) {
   uint4 chunk{};
   if (bytes != 0) {
     warp::check_alignment(source, sizeof chunk);

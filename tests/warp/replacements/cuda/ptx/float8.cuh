@@ -12,19 +12,9 @@ inline std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t high, unsign
   return result;
 }
 
-template <class Element>
-std::uint32_t multiply_pairs(std::uint32_t a, std::uint32_t b) {
-  const auto product = [&](int shift) {
-    return widen(Element{static_cast<std::uint16_t>(a >> shift)}) *
-           widen(Element{static_cast<std::uint16_t>(b >> shift)});
-  };
-  return pack<Element>(product(0), product(16));
-}
-
-template <class Element>
-std::uint32_t widen_pair(std::uint16_t bytes) {
-  return pack<Element>(widen(Float8{static_cast<std::uint8_t>(bytes)}),
-                       widen(Float8{static_cast<std::uint8_t>(bytes >> 8)}));
+inline uint2 widen_halves(std::uint32_t word) {
+  const auto byte = [&](int i) { return widen(Float8{static_cast<std::uint8_t>(word >> 8 * i)}); };
+  return {pack<Half>(byte(0), byte(1)), pack<Half>(byte(2), byte(3))};
 }
 
 }  // namespace tw::ptx

@@ -47,6 +47,10 @@ TW_INLINE void store_shared(std::uint32_t address, uint4 chunk) {
   warp::store_shared(address, &chunk, sizeof chunk);
 }
 
+TW_INLINE void store_shared(std::uint32_t address, uint2 pair) {
+  warp::store_shared(address, &pair, sizeof pair);
+}
+
 TW_INLINE void store_shared(std::uint32_t address, std::uint32_t word) {
   warp::store_shared(address, &word, sizeof word);
 }

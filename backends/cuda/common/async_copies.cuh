@@ -4,7 +4,7 @@
 #include "core/portability.hpp"
 #include "cuda/ptx/copy.cuh"
 
-namespace tw::sm80 {
+namespace tw::cuda {
 
 template <class Tile, class Source>
 TW_DEVICE void start_copy(Tile& tile, Source&& source) {
@@ -19,4 +19,4 @@ TW_DEVICE void finish_copies() {
   __syncthreads();
 }
 
-}  // namespace tw::sm80
+}  // namespace tw::cuda

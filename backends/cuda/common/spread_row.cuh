@@ -1,0 +1,64 @@
+// One row of the output, spread over a warp: each lane has four columns in every 128.
+#pragma once
+
+#include "core/decode.hpp"
+#include "cuda/common/accumulator.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace tw::cuda {
+
+template <int kHeadSize>
+struct SpreadRow {
+  static constexpr int kRuns = ceil_div(kHeadSize, 4 * kWarpSize);
+
+  float4 runs[kRuns];
+
+  // Zeros from `columns` on.
+  TW_DEVICE static SpreadRow load(const float* row, int columns) {
+    SpreadRow result;
+    result.for_each_run(kRuns * 4 * kWarpSize, [&](float4& four, int column) TW_LAMBDA {
+      four = bit_cast<float4>(ptx::load_global(row + column, column < columns));
+    });
+    return result;
+  }
+
+  // Calls visit(run, column) for the lane's columns that exist.
+  template <class Visit>
+  TW_DEVICE void for_each_run(int columns, Visit visit) {
+    TW_UNROLL
+    for (int i = 0; i < kRuns; ++i) {
+      const int column = 4 * (i * kWarpSize + lane_index());
+      if (column < columns) visit(runs[i], column);
+    }
+  }
+
+  TW_DEVICE void add(float weight, const SpreadRow& other) {
+    TW_UNROLL
+    for (int i = 0; i < kRuns; ++i) {
+      const auto [x, y, z, w] = other.runs[i];
+      runs[i] = {runs[i].x + weight * x, runs[i].y + weight * y, runs[i].z + weight * z,
+                 runs[i].w + weight * w};
+    }
+  }
+
+  // Closes the row, which is all that `whole` describes, and writes out and lse.
+  template <class Element>
+  TW_DEVICE void finish(Share<float> whole, const TypedProblem<float>& problem,
+                        const Sequence& sequence, int batch, FoldedRow row) const {
+    const float factor =
+        finish_gathered<ptx::Math>(whole, problem, sequence, batch, row, lane_index() == 0);
+    SpreadRow result{};
+    if (factor != 0) result.add(factor, *this);
+    const int token = sequence.query_rows.begin + row.token;
+    result.for_each_run(problem.value_size, [&](float4 four, int column) TW_LAMBDA {
+      if (problem.out_type == DType::kFloat32) {
+        *reinterpret_cast<float4*>(problem.out.at<float>(batch, row.head, token) + column) = four;
+      } else {
+        *reinterpret_cast<uint2*>(problem.out.at<Element>(batch, row.head, token) + column) = {
+            ptx::pack<Element>(four.x, four.y), ptx::pack<Element>(four.z, four.w)};
+      }
+    });
+  }
+};
+
+}  // namespace tw::cuda
