@@ -244,6 +244,23 @@ TEST_CASE("Scales broadcast, and may be zero or negative", "[fp8]") {
   }
 }
 
+TEST_CASE("Over an fp8 cache, bf16 queries keep their range", "[fp8]") {
+  if (!is_covered(Cache::kFp8)) return;
+  const int power = GENERATE(-60, 25, 90);
+  Attention attention({.type = TW_BFLOAT16,
+                       .queries = few_or_many_queries(),
+                       .keys = 70,
+                       .heads = 2,
+                       .kv_heads = 1,
+                       .fp8_cache = true,
+                       .k_scale = {1}});
+  attention.q.generate([&](const Index& i) {
+    return std::ldexp(attention.q.get(i), power - static_cast<int>(i[1] % 3 + i[2]));
+  });
+  attention.k_scale.generate([&](const Index&) { return std::ldexp(1.0, -power); });
+  verify(attention);
+}
+
 TEST_CASE("Every value of an fp8 cache is read exactly", "[fp8]") {
   if (!is_covered(Cache::kFp8)) return;
   // The 127 magnitudes: subnormals, then eight to each power of two.

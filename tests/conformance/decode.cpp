@@ -1,6 +1,7 @@
 // Decoding: up to eight queries, their heads folded together, and keys cut into pieces.
 
 #include <cmath>
+#include <vector>
 
 #include "conformance/caches.hpp"
 
@@ -80,6 +81,25 @@ void long_keys(Cache cache) {
   }
 }
 
+// More sequences than a warp has lanes, of which some far outgrow the rest.
+void uneven_batch(Cache cache) {
+  const int keys = target().size(9000, 4500, 4200);
+  std::vector<int> lengths(70);
+  for (int b = 0; b < 70; ++b) lengths[b] = b % target().size(3, 11, 23) == 0 ? keys - 37 * b : b;
+  int variant = 0;
+  for (const bool invariant : {false, true}) {
+    conform(stored_in(cache,
+                      {.batch = 70,
+                       .keys = keys,
+                       .heads = target().size(8, 2, 2),
+                       .kv_heads = target().size(4, 1, 1),
+                       .head_size = 16,
+                       .kv_lengths = lengths,
+                       .batch_invariant = invariant},
+                      variant++));
+  }
+}
+
 void empty_pieces(Cache cache) {
   if (!is_covered(cache)) return;
   const bool invariant = GENERATE(false, true);
@@ -139,6 +159,7 @@ void many_heads(Cache cache) {
 TEST_EACH_CACHE("Decoding: tokens, groups and head sizes", "[decode]", shapes)
 TEST_EACH_CACHE("Decoding: options", "[decode]", options)
 TEST_EACH_CACHE("Decoding: long keys", "[decode][sample]", long_keys)
+TEST_EACH_CACHE("Decoding: an uneven batch", "[decode]", uneven_batch)
 TEST_EACH_CACHE("Decoding: empty pieces", "[decode]", empty_pieces)
 TEST_EACH_CACHE("Decoding: huge logits across pieces", "[decode]", steep_scores)
 TEST_EACH_CACHE("Decoding: more than 65,535 rows in pieces", "[decode]", many_heads)

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "catch.hpp"
+#include "core/divisor.hpp"
 #include "core/math.hpp"
 #include "support/array.hpp"
 
@@ -88,4 +89,22 @@ TEMPLATE_TEST_CASE("exp2 and tanh are within a few ulps", "", float, double) {
   CHECK(Math::tanh(-infinity) == -1);
   CHECK(std::isnan(Math::exp2(nan)));
   CHECK(std::isnan(Math::tanh(nan)));
+}
+
+TEST_CASE("A Divisor agrees with division on both sides of its multiples") {
+  constexpr int kLargest = std::numeric_limits<int>::max();
+  int wrong = 0;
+  for (std::int64_t value = 1; value <= kLargest; value += 1 + value / 300) {
+    const tw::Divisor divisor(static_cast<int>(value));
+    for (const std::int64_t multiple :
+         {value, 7 * value, kLargest / value * value, std::int64_t{kLargest}}) {
+      if (multiple > kLargest) continue;
+      for (const std::int64_t dividend : {multiple - 1, multiple}) {
+        const auto [quotient, remainder] = divisor.divide(static_cast<int>(dividend));
+        wrong += quotient != dividend / value || remainder != dividend % value;
+      }
+    }
+  }
+  CHECK(wrong == 0);
+  CHECK(tw::Divisor().divide(kLargest).quotient == kLargest);
 }
