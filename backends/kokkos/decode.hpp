@@ -3,7 +3,8 @@
 //   sweep_piece   the sweep of forward.hpp, for a tile of folded rows and one piece of the keys
 //   gather        joins the pieces of a row, if its sequence had several
 //
-// Both run after the tiles of the longer sequences, which have filled these rows as empty ones.
+// Both must follow the tiles of the longer sequences, which write a short sequence's padding by
+// taking all its rows to be empty.
 #pragma once
 
 #include "core/backend.hpp"

@@ -60,10 +60,10 @@ TW_INLINE Real with_value_scale(Real factor, const Problem& problem, Corner at) 
 template <class Tiles>
 TW_INLINE void attend(Tiles& tiles, const TypedProblem<typename Tiles::Real>& problem,
                       QueryTile tile) {
+  if (is_idle(problem, tile)) return;
   const Sequence sequence = Sequence::of(problem, tile.batch);
   const Block rows = Block::of_rows(sequence, tile.batch, tile.head,
                                     Interval{0, tiles.tile_rows()} + tile.first_row);
-  if (rows.owned.empty() || sequence.query_rows.size() <= problem.left_to_decoding) return;
   sweep(tiles, problem, sequence, rows, [&](int block, const auto& state) TW_LAMBDA {
     const Corner at = tiles.corner(block, 0);
     auto factors = state.finish(problem, sequence, at, tiles.writes_lse());

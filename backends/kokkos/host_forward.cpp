@@ -1,53 +1,18 @@
-#include "kokkos/forward.hpp"
+#include "kokkos/host_forward.hpp"
+
+#include "kokkos/amx_tiles.hpp"
 #include "kokkos/host_kernels.hpp"
-#include "kokkos/host_launch.hpp"
-#include "kokkos/simd_shapes.hpp"
-#include "kokkos/simd_tiles.hpp"
 
 namespace tw::kokkos {
-namespace {
-
-// Tall tiles stage each key less often, but Q and the output must stay in a core's cache, and every
-// thread needs a few tiles to balance the load.
-int choose_tile_rows(const Problem& problem, int fewest, int most, int real_bytes, int threads) {
-  const int row_bytes = (problem.head_size + problem.value_size) * real_bytes;
-  int rows = most;
-  while (rows > fewest && (rows / 2 >= problem.queries || rows * row_bytes > kResidentBytes ||
-                           !is_plenty(Schedule<std::int64_t>::count(problem, rows), threads))) {
-    rows /= 2;
-  }
-  return rows;
-}
-
-template <class Element, class Shape>
-void run(const Problem& problem, int threads) {
-  using Tiles = SimdTiles<Element, Shape>;
-  const TypedProblem<typename Tiles::Real> typed(problem);
-  const int tile_rows = choose_tile_rows(problem, Tiles::kBlockRows, Tiles::kMostRows,
-                                         sizeof(typename Tiles::Real), threads);
-  const Schedule<std::int64_t> schedule(problem, tile_rows, threads);
-  Arena measure;
-  const Tiles measured(typed, tile_rows, measure);
-  run_host_tasks("tilewise::forward", schedule.size(), threads, measure.used(),
-                 [&](std::int64_t index, void* scratch) {
-                   Shape::run([&]() TW_LAMBDA {
-                     Arena arena(scratch);
-                     Tiles tiles(typed, tile_rows, arena);
-                     attend(tiles, typed, schedule[index]);
-                   });
-                 });
-}
-
-}  // namespace
 
 Plan plan_forward_on_host(const Problem& problem) {
-  return with_simd_types(problem.type,
+  return with_tile_types(problem.type,
                          [](auto, auto shape) { return Plan{.name = shape.kForwardName}; });
 }
 
 void run_forward_on_host(const Problem& problem, int threads) {
-  with_simd_types(problem.type, [&]<class Element, class Shape>(Element, Shape) {
-    run<Element, Shape>(problem, threads);
+  with_tile_types(problem.type, [&]<class Element, class Shape>(Element, Shape) {
+    run_forward_tasks<Element, Shape>(problem, threads);
   });
 }
 

@@ -1,6 +1,6 @@
 // The products that sum along a head: Q K, and dO V. Both operands come straight from tensors, so
 // in bf16 they can stay as they are, two to a lane, and their products are still exact. The other
-// products have weights for an operand, which bf16 would round.
+// products are in simd_weighing.hpp.
 #pragma once
 
 #include "kokkos/simd_product.hpp"

@@ -15,6 +15,7 @@
 
 #include "core/backward.hpp"
 #include "kokkos/simd_dots.hpp"
+#include "kokkos/simd_weighing.hpp"
 
 namespace tw::kokkos {
 
@@ -30,7 +31,7 @@ class SimdGradientTiles {
   using Element = ElementType;
   using Real = RealOf<Element>;
   static constexpr int kRowTile = 256 / sizeof(Real);
-  static constexpr int kKeyTile = 64;
+  static constexpr int kKeyTile = kGradientKeys;
   static constexpr int kGroups = 1;
   static constexpr int kLanes = 1;
   static constexpr bool kSharesQueries = true;
@@ -71,10 +72,10 @@ class SimdGradientTiles {
 
   TW_INLINE void stage_keys(const Block& keys) {
     keys_ = keys;
-    Dots::load(q_side_.keys, problem_.k, keys, keys.owned, q_side_.size);
-    Dots::load(v_side_.keys, problem_.v, keys, keys.owned, v_side_.size);
-    if (Dots::in_pairs())
-      Moves::template load<Element>(k_, problem_.k, keys, keys.owned, q_side_.size);
+    const Interval span = span_of(keys.owned);
+    Dots::load(q_side_.keys, problem_.k, keys, span, q_side_.size);
+    Dots::load(v_side_.keys, problem_.v, keys, span, v_side_.size);
+    load_for_weighing(k_, problem_.k, keys, span, q_side_.size);
   }
 
   TW_INLINE void stage_rows(const Block& rows) {
@@ -84,19 +85,21 @@ class SimdGradientTiles {
   }
 
   // The keys that the next two give scores for.
-  [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) { return keys; }
+  [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) {
+    return in_whole_steps<Weighing::kKeyStep>(keys);
+  }
   [[nodiscard]] TW_INLINE Scores multiply_keys(Interval keys) const { return dot(q_side_, keys); }
   [[nodiscard]] TW_INLINE Scores multiply_values(Interval keys) const { return dot(v_side_, keys); }
 
   TW_INLINE void clear_keys() const {
-    q_side_.sums.clear(keys_.owned.size());
-    v_side_.sums.clear(keys_.owned.size());
+    q_side_.sums.clear(span_of(keys_.owned).size());
+    v_side_.sums.clear(span_of(keys_.owned).size());
   }
 
   TW_INLINE void add_to_keys(Interval keys, Scores weights, Scores gradients) const {
     const auto add = [&](const Side& side, Scores factors) TW_LAMBDA {
-      Product::add(side.sums.from(line_of(keys)), straight(factors.matrix()), side.rows,
-                   {keys.size(), side.size, rows_.owned.size()});
+      Weighing::add_rows(side.sums.from(line_of(keys)), factors, side.rows, rows_.owned.size(),
+                         side.size);
     };
     add(v_side_, weights);
     add(q_side_, gradients);
@@ -116,8 +119,7 @@ class SimdGradientTiles {
   TW_INLINE void clear_queries() const { d_q_.clear(rows_.owned.size()); }
 
   TW_INLINE void add_to_queries(Interval keys, Scores gradients) const {
-    Product::add(d_q_, transposed(gradients.matrix()), k_.from(line_of(keys)),
-                 {rows_.owned.size(), q_side_.size, keys.size()});
+    Weighing::add_keys(d_q_, gradients, k_, line_of(keys), rows_.owned.size(), q_side_.size);
   }
 
   // Adds this block's share to those of the blocks before it, among all the keys that the rows
@@ -142,7 +144,7 @@ class SimdGradientTiles {
   TW_INLINE void clear_board() const { board_.clear(kKeyTile); }
 
   TW_INLINE void add_to_board(Interval keys, Scores gradients) const {
-    const Scores sums{board_[line_of(keys)], keys.size()};
+    const Scores sums{board_[line_of(keys)], gradients.count};
     for_each_element(gradients, [&](Real x, int r, int c) TW_LAMBDA { sums(r, c) += x; });
   }
 
@@ -150,7 +152,7 @@ class SimdGradientTiles {
   [[nodiscard]] TW_INLINE Real& board(int row, int key) const { return board_[key][row]; }
 
  private:
-  using Product = SimdProduct<Real, Shape>;
+  using Weighing = SimdWeighing<Real, Shape>;
   using Moves = SimdMoves<Real, Shape>;
   using Dots = SimdDots<Element, Shape>;
 
@@ -170,19 +172,27 @@ class SimdGradientTiles {
   };
 
   [[nodiscard]] TW_INLINE int line_of(Interval keys) const {
-    return keys.begin - keys_.owned.begin;
+    return span_of(keys).begin - keys_.owned.begin;
   }
 
   TW_INLINE void stage_rows(const Side& side, const View& tensor) const {
     const Interval tile = Interval{0, kRowTile} + rows_.owned.begin;
     Dots::load(side.rows, tensor, rows_, tile, side.size);
     Moves::transpose(side.columns, side.rows, kRowTile, Dots::depth(side.size));
-    if (Dots::in_pairs()) Moves::template load<Element>(side.rows, tensor, rows_, tile, side.size);
+    load_for_weighing(side.rows, tensor, rows_, tile, side.size);
+  }
+
+  // After Dots::load, whose result serves unless it is in pairs.
+  TW_INLINE static void load_for_weighing(Matrix<Real> to, const View& tensor, const Block& block,
+                                          Interval rows, int size) {
+    if (!Dots::in_pairs()) return;
+    Moves::template load<Element>(to, tensor, block, rows, size);
+    Weighing::prepare(to, rows.size(), size);
   }
 
   [[nodiscard]] TW_INLINE Scores dot(const Side& side, Interval keys) const {
-    return Dots::multiply(Scores{side.scores.data, keys.size()}, side.keys.from(line_of(keys)),
-                          side.columns, side.size);
+    return Dots::multiply(Scores{side.scores.data, span_of(keys).size()},
+                          side.keys.from(line_of(keys)), side.columns, side.size);
   }
 
   TW_INLINE void store(const View& tensor, const Block& block, int columns, Matrix<Real> from,
@@ -196,7 +206,7 @@ class SimdGradientTiles {
   const SharedQueries& shared_;
   int block_keys_;
   Side q_side_, v_side_;
-  Matrix<Real> k_;  // Never in pairs.
+  Matrix<Real> k_;  // For Weighing.
   Matrix<Real> d_q_, board_;
   Block rows_, keys_;
 };

@@ -89,7 +89,13 @@ class SimdMoves {
         auto* __restrict line = reinterpret_cast<Entry*>(to[row - rows.begin]);
         const int count = block.is_live(row) ? columns : 0;
         const T* source = count == 0 ? nullptr : block.row<const T>(tensor, row);
-        for (int c = 0; c < count; ++c) {
+        int first = 0;
+        if constexpr (std::is_same_v<Kept, Real> && requires { Shape::widen(to.data, source); }) {
+          for (; tensor.column_stride == 1 && first + kLanes <= count; first += kLanes)
+            Shape::widen(line + first, source + first);
+          if (first == padded) continue;
+        }
+        for (int c = first; c < count; ++c) {
           if constexpr (std::is_same_v<Kept, Real>) {
             line[c] = widen(source[c * tensor.column_stride]);
           } else if constexpr (std::is_same_v<Kept, T>) {

@@ -24,6 +24,8 @@ struct SimdShape {
   static constexpr int kVectors = kVectorsPerLine;
   static constexpr int kLines = 6;
 
+  struct Claim {};  // What a thread holds while it multiplies tiles.
+
   template <class Vector, class Real>
   TW_INLINE static void multiply_add(Vector& sum, Real a, const Vector& b) {
     sum += a * b;
@@ -51,10 +53,38 @@ struct Avx512 : SimdShape<64, 4> {
   static constexpr const char* kDecodeName = "kokkos_decode_avx512";
   static constexpr const char* kBackwardName = "kokkos_backward_avx512";
 
+  // Each widens a vector's worth of neighbouring elements, which is much of the work in decoding.
+  [[gnu::target("avx512f")]] static void widen(float* to, const BFloat16* from) {
+    _mm512_store_si512(
+        to, _mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, halves_at(from)), 16));
+  }
+
+  [[gnu::target("avx512f")]] static void widen(float* to, const Half* from) {
+    _mm512_store_ps(to, _mm512_maskz_cvtph_ps(kAll, halves_at(from)));
+  }
+
+  // Shifted into an fp16, an e4m3 is 2^-8 of its value. The exponent's top bit must then be set
+  // only for NaN, which is the one value that carries into it when 1 is added.
+  [[gnu::target("avx512f")]] static void widen(float* to, const Float8* from) {
+    using Words [[gnu::vector_size(32)]] = std::uint16_t;
+    const auto x = reinterpret_cast<Words>(
+        _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+    const Words halves = (x ^ ((x + 1) & 0x80)) << 7;
+    _mm512_store_ps(to, _mm512_maskz_cvtph_ps(kAll, reinterpret_cast<__m256i>(halves)) * 0x1p8F);
+  }
+
   template <class Body>
   [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"), gnu::noinline]] static void run(
       Body body) {
     body();
+  }
+
+ private:
+  // GCC 12 warns of an uninitialised value in the forms that have no mask.
+  static constexpr __mmask16 kAll = 0xFFFF;
+
+  [[gnu::target("avx512f")]] TW_INLINE static __m256i halves_at(const void* first) {
+    return _mm256_loadu_si256(static_cast<const __m256i*>(first));
   }
 };
 
@@ -87,7 +117,8 @@ struct Portable : PortableShape {
   }
 };
 
-enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512, kAvx512Bf16 };
+// The last two differ from kAvx512 only in bf16. Linux is asked for AMX when that is first used.
+enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512, kAvx512Bf16, kAvx512MaybeAmx };
 
 // The widest that the processor has and the environment variable TILEWISE_CPU_ISA allows.
 inline Isa find_isa() {
@@ -99,10 +130,9 @@ inline Isa find_isa() {
 #ifdef __x86_64__
   if ((limit.empty() || limit == "avx512") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (!limit.empty() || !__builtin_cpu_supports("avx512bf16")) return Isa::kAvx512;
     // Only on AMD's cores has a bf16 dot product been measured to beat two multiply-adds.
-    const bool pairs =
-        limit.empty() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-    return pairs ? Isa::kAvx512Bf16 : Isa::kAvx512;
+    return __builtin_cpu_is("amd") ? Isa::kAvx512Bf16 : Isa::kAvx512MaybeAmx;
   }
   if (limit != "portable" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
     return Isa::kAvx2;

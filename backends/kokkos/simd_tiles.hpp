@@ -10,6 +10,7 @@
 
 #include "core/forward.hpp"
 #include "kokkos/simd_dots.hpp"
+#include "kokkos/simd_weighing.hpp"
 
 namespace tw::kokkos {
 
@@ -18,13 +19,13 @@ class SimdTiles {
  public:
   using Element = ElementType;
   using Real = RealOf<Element>;
-  using Product = SimdProduct<Real, Shape>;
+  using Weighing = SimdWeighing<Real, Shape>;
   using Moves = SimdMoves<Real, Shape>;
   using Dots = SimdDots<Element, Shape>;
-  static constexpr int kBlockRows = Product::kPanel;
+  static constexpr int kBlockRows = SimdProduct<Real, Shape>::kPanel;
   using Scores = Lines<Real, kBlockRows>;
 
-  static constexpr int kKeyTile = 96;
+  static constexpr int kKeyTile = Weighing::kValueLines;
   static constexpr int kMostRows = 512;
   static constexpr int kMostBlocks = kMostRows / kBlockRows;
 
@@ -65,30 +66,34 @@ class SimdTiles {
   [[nodiscard]] TW_INLINE static bool writes_lse() { return true; }
 
   // The keys that multiply_keys gives scores for.
-  [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) { return keys; }
+  [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) {
+    return in_whole_steps<Weighing::kKeyStep>(keys);
+  }
 
   TW_INLINE void stage(const Block& all_keys, Interval keys) {
-    first_staged_ = keys.begin;
+    const Interval span = span_of(keys);
+    first_staged_ = span.begin;
     with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
-      Dots::template load<T>(k_, problem_.k, all_keys, keys, problem_.head_size);
-      Moves::template load<T>(v_, problem_.v, all_keys, keys, problem_.value_size);
+      Dots::template load<T>(k_, problem_.k, all_keys, span, problem_.head_size);
+      Moves::template load<T>(v_, problem_.v, all_keys, span, problem_.value_size);
     });
+    Weighing::prepare_values(v_, span.size(), problem_.value_size);
   }
 
   [[nodiscard]] TW_INLINE Scores multiply_keys(int block, Interval keys) const {
-    return Dots::multiply(Scores{scores_.data, keys.size()}, k_.from(keys.begin - first_staged_),
+    const Interval span = span_of(keys);
+    return Dots::multiply(Scores{scores_.data, span.size()}, k_.from(span.begin - first_staged_),
                           queries_of(block), problem_.head_size);
   }
 
   TW_INLINE void accumulate_values(int block, Interval keys, Scores weights,
                                    const PerRow<Scores>& rescale) const {
-    Product::multiply(output_of(block), transposed(v_.from(keys.begin - first_staged_)),
-                      weights.matrix(), {problem_.value_size, kBlockRows, keys.size()},
-                      rescale.values);
+    Weighing::add_values(output_of(block), weights, v_, span_of(keys).begin - first_staged_,
+                         rescale.values);
   }
 
   TW_INLINE void store(int block, const PerRow<Scores>& factors, const Destination& to) const {
-    Scores output{output_of(block).data, problem_.value_size};
+    Scores output = output_of(block);
     normalise(output, factors);
     Moves::transpose(v_, output.matrix(), problem_.value_size, rows_of(block).size());
     with_type<Element>(to.type, [&]<class T>(T) TW_LAMBDA {
@@ -101,8 +106,8 @@ class SimdTiles {
     return q_.from(block * k_.pitch);
   }
 
-  [[nodiscard]] TW_INLINE Matrix<Real> output_of(int block) const {
-    return out_.from(block * v_.pitch);
+  [[nodiscard]] TW_INLINE Scores output_of(int block) const {
+    return {out_[block * v_.pitch], problem_.value_size};
   }
 
   const Problem& problem_;
