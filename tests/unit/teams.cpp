@@ -10,8 +10,7 @@
 #include "kokkos/gradient_stages.hpp"
 #include "kokkos/register_gradient_tiles.hpp"
 #include "kokkos/register_tiles.hpp"
-#include "runtime/validate.hpp"
-#include "support/oracle.hpp"
+#include "unit/passes.hpp"
 
 namespace {
 
@@ -155,6 +154,43 @@ std::vector<support::Case> cases() {
               .packed({0, 2, 35, 5}, {3, 0, 18, 21})};
 }
 
+// Pieces and whole sequences; tiles that end within a token's heads; steps beside prefill chunks.
+std::vector<support::Case> cache_cases() {
+  using enum support::Layout;
+  return {{.batch = 2,
+           .queries = 2,
+           .keys = 280,
+           .heads = 3,
+           .kv_heads = 1,
+           .head_size = 5,
+           .causal = true,
+           .kv_lengths = {280, 9},
+           .alibi = {3},
+           .sinks = true,
+           .bias = {3, 2, 280},
+           .dropout = 0.25},
+          {.batch = 2,
+           .queries = 11,
+           .keys = 35,
+           .heads = 2,
+           .kv_heads = 1,
+           .head_size = 8,
+           .value_size = 20,
+           .causal = true,
+           .q_lengths = {11, 3},
+           .layouts = {kDense, kDense, kEverySecond},
+           .page_size = 3},
+          support::Case{.keys = 270,
+                        .heads = 2,
+                        .head_size = 6,
+                        .kv_lengths = {270, 20},
+                        .page_size = 5,
+                        .fp8_cache = true,
+                        .k_scale = {2, 2},
+                        .v_scale = {2}}
+              .packed({1, 10}, {})};
+}
+
 }  // namespace
 
 TEMPLATE_TEST_CASE("A team of many threads computes attention and its gradients", "", tw::BFloat16,
@@ -162,17 +198,15 @@ TEMPLATE_TEST_CASE("A team of many threads computes attention and its gradients"
   support::Case spec = GENERATE(from_range(cases()));
   spec.type = static_cast<tw_dtype>(tw::kDTypeOf<TestType>);
   spec.backward = true;
-  INFO(spec.describe());
-  support::Attention a(spec);
-  const tilewise::Device cpu = tilewise::cpu();
-  a.upload(tilewise::Context(), cpu, "kokkos");
-  const tw_attention_args args = tilewise::to_args(a.q.upload(cpu), a.k.upload(cpu),
-                                                   a.v.upload(cpu), a.out.upload(cpu), a.options());
-  run_forward<TestType>(tw::validate({tw::Pass::kForward, args}, {}, true));
-  run_backward<TestType>(
-      tw::validate({tw::Pass::kBackward, args, tilewise::to_args(a.gradients())}, {}, true));
-  a.download();
-  CHECK(check_accuracy(a).violation == "");   // NOLINT(readability-container-size-empty)
-  CHECK(check_gradients(a).violation == "");  // NOLINT(readability-container-size-empty)
-  CHECK(a.guards_intact());
+  check_passes(spec, run_forward<TestType>, run_backward<TestType>);
+}
+
+TEMPLATE_TEST_CASE("A team of many threads decodes, and follows pages", "", tw::BFloat16, double) {
+  support::Case spec = GENERATE(from_range(cache_cases()));
+  spec.type = static_cast<tw_dtype>(tw::kDTypeOf<TestType>);
+  if (spec.type == TW_FLOAT64) {
+    spec.fp8_cache = false;
+    spec.k_scale = spec.v_scale = {};
+  }
+  check_passes(spec, run_forward<TestType>, run_backward<TestType>);
 }
