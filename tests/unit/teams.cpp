@@ -81,10 +81,12 @@ template <class Element>
 void run_decoding(const tw::Problem& problem) {
   using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth, 1>;
   const auto decoding_in = [&](void* workspace) {
-    return tw::kokkos::Decoding<Element>(problem, Tiles::kQueryTile, Tiles::kKeyTile, 4, workspace);
+    return tw::kokkos::Decoding<Element>(problem, Tiles::kQueryTile, Tiles::kKeyTile, 64,
+                                         workspace);
   };
   std::vector<unsigned char> workspace(decoding_in(nullptr).workspace_bytes(), 0xFF);
   const auto decoding = decoding_in(workspace.data());
+  CHECK((decoding.gathers() != 0) == (problem.keys > 256));  // The long cases are in pieces.
   run_team<Tiles>([&](auto& scratch) {
     for (unsigned job = 0; job < decoding.sweeps(); ++job) {
       for (int column = 0; column < problem.value_size; column += kWidth) {
