@@ -1,5 +1,8 @@
 // Each part of the contract by itself, at sizes that cross tile boundaries.
 
+#include <set>
+#include <string>
+
 #include "catch.hpp"
 #include "conformance/target.hpp"
 
@@ -45,6 +48,28 @@ TEST_CASE("Every kernel takes ragged tails", "[sample]") {
     spec.dropout = 0.25;
     conform_in_each_type(spec);
   }
+}
+
+TEST_CASE("Each length gets its own tiles at head size 64", "[sample]") {
+  std::set<std::string> kernels;
+  for (const int length : {30, 120, 250, 380}) {
+    Case spec{.type = target().types[length / 100 % target().types.size()],
+              .batch = 2,
+              .queries = length,
+              .heads = target().size(132, 1, 2)};
+    if (target().on_gpu() && length == 30) spec.heads *= 2;
+    support::Attention whole(spec);
+    verify(whole);
+    const std::string name(whole.plan().kernel);
+    kernels.insert(name.substr(name.find("16_") + 1));
+
+    spec.left = length;
+    spec.q_lengths = {length, length / 2};
+    spec.kv_starts = {5, 0};
+    spec.sinks = true;
+    conform(spec);
+  }
+  if (std::string_view(target().backend) == "sm90") CHECK(kernels.size() == 4);
 }
 
 TEST_CASE("Lengths on and beside tile boundaries") {

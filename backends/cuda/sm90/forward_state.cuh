@@ -31,7 +31,7 @@ struct ForwardConfig {
 
   static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160 : 112;
 
   using QueryTile = cuda::SharedTile<kGroupRows, kHeadSize>;
   using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;

@@ -28,6 +28,7 @@ namespace tiles {
 //                                                                  KV  Q   regs   output
 inline constexpr Tiles d64_short_plain{false,   64,  64,  2,   64,  8,  4,  true,  false, true,  450};
 inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, true,  640};
+inline constexpr Tiles d64_tall_plain {false,   64,  64,  4,   64,  6,  2,  false, false, true,  595};
 inline constexpr Tiles d96_plain      {false,   96,  96,  3,   96,  2,  1,  false, false, true,  720};
 inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  2,  1,  true,  false, true,  795};
 inline constexpr Tiles d192_plain     {false,  192, 128,  2,   96,  2,  1,  true,  false, true,  795};
