@@ -49,6 +49,10 @@ class DecodeGrid {
     partials = {problem, tokens, pieces, workspace};
     const std::int64_t most_extra = std::int64_t{problem.batch} * (pieces.most() - pieces.usual());
     spares = static_cast<int>(smaller(larger<std::int64_t>(workers / tiles, 1), most_extra));
+    const std::int64_t all_heads =
+        larger<std::int64_t>(std::int64_t{problem.batch} * problem.heads, 1);
+    gatherers =
+        static_cast<int>(clamped<std::int64_t>(kDecodeWarps * workers / all_heads, 1, tokens));
     blocks = (spares + std::int64_t{problem.batch} * pieces.usual()) * tiles;
   }
 
@@ -62,8 +66,9 @@ class DecodeGrid {
     return {batch, kv_head, kv_head * group_.value(), group_, row_tile * kDecodeRows, piece};
   }
 
-  int tokens = 0;  // The most that it takes of a sequence. Longer ones are another kernel's.
-  int spares = 0;  // For each tile of each KV head.
+  int tokens = 0;     // The most that it takes of a sequence. Longer ones are another kernel's.
+  int spares = 0;     // For each tile of each KV head.
+  int gatherers = 1;  // The warps that share a head's tokens. Most find nothing to do, so few.
   std::int64_t rows = 0;
   std::int64_t blocks = 0;
   Pieces pieces;
