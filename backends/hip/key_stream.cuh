@@ -38,8 +38,8 @@ class KeyStream {
   static constexpr int kRows = TileStage::kPatchRows;
 
   // The pages' offsets count from the first row of the first page.
-  TW_DEVICE TileStage stage(const View& view, const Job<Config::kModified>& job, Interval keys,
-                            int columns) const {
+  [[nodiscard]] TW_DEVICE TileStage stage(const View& view, const Job<Config::kModified>& job,
+                                          Interval keys, int columns) const {
     return paged_ ? TileStage(view, 0, job.kv_head, {0, keys.size()}, columns)
                   : TileStage(view, job.batch, job.kv_head, keys + job.sequence.key_rows.begin,
                               columns);
