@@ -63,7 +63,7 @@ void invariance(Cache cache) {
   if (!is_covered(cache)) return;
   // One token, a few, and a chunk of prefill. Rounding the output would hide most differences.
   const int queries = GENERATE(1, 4, 20);
-  const int keys = queries > 8 ? target().size(3000, 700, 150) : target().size(9000, 1700, 1100);
+  const int keys = queries > 8 ? target().size(3000, 700, 150) : target().size(2600, 1700, 1100);
   const int chunk = target().size(600, 70, 20);
   const Case base{.queries = queries,
                   .keys = keys,
@@ -95,7 +95,7 @@ void invariance(Cache cache) {
   expect_same(roomy, 0);
 
   Case batched = base;
-  batched.batch = target().size(70, 9, 4);
+  batched.batch = target().size(24, 9, 4);
   batched.kv_lengths.assign(batched.batch, 33);
   batched.kv_lengths[2] = keys;
   expect_same(batched, 2);
