@@ -51,6 +51,36 @@ void multiply(const Column (&a)[kDepth], const float* b, const Column* c, Column
   for (int n = 0; n < 8; ++n) *reinterpret_cast<Floats*>(&d[n]) = sums[n];
 }
 
+// ---- The same in fp8, which is twice as deep and keeps only 14 bits ----
+
+using Integers = std::int32_t __attribute__((vector_size(sizeof(Column))));
+
+float widen(std::byte bits) { return tw::widen(tw::Float8{static_cast<std::uint8_t>(bits)}); }
+
+// Every term is aligned to the largest and cut off 13 bits below its leading one; so is the sum.
+void add_narrow_products(const Column (&a)[kNarrowDepth], const float* b, Column& d) {
+  constexpr std::int32_t kExponent = 0x7F80'0000;
+  constexpr int kKeptBits = 13;
+  Floats terms[kNarrowDepth + 1];
+  for (int k = 0; k < kNarrowDepth; ++k) terms[k] = *reinterpret_cast<const Floats*>(&a[k]) * b[k];
+  terms[kNarrowDepth] = *reinterpret_cast<const Floats*>(&d);
+
+  Integers top = Integers{} + (32 << 23);  // Keeps the quantum and its inverse normal.
+  for (const Floats& term : terms) {
+    const Integers exponent = reinterpret_cast<Integers>(term) & kExponent;
+    top = exponent > top ? exponent : top;
+  }
+  const auto quantum = reinterpret_cast<Floats>(top - (kKeptBits << 23));
+  const Floats inverse = 1 / quantum;
+  Words sum{};
+  for (const Floats& term : terms)
+    sum += reinterpret_cast<Words>(__builtin_convertvector(term * inverse, Integers));
+  const Floats total = __builtin_convertvector(reinterpret_cast<Integers>(sum), Floats) * quantum;
+  const Integers kept = reinterpret_cast<Integers>(total) & -(1 << (23 - kKeptBits));
+  *reinterpret_cast<Floats*>(&d) =
+      reinterpret_cast<Floats>(top == kExponent ? Integers{} + 0x7FFF'FFFF : kept);
+}
+
 // ---- Registers ----
 
 void gather_a(OperandA& a, unsigned lane, const std::uint32_t* registers) {
@@ -125,15 +155,26 @@ class SharedOperand {
     for (unsigned half = 0; half < 2; ++half) {
       const Address first = core_matrix(block, half);
       for (unsigned row = 0; row < 8; ++row) {
-        const std::byte* chunk = warp_.block.shared.read_async(
-            swizzled(first + row * width_, width_), warp_.index, product_.issued, warp_.now());
-        widen(product_.operands.type, chunk,
+        widen(product_.operands.type, chunk(first, row),
               &values[8 * (transposed_ ? 8 * half + row : 2 * row + half)]);
       }
     }
   }
 
+  // In fp8: one element along M or N, by all 32 along the sum.
+  void read(unsigned index, float (&values)[kNarrowDepth]) const {
+    for (unsigned half = 0; half < 2; ++half) {
+      const std::byte* bytes = chunk(core_matrix(index / 8, half), index % 8);
+      for (int i = 0; i < kChunkBytes; ++i) values[half * kChunkBytes + i] = widen(bytes[i]);
+    }
+  }
+
  private:
+  [[nodiscard]] const std::byte* chunk(Address core_matrix, unsigned row) const {
+    return warp_.block.shared.read_async(swizzled(core_matrix + row * width_, width_), warp_.index,
+                                         product_.issued, warp_.now());
+  }
+
   static Address field(std::uint64_t descriptor, int first_bit) {
     return (descriptor >> first_bit & 0x3FFF) * kChunkBytes;
   }
@@ -154,8 +195,34 @@ class SharedOperand {
   Warp& warp_ = this_warp();
 };
 
+void carry_out_narrow(const Product& product) {
+  const Wgmma& operands = product.operands;
+  if (operands.transpose_a || operands.transpose_b) violate("an fp8 operand is transposed");
+  float values[kNarrowDepth];
+  Column a[kNarrowDepth];
+  for (int row = 0; row < kRows; ++row) {
+    if (product.a_in_registers) {
+      for (int k = 0; k < kNarrowDepth; ++k)
+        values[k] = widen(static_cast<std::byte>(product.a.pairs[k / 4][row] >> k % 4 * 8));
+    } else {
+      SharedOperand(operands.a, false, product)
+          .read(this_warp().index % kGroupWarps * kRows + row, values);
+    }
+    for (int k = 0; k < kNarrowDepth; ++k) a[k].rows[row] = values[k];
+  }
+
+  const SharedOperand b(operands.b, false, product);
+  for (int column = 0; column < operands.columns; ++column) {
+    Column& d = product.accumulator->sums[column];
+    if (!operands.accumulate) d = {};
+    b.read(column, values);
+    add_narrow_products(a, values, d);
+  }
+}
+
 void carry_out(const Product& product) {
   const Wgmma& operands = product.operands;
+  if (operands.type == tw::DType::kFloat8E4M3) return carry_out_narrow(product);
   alignas(64) float values[8 * kDepth];
   Column a[kDepth];
   if (product.a_in_registers) {

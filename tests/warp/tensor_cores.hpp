@@ -11,14 +11,15 @@
 namespace warp {
 
 inline constexpr int kRows = 16;
-inline constexpr int kDepth = 16;  // Of the sum in one instruction.
+inline constexpr int kDepth = 16;        // Of the sum in one instruction.
+inline constexpr int kNarrowDepth = 32;  // In fp8.
 inline constexpr int kMostColumns = 256;
 
 struct alignas(64) Column {
   float rows[kRows];
 };
 
-// Registers, gathered from the lanes. Each holds two neighbours along the sum.
+// Registers, gathered from the lanes. Each holds two neighbours along the sum, or four in fp8.
 struct alignas(64) OperandA {
   std::uint32_t pairs[kDepth / 2][kRows];
 };

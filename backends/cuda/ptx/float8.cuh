@@ -1,4 +1,4 @@
-// What it takes to turn e4m3 into pairs of 16-bit elements.
+// What it takes to turn e4m3 into pairs of 16-bit elements, and floats into e4m3.
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -18,6 +18,16 @@ TW_DEVICE uint2 widen_halves(std::uint32_t word) {
       : "=r"(pairs.x), "=r"(pairs.y)
       : "r"(word));
   return pairs;
+}
+
+// sm_89 and later. To e4m3, first value lowest. It saturates, and keeps a NaN.
+TW_DEVICE std::uint32_t pack_bytes(float a, float b, float c, float d) {
+  std::uint32_t word = 0;
+  asm("{\n.reg .b16 low, high;\ncvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\nmov.b32 %0, {low, high};\n}"
+      : "=r"(word)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return word;
 }
 
 }  // namespace tw::ptx

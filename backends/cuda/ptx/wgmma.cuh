@@ -1,4 +1,5 @@
 // Warpgroup matrix products: d (64 x N, fp32) = a (64 x 16) * b (16 x N) [+ d], asynchronously.
+// In fp8 the sum is 32 deep, neither operand can be transposed, and d keeps only 14 bits.
 //
 // The protocol is: pin the registers, wgmma_fence, issue, wgmma_commit, wgmma_wait, pin again.
 // Touching a register in between makes ptxas serialise everything, and it says so only in a C75xx
@@ -100,25 +101,31 @@ TW_DEVICE void pin(Matrices (&operands)[kCount]) {
 #define TW_ACC_240 TW_ACC_224, TW_EIGHT(112)
 #define TW_ACC_256 TW_ACC_240, TW_EIGHT(120)
 
-#define TW_ISSUE(N, TYPE, ACCUMULATE, OPERANDS, ...)                                    \
+#define TW_ISSUE(N, DEPTH, TYPE, ACCUMULATE, OPERANDS, ...)                             \
   asm volatile("{\n.reg .pred accumulate;\nsetp.ne.b32 accumulate, " ACCUMULATE ", 0;\n" \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE           \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k" #DEPTH ".f32." TYPE "." TYPE   \
                " {" TW_LIST_##N "}, " OPERANDS ";\n}"                                    \
                : TW_ACC_##N                                                              \
                : "r"(int{accumulate}), "n"(int{kTransposeB}), "l"(b), __VA_ARGS__)
 
-#define TW_OVERLOAD(N, A_TYPE, ...)                                                     \
+#define TW_OVERLOAD(N, A_TYPE, ACCUMULATE, OPERANDS, TRANSPOSES, ...)                   \
   template <class Element, bool kTransposeB, bool kTransposeA = false>                  \
   TW_DEVICE void wgmma(float (&d)[N / 2], A_TYPE a, std::uint64_t b, bool accumulate) { \
-    if constexpr (std::is_same_v<Element, Half>) TW_ISSUE(N, "f16", __VA_ARGS__);       \
-    else TW_ISSUE(N, "bf16", __VA_ARGS__);                                              \
+    if constexpr (std::is_same_v<Element, Float8>) {                                    \
+      static_assert(!kTransposeA && !kTransposeB);                                      \
+      TW_ISSUE(N, 32, "e4m3", ACCUMULATE, OPERANDS, __VA_ARGS__);                       \
+    } else if constexpr (std::is_same_v<Element, Half>) {                               \
+      TW_ISSUE(N, 16, "f16", ACCUMULATE, OPERANDS TRANSPOSES, __VA_ARGS__);             \
+    } else {                                                                            \
+      TW_ISSUE(N, 16, "bf16", ACCUMULATE, OPERANDS TRANSPOSES, __VA_ARGS__);            \
+    }                                                                                   \
   }
 
 #define TW_WGMMA(N, ACCUMULATE, TRANSPOSE, B, A0, A1, A2, A3)                                 \
-  TW_OVERLOAD(N, std::uint64_t, ACCUMULATE, A0 "," B ", accumulate, 1, 1," A1 "," TRANSPOSE,  \
-              "l"(a), "n"(int{kTransposeA}))                                                  \
+  TW_OVERLOAD(N, std::uint64_t, ACCUMULATE, A0 "," B ", accumulate, 1, 1",                    \
+              "," A1 "," TRANSPOSE, "l"(a), "n"(int{kTransposeA}))                            \
   TW_OVERLOAD(N, const Matrices&, ACCUMULATE,                                                 \
-              "{" A0 "," A1 "," A2 "," A3 "}," B ", accumulate, 1, 1," TRANSPOSE,              \
+              "{" A0 "," A1 "," A2 "," A3 "}," B ", accumulate, 1, 1", "," TRANSPOSE,          \
               "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]))
 
 TW_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")

@@ -17,4 +17,9 @@ inline uint2 widen_halves(std::uint32_t word) {
   return {pack<Half>(byte(0), byte(1)), pack<Half>(byte(2), byte(3))};
 }
 
+inline std::uint32_t pack_bytes(float a, float b, float c, float d) {
+  const auto byte = [](float x) { return std::uint32_t{narrow<Float8>(x).bits}; };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
+
 }  // namespace tw::ptx
