@@ -87,7 +87,7 @@ TW_INLINE void differentiate_scores(Scores& scores, Scores& gradients, const Row
     cap_scores(scores, problem.scales, [&](Real tanh, int r, int c) TW_LAMBDA {
       if constexpr (kTowards == Towards::kOperands) gradients(r, c) *= 1 - tanh * tanh;
     });
-    modify_scores<Element>(scores, problem, q_offset, at);
+    modify_scores<Element>(scores, problem, problem.scales, q_offset, at);
     hide();
     // Under a huge bias, rounding can leave a logit far above its row's LSE.
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {

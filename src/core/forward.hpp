@@ -27,15 +27,25 @@ class RowState {
   template <bool kFirstTile = false>
   TW_INLINE bool weigh(Scores& scores, const TypedProblem<Real>& problem, const Sequence& sequence,
                        Interval tile, Interval unmasked, Corner at, Rows& rescale) {
+    return weigh<kFirstTile>(scores, problem, problem.scales, sequence, tile, unmasked, at,
+                             rescale);
+  }
+
+  // The same with other scales than the problem's, which finish must then be given too. `pause` is
+  // as in OnlineSoftmax::absorb.
+  template <bool kFirstTile = false, class... Pause>
+  TW_INLINE bool weigh(Scores& scores, const TypedProblem<Real>& problem,
+                       const ScoreScales<Real>& scales, const Sequence& sequence, Interval tile,
+                       Interval unmasked, Corner at, Rows& rescale, Pause... pause) {
     if constexpr (kModified) {
-      cap_scores(scores, problem.scales, [](Real, int, int) TW_LAMBDA {});
-      modify_scores<Element>(scores, problem, sequence.q_offset, at);
+      cap_scores(scores, scales, [](Real, int, int) TW_LAMBDA {});
+      modify_scores<Element>(scores, problem, scales, sequence.q_offset, at);
     }
     hide_unseen(scores, sequence, tile, unmasked, at);
     const bool moved =
-        softmax_.template absorb<kFirstTile>(scores, problem.scales.softmax, rescale);
+        softmax_.template absorb<kFirstTile>(scores, scales.softmax, rescale, pause...);
     if constexpr (kModified) {
-      if (TW_RARELY(problem.scales.steps & kDropoutStep)) drop_weights(scores, problem.dropout, at);
+      if (TW_RARELY(scales.steps & kDropoutStep)) drop_weights(scores, problem.dropout, at);
     }
     return moved;
   }
@@ -44,12 +54,18 @@ class RowState {
   // threads that share a row, one passes writes_lse.
   [[nodiscard]] TW_INLINE Rows finish(const TypedProblem<Real>& problem, const Sequence& sequence,
                                       Corner at, bool writes_lse) const {
+    return finish(problem, problem.scales, sequence, at, writes_lse);
+  }
+
+  [[nodiscard]] TW_INLINE Rows finish(const TypedProblem<Real>& problem,
+                                      const ScoreScales<Real>& scales, const Sequence& sequence,
+                                      Corner at, bool writes_lse) const {
     Rows factors;
     Rows lses;
     const auto close_rows = [&](auto... sink) TW_LAMBDA {
       for_each_row<Scores>([&](int r) TW_LAMBDA {
         const bool in_use = at.row + Scores::row_offset(r) < sequence.queries;
-        const auto [factor, lse] = softmax_.finish(r, problem.scales.softmax, in_use, sink...);
+        const auto [factor, lse] = softmax_.finish(r, scales.softmax, in_use, sink...);
         factors[r] = kModified ? factor * problem.dropout_gain : factor;
         lses[r] = lse;
       });
@@ -71,17 +87,23 @@ class RowState {
   }
 
  private:
-  OnlineSoftmax<Scores> softmax_;
+  OnlineSoftmax<Scores, Element> softmax_;
 };
 
-// Applies RowState::finish's factors. An empty row becomes 0 even if it accumulated NaN.
+// An empty row, whose factor from RowState::finish is 0, may have accumulated NaN.
 template <class Output, class Factors>
-TW_INLINE void normalise(Output& output, const Factors& factors) {
+TW_INLINE void clear_empty_rows(Output& output, const Factors& factors) {
   bool any_empty = false;
   for_each_row<Output>([&](int r) TW_LAMBDA { any_empty |= factors[r] == 0; });
   if (TW_RARELY(Output::any(any_empty))) {
     for_each_element(output, [&](auto& x, int r, int) TW_LAMBDA { x = factors[r] == 0 ? 0 : x; });
   }
+}
+
+// Applies those factors.
+template <class Output, class Factors>
+TW_INLINE void normalise(Output& output, const Factors& factors) {
+  clear_empty_rows(output, factors);
   scale_rows(output, factors);
 }
 

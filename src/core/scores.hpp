@@ -113,6 +113,30 @@ struct ScoreScales {
             (problem.alibi_slopes ? kAlibiStep : 0) | (problem.bias ? kBiasStep : 0) |
             (problem.mask ? kMaskStep : 0) | (problem.dropout.threshold != 0 ? kDropoutStep : 0);
   }
+
+  // The same for scores that must first be multiplied by `gain`, which may be any value.
+  template <class Math>
+  [[nodiscard]] TW_INLINE ScoreScales times(Real gain) const {
+    ScoreScales result = *this;
+    if (steps & kCapStep) {
+      result.inner *= gain;
+    } else if (Problem::can_defer(unit * gain)) {
+      result.unit *= gain;
+      result.per_unit = Math::reciprocal(result.unit);
+      result.softmax = steps & kBiasStep ? 1 : result.unit;
+    } else {
+      result.eager *= gain;
+      result.steps |= kEagerStep;
+    }
+    return result;
+  }
+
+  // Given a constant, the compiler drops the code of the other steps.
+  [[nodiscard]] TW_INLINE ScoreScales with_steps(unsigned known_steps) const {
+    ScoreScales result = *this;
+    result.steps = known_steps;
+    return result;
+  }
 };
 
 // A Problem, with its scalars converted on the host to a kernel's arithmetic type.
@@ -143,13 +167,16 @@ TW_INLINE void cap_scores(Scores& scores, const ScoreScales<typename Scores::Rea
   }
 }
 
-// After cap_scores: gives logits over scales.softmax. Element is q's type, which a bias has unless
-// it is float.
+// The type of a bias that is not float, and of an output likewise, under q of this type.
+template <class Element>
+using Companion = std::conditional_t<std::is_same_v<Element, Float8>, BFloat16, Element>;
+
+// After cap_scores: gives logits over scales.softmax. Element is q's type.
 template <class Element, class Scores>
 TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores::Real>& problem,
-                             int q_offset, Corner at) {
+                             const ScoreScales<typename Scores::Real>& scales, int q_offset,
+                             Corner at) {
   using Real = typename Scores::Real;
-  const ScoreScales<Real>& scales = problem.scales;
   if (TW_RARELY(scales.steps & kEagerStep)) {
     const Real eager = scales.eager;
     for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= eager; });
@@ -167,7 +194,7 @@ TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores:
     if (problem.bias_type == DType::kFloat32) {
       add_bias<float>(scores, problem, scales.unit, at);
     } else {
-      add_bias<Element>(scores, problem, scales.unit, at);
+      add_bias<Companion<Element>>(scores, problem, scales.unit, at);
     }
   }
   if (TW_RARELY(scales.steps & kMaskStep)) {

@@ -6,6 +6,8 @@
 // needs no exact maximum, no exchange between threads and no rescaling of the output.
 #pragma once
 
+#include <type_traits>
+
 #include "core/fragment.hpp"
 #include "core/numbers.hpp"
 
@@ -19,7 +21,8 @@ struct alignas(2 * sizeof(Real)) Share {
   Real sum;
 };
 
-template <class Scores>
+// Weight is the type that the weights are rounded to afterwards.
+template <class Scores, class Weight = float>
 class OnlineSoftmax {
  public:
   using Real = typename Scores::Real;
@@ -34,30 +37,33 @@ class OnlineSoftmax {
   TW_INLINE explicit OnlineSoftmax(Share<Real> start) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       reference_[r] = start.reference;
-      sum_[r] = start.sum;
+      sum_[r] = start.sum * kUnit;
     });
   }
 
   [[nodiscard]] TW_INLINE Share<Real> share(int r) const {
-    return {reference_[r], Scores::sum_across_row(sum_[r])};
+    return {reference_[r], Scores::sum_across_row(sum_[r]) / kUnit};
   }
 
   // Replaces scores by weights; the logits are scale * score, with scale > 0. If it returns true,
-  // what was accumulated from earlier tiles must be multiplied by `rescale`.
-  template <bool kFirstTile = false>
-  TW_INLINE bool absorb(Scores& scores, Real scale, Rows& rescale) {
+  // what was accumulated from earlier tiles must be multiplied by `rescale`. `pause`, if
+  // given, is called after the last branch and before the exponentials.
+  template <bool kFirstTile = false, class... Pause>
+  TW_INLINE bool absorb(Scores& scores, Real scale, Rows& rescale, Pause... pause) {
     const Real to_log2 = scale * kLog2E<Real>;
     Rows shift;
     bool moves = true;
     if constexpr (Scores::kLazyRescale && !kFirstTile) {
       bool stays = true;
       for_each_row<Scores>([&](int r) TW_LAMBDA {
-        shift[r] = -reference_[r] * to_log2;
+        shift[r] = shift_for(reference_[r], to_log2);
         stays &= reference_holds(r, scores.upper_bound(r), to_log2);
       });
       moves = TW_RARELY(Scores::any(!stays));
     }
     if (moves) move_references<kFirstTile>(scores, to_log2, shift, rescale);
+
+    (pause(), ...);
 
     Rows tile_sum{};
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
@@ -72,34 +78,42 @@ class OnlineSoftmax {
   [[nodiscard]] TW_INLINE Result finish(int r, Real scale, bool in_use) const {
     const Real gathered = Scores::sum_across_row(sum_[r]);
     const Real factor = Math::reciprocal(gathered);
-    const Real lse = Math::rounded_product(reference_[r], scale) + Math::log(gathered);
+    const Real lse = Math::rounded_product(reference_[r], scale) + Math::log(gathered / kUnit);
     const bool empty = !in_use | (gathered == 0);
     return {empty ? 0 : factor, empty ? -kInfinity<Real> : lse};
   }
 
   // The same with one more logit in the denominator. A sink of -inf changes nothing.
   [[nodiscard]] TW_INLINE Result finish(int r, Real scale, bool in_use, Real sink) const {
-    const Real sum = Scores::sum_across_row(sum_[r]);
+    const Real sum = Scores::sum_across_row(sum_[r]) / kUnit;
     if (!in_use || sum == 0) return {0, sink};
     const Real top = Math::rounded_product(reference_[r], scale);
     const Real peak = larger(top, sink);
     const Real share = Math::exp2((top - peak) * kLog2E<Real>);
     const Real total = sum * share + Math::exp2((sink - peak) * kLog2E<Real>);
-    return {share * Math::reciprocal(total), peak + Math::log(total)};
+    return {share * Math::reciprocal(total) / kUnit, peak + Math::log(total)};
   }
 
  private:
-  // Weights reach at most 2^8, well inside fp16.
-  static constexpr Real kHeadroomLog2 = 8;
+  // The reference weighs 1 and no weight passes 2^8, well inside fp16. But fp8 spans only 2^-9 to
+  // 448, so there the reference weighs 2^6, to leave most of that range below it.
+  static constexpr bool kNarrow = std::is_same_v<Weight, Float8>;
+  static constexpr int kUnitLog2 = kNarrow ? 6 : 0;
+  static constexpr Real kUnit = 1 << kUnitLog2;
+  static constexpr Real kCeilingLog2 = kNarrow ? 8.75 : 8;
 
   // In score * to_log2 + shift the product is exact but the shift is rounded. Up to this size the
   // difference is below 2^-12; at 2^31 it would overflow the exponential.
   static constexpr Real kLargestFusedShift = 4096;
 
+  TW_INLINE static Real shift_for(Real reference, Real to_log2) {
+    return kNarrow ? kUnitLog2 - reference * to_log2 : -reference * to_log2;
+  }
+
   // Whether row r's reference can serve a tile whose scores reach `top`.
   [[nodiscard]] TW_INLINE bool reference_holds(int r, Real top, Real to_log2) const {
-    const Real shift = -reference_[r] * to_log2;
-    const bool has_headroom = top * to_log2 + shift <= kHeadroomLog2;
+    const Real shift = shift_for(reference_[r], to_log2);
+    const bool has_headroom = top * to_log2 + shift <= kCeilingLog2;
     const bool can_fuse = Math::abs(shift) <= kLargestFusedShift;
     return Scores::kLazyRescale & has_headroom & can_fuse;
   }
@@ -121,7 +135,7 @@ class OnlineSoftmax {
       reference_[r] = moved;
       sum_[r] *= rescale[r];
       const bool fused = Scores::kLazyRescale && Math::abs(base * to_log2) <= kLargestFusedShift;
-      shift[r] = fused ? -base * to_log2 : 0;
+      shift[r] = fused ? shift_for(base, to_log2) : kUnitLog2;
       top[r] = fused ? 0 : base;
       if constexpr (Scores::kLazyRescale) any_unfused |= !fused;
     });
