@@ -71,8 +71,8 @@ double estimate_time(const Kernel& kernel, const Problem& problem, const Device&
 
 }  // namespace
 
-std::optional<Refusal> refuse_untuned(const Problem& problem) {
-  if (problem.type != DType::kFloat16 && problem.type != DType::kBFloat16) {
+std::optional<Refusal> refuse_untuned(const Problem& problem, bool takes_fp8) {
+  if (bytes_of(problem.type) != 2 && !(takes_fp8 && problem.type == DType::kFloat8E4M3)) {
     return Refusal{text("q is ", problem.type, "; needs a 16-bit type")};
   }
   for (const auto& [name, size] : {std::pair{"q", problem.head_size}, {"v", problem.value_size}}) {

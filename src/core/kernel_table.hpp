@@ -33,7 +33,8 @@ struct Kernel {
 using KernelTable = std::span<const Kernel* const>;
 
 // What no tuned kernel takes: wide types, odd head sizes and rows that are not 16-byte aligned.
-std::optional<Refusal> refuse_untuned(const Problem& problem);
+// Nor q in fp8, unless the backend says that it does.
+std::optional<Refusal> refuse_untuned(const Problem& problem, bool takes_fp8 = false);
 
 // Plans the kernel that should finish first, with one block for each query tile; or in the backward
 // pass, for each key tile. It looks only at the kernels that decode, or only at the others.

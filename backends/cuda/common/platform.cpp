@@ -91,8 +91,9 @@ void load_kernels(KernelTable kernels, const Device& device) {
   load_bias_kernels();
 }
 
-Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device) {
-  if (auto refusal = refuse_untuned(problem)) return *refusal;
+Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device,
+                    bool takes_fp8) {
+  if (auto refusal = refuse_untuned(problem, takes_fp8)) return *refusal;
   Verdict verdict = choose_kernel(kernels, problem, device);
   if (Plan* plan = std::get_if<Plan>(&verdict); plan != nullptr && problem.pass == Pass::kBackward)
     plan->workspace_bytes = Workspace(problem, *plan->kernel, nullptr).bytes();

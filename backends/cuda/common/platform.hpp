@@ -35,7 +35,8 @@ void load_function(const void* function, int shared_bytes);
 void load_kernels(KernelTable kernels, const Device& device);
 
 // Chooses from the table, and sizes a backward pass's workspace.
-Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device);
+Verdict plan_kernel(KernelTable kernels, const Problem& problem, const Device& device,
+                    bool takes_fp8 = false);
 
 // Gives the sequences that have few queries to the table's decode kernel, and the others to the
 // kernel that plan_tiles chooses.

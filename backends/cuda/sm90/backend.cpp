@@ -31,7 +31,7 @@ bool is_persistent(const Kernel& kernel) { return kernel.blocks_per_processor ==
 
 Verdict plan_tiles(const Problem& problem, const Device& device) {
   if (auto refusal = refuse_strides(problem)) return *refusal;
-  Verdict verdict = cuda::plan_kernel(kernels(), problem, device);
+  Verdict verdict = cuda::plan_kernel(kernels(), problem, device, /*takes_fp8=*/true);
   if (Plan* plan = std::get_if<Plan>(&verdict);
       plan != nullptr && is_persistent(*plan->kernel) && plan->blocks > device.processors) {
     plan->blocks = device.processors;
