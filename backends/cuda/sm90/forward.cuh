@@ -55,10 +55,16 @@ void launch_forward(const Problem& problem, const Plan& plan, const Launch& laun
   const int box_keys =
       problem.is_paged() ? std::gcd(problem.paging.page_size, Config::kKeyTile) : Config::kKeyTile;
   const bool claims = Agenda::is_needed(problem, Config::kQueryTile, blocks);
+  const auto map = [&](auto encode, const View& view, int size, int box_rows) {
+    constexpr int kPer = Config::kPerColumn;
+    const View in_columns{view.data, view.batch_stride / kPer, view.head_stride / kPer,
+                          view.row_stride / kPer, 1};
+    return encode(problem, in_columns, size / kPer, box_rows);
+  };
   ForwardArguments arguments{
-      .q = query_map(problem, problem.q, problem.head_size, kGroupRows),
-      .k = key_map(problem, problem.k, problem.head_size, box_keys),
-      .v = key_map(problem, problem.v, problem.value_size, box_keys),
+      .q = map(query_map, problem.q, problem.head_size, kGroupRows),
+      .k = map(key_map, problem.k, problem.head_size, box_keys),
+      .v = map(key_map, problem.v, problem.value_size, box_keys),
       .out = problem.out_type != DType::kFloat32
                  ? query_map(problem, problem.out, problem.value_size, kGroupRows)
                  : CUtensorMap{},

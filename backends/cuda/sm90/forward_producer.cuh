@@ -37,6 +37,8 @@ class Producer {
       ptx::MBarrier& posted = shared_.job_pipeline.acquire(job_slot);
       if (ptx::elect_one()) {
         shared_.jobs[job_slot.stage] = job;
+        if (Config::kFp8 && job.key_tiles != 0)
+          shared_.scales[job_slot.stage] = JobScales::of(arguments_.problem, job);
         posted.arrive();
       }
       if (job.key_tiles == 0) return;

@@ -3,10 +3,12 @@
 
 #include <cuda.h>
 
+#include "core/cache.hpp"
 #include "core/forward.hpp"
 #include "core/schedule.hpp"
 #include "cuda/common/swizzle.hpp"
 #include "cuda/sm90/agenda.hpp"
+#include "cuda/sm90/fp8_values.cuh"
 #include "cuda/sm90/pipeline.cuh"
 #include "cuda/sm90/tiles.hpp"
 #include "cuda/sm90/warpgroup.cuh"
@@ -16,6 +18,7 @@ namespace tw::sm90 {
 template <class ElementType, const Tiles& kTiles>
 struct ForwardConfig {
   using Element = ElementType;
+  static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
   static constexpr bool kModified = kTiles.modified;
   static constexpr int kHeadSize = kTiles.head_size;
   static constexpr int kValueSize = kTiles.value_size;
@@ -33,10 +36,14 @@ struct ForwardConfig {
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160 : 112;
 
-  using QueryTile = cuda::SharedTile<kGroupRows, kHeadSize>;
-  using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;
-  using ValueTile = cuda::SharedTile<kKeyTile, kValueSize>;
+  // Tiles and tensor maps count 16-bit columns, so to them an fp8 row is half as long.
+  static constexpr int kPerColumn = kFp8 ? 2 : 1;
+  using QueryTile = cuda::SharedTile<kGroupRows, kHeadSize / kPerColumn>;
+  using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize / kPerColumn>;
+  using ValueTile = cuda::SharedTile<kKeyTile, kValueSize / kPerColumn>;
   using OutputTile = cuda::SharedTile<kGroupRows, kValueSize>;
+  using Fp8Values = sm90::Fp8Values<ValueTile, kValueSize>;
+  static_assert(!(kFp8 && kTiles.shared_output), "CarriedSums keeps its sums in the output buffer");
   static_assert(!(kModified && kAscends), "prefetch_entries looks at the tile before");
 };
 
@@ -68,6 +75,19 @@ struct Job {
   }
 };
 
+// What a job in fp8 makes of q_scale, k_scale and v_scale.
+struct JobScales {
+  ScoreScales<float> scores;
+  float value;
+
+  TW_DEVICE static JobScales of(const TypedProblem<float>& problem, const Job& job) {
+    const auto read = [&](const View& scales)
+                          TW_LAMBDA { return scale_of(scales, job.batch, job.kv_head); };
+    return {problem.scales.times<ptx::Math>(read(problem.q_scale) * read(problem.k_scale)),
+            read(problem.v_scale)};
+  }
+};
+
 inline constexpr int kJobStages = 8;
 
 template <class Config>
@@ -77,6 +97,7 @@ struct ForwardShared {
   typename Config::ValueTile v[Config::kStages];
   typename Config::OutputTile out[Config::kOutputBuffers];
   Job jobs[kJobStages];
+  JobScales scales[Config::kFp8 ? kJobStages : 1];
 
   Pipeline<kJobStages> job_pipeline;
   ptx::MBarrier job_wanted;  // The keys of the latest job are nearly all loaded.
@@ -86,6 +107,7 @@ struct ForwardShared {
   ptx::MBarrier output_free[Config::kConsumers];    // That warpgroup may write its output buffer.
   ptx::MBarrier output_staged[Config::kConsumers];  // It has.
   ptx::MBarrier ragged_v_landed;  // A V tile is in, but still has rows that must be zeroed.
+  ptx::MBarrier v_transposed[Config::kStages];  // In fp8, the consumers wait for this instead.
 
   TW_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
@@ -94,6 +116,9 @@ struct ForwardShared {
     k_pipeline.init(kConsumerWarps);
     v_pipeline.init(kConsumerWarps);
     ragged_v_landed.init(1);
+    if constexpr (Config::kFp8) {
+      for (ptx::MBarrier& barrier : v_transposed) barrier.init(Config::Fp8Values::kWarps);
+    }
     for (int group = 0; group < Config::kConsumers; ++group) {
       q_pipeline[group].init(kGroupWarps);
       output_free[group].init(1);
