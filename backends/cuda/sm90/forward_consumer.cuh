@@ -11,11 +11,16 @@
 //
 // The series does not drain between jobs. The step that opens a job carries the last P V of the job
 // before, and writes that output where another step would rescale it.
+//
+// In fp8, a step also transposes its share of V(j), and now and then carries the leading bits of O
+// out of the accumulator.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/key_mask.cuh"
 #include "cuda/common/prefetch.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/carried_sums.cuh"
 #include "cuda/sm90/forward_state.cuh"
 
 namespace tw::sm90 {
@@ -31,7 +36,7 @@ class Consumer {
     take_job();  // Every block has a first job.
     first_step();
     for (;;) {
-      while (tiles_left_ > 0) middle_step();
+      middle_steps();
       const JobSlot finished = job_slot_;
       job_slot_.advance();
       query_slot_.advance();
@@ -44,34 +49,76 @@ class Consumer {
   using Element = typename Config::Element;
   using Scores = cuda::Accumulator<1, Config::kKeyTile>;
   using Output = cuda::Accumulator<1, Config::kValueSize>;
-  using State = RowState<Element, Scores, Config::kModified>;
+  using State = RowState<Element, Scores, Config::kModified || Config::kFp8>;
   using Rows = typename State::Rows;
   using QueryTile = typename Config::QueryTile;
   using KeyTile = typename Config::KeyTile;
   using ValueTile = typename Config::ValueTile;
   using OutputTile = typename Config::OutputTile;
   using JobSlot = Cursor<kJobStages>;
-  static constexpr int kHeadSteps = Config::kHeadSize / 16;
+  using KeyMask = cuda::KeyMask<Scores>;
+  using Fp8Values = typename Config::Fp8Values;
+  static constexpr int kDepth = 16 * Config::kPerColumn;  // Of one wgmma.
+  static constexpr int kHeadSteps = Config::kHeadSize / kDepth;
+  static constexpr int kKeySteps = Config::kKeyTile / kDepth;
+  static constexpr bool kSharesOutput = Config::kOutputBuffers < Config::kConsumers;
+  enum Step : std::uint8_t { kInterior, kMiddle, kBetweenJobs };
 
-  TW_DEVICE void middle_step() {
-    issue_both_products();
-    collect_scores<1, false>();
-    Rows rescale;
-    const bool moved = weigh<false>(rescale);
-    collect_output();
-    round_weights();
-    if (TW_RARELY(moved)) scale_rows(output_, rescale);
-    output_started_ = true;
+  // Each branch that a step skips costs as much as a dozen instructions, and keeps the work on its
+  // two sides from being interleaved. So the usual options have a loop of their own, for the tiles
+  // that every row sees whole.
+  TW_DEVICE void middle_steps() {
+    if constexpr (!Config::kModified && !Config::kFp8) {
+      while (tiles_left_ > 0) middle_step();
+    } else {
+      for (;; middle_step()) {
+        const unsigned steps = cuda::uniform(static_cast<int>(scales_at(job_slot_).steps));
+        if constexpr (!Config::kModified) {
+          if (steps == 0) interior_steps<0>();
+        } else if (steps == kCapStep) {
+          interior_steps<kCapStep>();
+        } else if (steps == kAlibiStep) {
+          interior_steps<kAlibiStep>();
+        } else if (steps == kMaskStep && KeyMask::takes(problem_.mask)) {
+          interior_steps<kMaskStep>(
+              {problem_.mask, job_at(job_slot_).batch, job_at(job_slot_).head});
+        }
+        if (tiles_left_ == 0) return;
+      }
+    }
   }
 
+  template <unsigned kSteps>
+  TW_DEVICE void interior_steps(KeyMask mask = {}) {
+    const ScoreScales<float> scales = scales_at(job_slot_).with_steps(kSteps & ~kMaskStep);
+    while (tiles_left_ > 0 && unmasked_.contains(tile())) {
+      if constexpr (kSteps == kMaskStep) mask.fetch(first_key_);
+      issue_both_products<kInterior>();
+      const std::uint32_t kept = kSteps == kMaskStep ? mask.vote() : 0;
+      collect_scores<1, false>();
+      if constexpr (kSteps == kMaskStep) KeyMask::apply(scores_, kept);
+      weigh_later_tile(scales, {}, {});
+    }
+  }
+
+  TW_DEVICE void middle_step() {
+    issue_both_products<kMiddle>();
+    const ScoreScales<float> scales = scales_at(job_slot_);
+    collect_scores<1, false>();
+    weigh_later_tile(scales, tile(), unmasked_);
+  }
+
+  // The exponentials leave most issue slots free. With all the branches before them, the finished
+  // output is scaled and rounded in those.
   TW_DEVICE void step_between_jobs(JobSlot finished) {
-    issue_both_products();
-    const Rows factors = finish(finished);
+    issue_both_products<kBetweenJobs>();
+    Rows factors = finish(finished);
     collect_scores<1>();
-    weigh_first_tile();
-    collect_output();
-    round_weights();
-    write_output(finished, factors);
+    weigh_first_tile([&]() TW_LAMBDA {
+      collect_output();
+      prepare_output(finished, factors);
+    });
+    stage_output(finished, factors);
   }
 
   TW_DEVICE void first_step() {
@@ -79,17 +126,17 @@ class Consumer {
     wait_turn(group_);
     issue_scores();
     pass_turn(group_, Config::kConsumers);
+    if constexpr (Config::kFp8) transpose_values();
     collect_scores<0>();
-    weigh_first_tile();
-    round_weights();
+    weigh_first_tile([]() TW_LAMBDA {});
   }
 
   TW_DEVICE void last_step(JobSlot finished) {
-    shared_.v_pipeline.wait(value_slot_);
     issue_output();
-    const Rows factors = finish(finished);
+    Rows factors = finish(finished);
     collect_output();
-    write_output(finished, factors);
+    prepare_output(finished, factors);
+    stage_output(finished, factors);
   }
 
   // ---- Jobs ----
@@ -117,6 +164,15 @@ class Consumer {
 
   TW_DEVICE const Job& job_at(JobSlot at) const { return shared_.jobs[at.stage]; }
 
+  // Plain scores in fp8 need one step, for scales that are zero, negative or extreme.
+  TW_DEVICE ScoreScales<float> scales_at(JobSlot at) const {
+    const ScoreScales<float>& scales =
+        Config::kFp8 ? shared_.scales[at.stage].scores : problem_.scales;
+    return Config::kModified ? scales : scales.with_steps(scales.steps & kEagerStep);
+  }
+
+  TW_DEVICE Interval tile() const { return {first_key_, first_key_ + Config::kKeyTile}; }
+
   TW_DEVICE const QueryTile& query_buffer() const { return shared_.q[group_][query_slot_.stage]; }
 
   // Where this lane points ldmatrix or stmatrix, in a tile of the warpgroup's rows.
@@ -132,14 +188,18 @@ class Consumer {
 
   // ---- The tensor cores ----
 
+  template <Step kStep>
   TW_DEVICE void issue_both_products() {
+    // The extra work of fp8 is done while Q K runs, if there are registers for both.
+    constexpr bool kHasRoom = Config::kConsumers == 2 && Config::kValueSize <= 128;
+    if constexpr (Config::kFp8 && !kHasRoom) prepare_fp8_product<kStep>();
     shared_.k_pipeline.wait(key_slot_);
     wait_turn(group_);
     issue_scores();
     // The second product could not start yet anyway.
-    if (Config::kModified && tiles_left_ > 1)
+    if (Config::kModified && kStep != kInterior && tiles_left_ > 1)
       cuda::prefetch_entries<Scores>(problem_, corner(job_at(job_slot_)));
-    shared_.v_pipeline.wait(value_slot_);
+    if constexpr (Config::kFp8 && kHasRoom) prepare_fp8_product<kStep>();
     issue_output();
     pass_turn(group_, Config::kConsumers);
   }
@@ -163,18 +223,34 @@ class Consumer {
   }
 
   TW_DEVICE void issue_output() {
+    if constexpr (Config::kFp8) {
+      shared_.v_transposed[value_slot_.stage].wait(value_slot_.lap);
+    } else {
+      shared_.v_pipeline.wait(value_slot_);
+    }
     const ptx::Descriptor values(ptx::shared_address(&shared_.v[value_slot_.stage]),
                                  ValueTile::kPanelBytes);
     ptx::pin(output_.blocks[0]);
     ptx::pin(weights_);
     ptx::wgmma_fence();
     TW_UNROLL
-    for (int step = 0; step < Scores::kSteps; ++step) {
-      ptx::wgmma<Element, true>(output_.blocks[0], weights_[step],
-                                values.at(ValueTile::offset(16 * step, 0)),
-                                step > 0 || output_started_);
+    for (int step = 0; step < kKeySteps; ++step) {
+      const bool accumulate = step > 0 || output_started_;
+      if constexpr (Config::kFp8) {
+        using Squares = float[Fp8Values::kAcross][Fp8Values::kSide / 2];
+        TW_UNROLL
+        for (int square = 0; square < Fp8Values::kAcross; ++square) {
+          ptx::wgmma<Element, false>(
+              reinterpret_cast<Squares&>(output_.blocks)[square], weights_[step],
+              values.at(Fp8Values::operand(kDepth * step, square)), accumulate);
+        }
+      } else {
+        ptx::wgmma<Element, true>(output_.blocks[0], weights_[step],
+                                  values.at(ValueTile::offset(kDepth * step, 0)), accumulate);
+      }
     }
     ptx::wgmma_commit();
+    if constexpr (Config::kFp8) carried_.count(Config::kKeyTile);
   }
 
   template <int kStillRunning, bool kFirstTile = true>
@@ -197,53 +273,114 @@ class Consumer {
 
   // ---- Between the products ----
 
-  template <bool kFirstTile>
-  TW_DEVICE bool weigh(Rows& rescale) {
+  template <bool kFirstTile, class Pause>
+  TW_DEVICE bool weigh(const ScoreScales<float>& scales, Interval keys, Interval unmasked,
+                       Rows& rescale, Pause pause) {
     const Job& job = job_at(job_slot_);
     const bool moved = state_.template weigh<kFirstTile>(
-        scores_, problem_, job.sequence, {first_key_, first_key_ + Config::kKeyTile}, unmasked_,
-        corner(job), rescale);
+        scores_, problem_, scales, job.sequence, keys, unmasked, corner(job), rescale, pause);
     first_key_ += Config::kAscends ? Config::kKeyTile : -Config::kKeyTile;
+    round_weights();
     return moved;
   }
 
-  TW_DEVICE void weigh_first_tile() {
+  template <class Pause>
+  TW_DEVICE void weigh_first_tile(Pause pause) {
     state_ = {};
     output_started_ = false;
     Rows unused;
-    weigh<true>(unused);
+    weigh<true>(scales_at(job_slot_), tile(), unmasked_, unused, pause);
+  }
+
+  TW_DEVICE void weigh_later_tile(const ScoreScales<float>& scales, Interval keys,
+                                  Interval unmasked) {
+    Rows rescale;
+    const bool moved =
+        weigh<false>(scales, keys, unmasked, rescale, [&]() TW_LAMBDA { collect_output(); });
+    if (TW_RARELY(moved)) {
+      scale_rows(output_, rescale);
+      if constexpr (Config::kFp8) carried_.rescale(rescale);
+    }
+    output_started_ = true;
   }
 
   TW_DEVICE void round_weights() {
     TW_UNROLL
-    for (int step = 0; step < Scores::kSteps; ++step)
-      weights_[step] = scores_.template packed<Element>(0, step);
+    for (int step = 0; step < kKeySteps; ++step) {
+      if constexpr (Config::kFp8) {
+        weights_[step] = Fp8Values::weights(scores_, step);
+      } else {
+        weights_[step] = scores_.template packed<Element>(0, step);
+      }
+    }
+    ptx::pin(weights_);
+  }
+
+  // ---- What fp8 adds ----
+
+  template <Step kStep>
+  TW_DEVICE void prepare_fp8_product() {
+    transpose_values();
+    if (kStep == kBetweenJobs || !carried_.is_due()) return;
+    if (carried_.is_empty()) wait_for_output_buffer(job_slot_);
+    carried_.carry(output_, output_block());
+  }
+
+  // Those that go with the current keys: a step before any warpgroup needs them.
+  TW_DEVICE void transpose_values() {
+    if (Config::kConsumers > 2 && group_ * kGroupWarps >= Fp8Values::kWarps) return;
+    shared_.v_pipeline.wait(key_slot_);
+    Fp8Values::transpose(shared_.v, key_slot_.stage, threadIdx.x / cuda::kWarpSize - kGroupWarps);
+    ptx::fence_async_proxy();
+    __syncwarp();
+    shared_.v_transposed[key_slot_.stage].warp_arrive();
   }
 
   // ---- The output ----
 
-  TW_DEVICE Rows finish(JobSlot at) const {
-    const Job& job = job_at(at);
-    return state_.finish(problem_, job.sequence, corner(job), cuda::lane_column() == 0);
+  TW_DEVICE std::uint32_t output_block() const {
+    return warp_block(shared_.out[group_ % Config::kOutputBuffers]);
   }
 
-  TW_DEVICE void write_output(JobSlot at, const Rows& factors) {
-    normalise(output_, factors);
-    // Jobs take ring slots in order, so a slot's parity is its job's.
+  // Jobs take ring slots in order, so a slot's parity is its job's.
+  TW_DEVICE void wait_for_output_buffer(JobSlot at) {
     shared_.output_free[group_].wait(at.stage % 2);
+  }
+
+  TW_DEVICE Rows finish(JobSlot at) const {
+    const Job& job = job_at(at);
+    return state_.finish(problem_, scales_at(at), job.sequence, corner(job),
+                         cuda::lane_column() == 0);
+  }
+
+  TW_DEVICE void prepare_output(JobSlot at, Rows& factors) {
+    if constexpr (Config::kFp8) carried_.restore(output_, output_block());
+    clear_empty_rows(output_, factors);
+    if constexpr (Config::kFp8) {
+      const float v_scale = shared_.scales[at.stage].value;
+      for_each_row<Output>([&](int r) TW_LAMBDA { factors[r] *= factors[r] == 0 ? 0 : v_scale; });
+    }
+    if constexpr (!kSharesOutput) wait_for_output_buffer(at);
     if (TW_RARELY(problem_.out_type == DType::kFloat32)) {
       const Job& job = job_at(at);
+      scale_rows(output_, factors);
       cuda::store_float_rows(
           output_,
           {problem_.out, job.batch, job.head, job.sequence.query_rows, {0, problem_.value_size}},
           corner(job).row);
-    } else {
-      const std::uint32_t block = warp_block(shared_.out[group_ % Config::kOutputBuffers]);
-      TW_UNROLL
-      for (int step = 0; step < Output::kSteps; ++step) {
-        ptx::store_matrices(OutputTile::step(block, 0, 2 * step),
-                            output_.template packed<Element>(0, step));
-      }
+    }
+  }
+
+  // A float32 output has gone already, and the producer ignores this copy of it.
+  TW_DEVICE void stage_output(JobSlot at, const Rows& factors) {
+    scale_rows(output_, factors);
+    if constexpr (kSharesOutput)
+      wait_for_output_buffer(at);  // Late: another has only just used it.
+    const std::uint32_t block = output_block();
+    TW_UNROLL
+    for (int step = 0; step < Output::kSteps; ++step) {
+      ptx::store_matrices(OutputTile::step(block, 0, 2 * step),
+                          output_.template packed<Companion<Element>>(0, step));
     }
     __syncwarp();
     shared_.output_staged[group_].warp_arrive();
@@ -266,8 +403,9 @@ class Consumer {
   State state_;
   ptx::Matrices query_[Config::kQueryInRegisters ? kHeadSteps : 1];
   Scores scores_;
-  ptx::Matrices weights_[Scores::kSteps];
+  ptx::Matrices weights_[kKeySteps];
   Output output_;
+  CarriedSums<Output, OutputTile> carried_;  // Only in fp8.
 };
 
 }  // namespace tw::sm90

@@ -43,6 +43,22 @@ inline constexpr cuda::MmaTiles d64_tiny_plain{false,   64,   2,   16,  32,   tr
 
 }  // namespace tiles
 
+// These go last to first, so that a huge score at the start of a sequence, as attention sinks have,
+// cannot push the other keys' weights below the range of fp8.
+namespace fp8_tiles {
+
+// clang-format off
+//                                    modified head value WGs keys  stages  Q in   shared ascends
+//                                                                  KV  Q   regs   output
+inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, false, 580};
+inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  4,  1,  true,  false, false, 880};
+inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  4,  1,  false, false, false, 1000};
+inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  4,  2,  false, false, false, 650};
+inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  4,  1,  false, false, false, 800};
+// clang-format on
+
+}  // namespace fp8_tiles
+
 struct BackwardTiles {
   bool modified;
   int head_size;
