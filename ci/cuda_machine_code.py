@@ -41,6 +41,8 @@ def output_of(*command: str | Path) -> str:
 def faults_of(build: Path, backend: str, kernel: str, shared_bytes: int) -> list[str]:
     rule = SM90_MMA if re.match("sm90_.*(decode|tiny)", kernel) else RULES[backend]
     (path,) = (build / "backends").rglob(f"{kernel}.cu.o")
+    if "_e4m3_" in kernel:
+        rule = rule._replace(instructions=("QGMMA", "UTMALDG"))
     code = output_of("cuobjdump", "-sass", "-arch", rule.architecture, path)
     stores = [
         name for prefix, name in STORES.items() if kernel.startswith(prefix) and rule != SM90_MMA

@@ -22,6 +22,7 @@ set(tilewise_sm90_forward_tiles
 set(tilewise_sm90_backward_tiles
   d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
 set(tilewise_sm90_decode_tiles ${tilewise_sm80_decode_tiles})
+set(tilewise_sm90_forward_e4m3_tiles d64_plain d128_plain d256_plain d128_modified d256_modified)
 
 set(tilewise_hip_types f16 bf16)
 set(tilewise_hip_forward_tiles
@@ -32,6 +33,7 @@ set(tilewise_hip_backward_tiles ${tilewise_hip_forward_tiles})
 function(tilewise_generate_kernels backend folder extension)
   set(element_f16 Half)
   set(element_bf16 BFloat16)
+  set(element_e4m3 Float8)
   set(policies_forward tiles)
   set(policies_backward backward_tiles)
   set(policies_decode decode_tiles)
@@ -40,14 +42,19 @@ function(tilewise_generate_kernels backend folder extension)
   set(entries "")
   set(count 0)
   foreach(pass forward backward decode)
-    foreach(type IN LISTS tilewise_${backend}_types)
-      foreach(tiles IN LISTS tilewise_${backend}_${pass}_tiles)
+    foreach(type IN LISTS tilewise_${backend}_types ITEMS e4m3)
+      set(listed ${tilewise_${backend}_${pass}_tiles})
+      set(policies ${policies_${pass}})
+      if(type STREQUAL e4m3)  # It has lists and policies of its own.
+        set(listed ${tilewise_${backend}_${pass}_e4m3_tiles})
+        set(policies fp8_${policies})
+      endif()
+      foreach(tiles IN LISTS listed)
         set(name ${backend}_${pass}_${type}_${tiles})
         if(NOT name MATCHES "${TILEWISE_KERNELS}")
           continue()
         endif()
         set(element ${element_${type}})
-        set(policies ${policies_${pass}})
         file(CONFIGURE OUTPUT ${generated}/${name}.${extension} @ONLY CONTENT [[
 #include "@folder@/@pass@.cuh"
 
