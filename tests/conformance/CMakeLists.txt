@@ -1,7 +1,7 @@
 # One suite, run once for each target in target.cpp. One that cannot run here exits with 77.
 add_library(tilewise_conformance OBJECT edges.cpp options.cpp promises.cpp random.cpp target.cpp
   backward_edges.cpp backward_options.cpp backward_promises.cpp merge.cpp packed.cpp
-  append.cpp caches.cpp decode.cpp decode_promises.cpp)
+  append.cpp caches.cpp decode.cpp decode_promises.cpp fp8.cpp)
 target_link_libraries(tilewise_conformance PRIVATE tilewise_test_main)
 tilewise_test_program(conformance $<TARGET_OBJECTS:tilewise_conformance>)
 

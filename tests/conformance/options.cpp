@@ -80,6 +80,29 @@ TEST_CASE("Lengths on and beside tile boundaries") {
   }
 }
 
+// A kernel may give these a loop of their own, for the tiles between a window's edges.
+TEST_CASE("Softcap, ALiBi and a padding mask, each alone over many tiles") {
+  const int head_size = GENERATE(64, 128, 256);
+  const Case plain{.batch = 2,
+                   .queries = 70,
+                   .keys = 900,
+                   .head_size = head_size,
+                   .left = 700,
+                   .kv_lengths = {900, 555}};
+  Case spec = plain;
+  spec.softcap = 2;
+  conform(spec);
+  spec = plain;
+  spec.alibi = {2, 1};
+  conform(spec);
+  spec = plain;
+  spec.mask = {2, 1, 1, 900};
+  conform(spec);
+  support::Attention padded(spec);
+  padded.mask.generate([](const support::Index& i) { return i[3] > 333 + i[0]; });
+  verify(padded);
+}
+
 TEST_CASE("Grouped and multi-query heads") {
   const int kv_heads = GENERATE(1, 2, 3, 6);
   conform_in_each_type(

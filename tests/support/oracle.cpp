@@ -17,6 +17,7 @@ struct Row {
   double lse = -HUGE_VAL;
   double value_terms = 0;  // The largest, over columns, of the sum of |weight * v|.
   double score_terms = 0;  // The largest, over keys that count, of the sum of |terms of the logit|.
+  double faint_terms = 0;  // Like value_terms, with no weight above 2^-16 of the largest.
 };
 
 template <class Sum>
@@ -34,14 +35,17 @@ Row attend(const Attention& a, RowId id, const Matrix& k, const Matrix& v, tw_dt
   Row row{.out = Values(spec.value_size),
           .lse = a.sinks ? a.sinks.get({0, 0, 0, id.head}) : -HUGE_VAL};
   if (logits.empty()) return row;
-  double top = row.lse;
-  for (const Logit& logit : logits) top = std::max(top, logit.value);
+  double top_key = -HUGE_VAL;
+  for (const Logit& logit : logits) top_key = std::max(top_key, logit.value);
+  const double top = std::max(row.lse, top_key);
   Sum total = std::exp(row.lse - top);
   for (const Logit& logit : logits) total += std::exp(logit.value - top);
   row.lse = top + std::log(static_cast<double>(total));
 
   std::vector<Sum> sums(spec.value_size);
   Values magnitudes(spec.value_size);
+  Values faint_magnitudes(spec.type == TW_FLOAT8_E4M3 ? spec.value_size : 0);
+  const auto faint = static_cast<double>(0x1p-16 * std::exp(top_key - top) / total);
   for (const Logit& logit : logits) {
     double weight = rounded(std::exp(logit.value - top) / total);
     if (weight > 1e-9) row.score_terms = std::max(row.score_terms, logit.terms);
@@ -52,11 +56,27 @@ Row attend(const Attention& a, RowId id, const Matrix& k, const Matrix& v, tw_dt
       sums[c] += static_cast<Sum>(weight) * static_cast<Sum>(element);
       magnitudes[c] += std::abs(weight * element);
     }
+    for (std::size_t c = 0; c < faint_magnitudes.size(); ++c)
+      faint_magnitudes[c] +=
+          std::min(weight, faint / (1 - spec.dropout)) * std::abs(v[logit.key][c]);
   }
   std::ranges::transform(sums, row.out.begin(), rounded);
   row.value_terms = std::ranges::max(magnitudes);
+  for (const double sum : faint_magnitudes) row.faint_terms = std::max(row.faint_terms, sum);
   return row;
 }
+
+// What fp8 products add to the errors that are allowed.
+struct Fp8Allowance {
+  double out = 0;
+  double lse = 0;
+
+  Fp8Allowance(const Case& spec, const Row& row) {
+    if (spec.type != TW_FLOAT8_E4M3) return;
+    lse = std::ceil(spec.head_size / 32.0) * row.score_terms / 240;
+    out = std::exp(2 * lse) * (1.16 * row.value_terms + row.faint_terms) - row.value_terms;
+  }
+};
 
 std::vector<RowId> choose_rows(const Case& spec, double budget) {
   std::int64_t all = 0;
@@ -142,7 +162,7 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
 
   const auto allowance = [](double baseline) { return std::isfinite(baseline) ? 2 * baseline : 0; };
   const double accumulator_epsilon = epsilon_of(attention.lse.type());
-  const double epsilon = std::max(epsilon_of(spec.type), epsilon_of(attention.out.type()));
+  const double epsilon = std::max(epsilon_of(spec.wide_type()), epsilon_of(attention.out.type()));
   const auto compare = [&](const char* what, RowId id, double found, double wanted,
                            double tolerance) {
     const double error = distance(found, wanted);
@@ -162,17 +182,18 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
     const double exponent_terms =
         1 + row.score_terms + (std::isfinite(row.lse) ? std::abs(row.lse) : 0);
     const double floor = (epsilon + accumulator_epsilon * exponent_terms) * row.value_terms;
+    const Fp8Allowance fp8(spec, row);
     // An empty row must be exactly 0.
     const double tolerance = row.value_terms == 0 ? 0
                                                   : allowance(result.baseline_error) + floor +
-                                                        smallest_of(attention.out.type());
+                                                        fp8.out + smallest_of(attention.out.type());
     for (int c = 0; c < spec.value_size; ++c) {
       const double found = attention.out.get(element_of(spec, id, c));
       result.error = std::max(result.error, compare("out", id, found, row.out[c], tolerance));
     }
     // The LSE never passes through a 16-bit type, so it is held to the accumulator's precision,
     // which shows one wrong key among thousands. A GPU's tanh has only the baseline's.
-    const double lse_tolerance = 4 * accumulator_epsilon * exponent_terms +
+    const double lse_tolerance = 4 * accumulator_epsilon * exponent_terms + fp8.lse +
                                  (spec.softcap != 0 ? allowance(baseline_lse_error) : 0);
     compare("lse", id, attention.lse.get(entry_of(spec, id)), row.lse, lse_tolerance);
   }
