@@ -50,9 +50,9 @@ namespace fp8_tiles {
 // clang-format off
 //                                    modified head value WGs keys  stages  Q in   shared ascends
 //                                                                  KV  Q   regs   output
-inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, false, 580};
-inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  4,  1,  true,  false, false, 880};
-inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  4,  1,  false, false, false, 1000};
+inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, false, 610};
+inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  4,  1,  true,  false, false, 850};
+inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  4,  1,  false, false, false, 1030};
 inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  4,  2,  false, false, false, 650};
 inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  4,  1,  false, false, false, 800};
 // clang-format on
