@@ -102,7 +102,7 @@ TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Seque
 // would wait for ever on a count that started anywhere.
 TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
   const Writer writer = warps_of_first_blocks(kClearingBlocks);
-  if (writer.thread() == 0) *pass.workspace.claimed() = 0;
+  if (writer.thread() == 0) *pass.workspace.claimed() = *pass.workspace.claimed_rows() = 0;
   TW_NO_UNROLL
   for (std::int64_t i = writer.thread(); i < pass.workspace.turns(); i += writer.threads())
     pass.workspace.turn({})[i] = 0;
@@ -204,7 +204,8 @@ void open_backward(const Backward& pass, void* stream) {
 
 void close_backward(const Backward& pass, void* stream) {
   const Problem& problem = pass.problem;
-  launch_kernel(kClose[problem.type == DType::kBFloat16], pass, grid_of_strips(pass), stream);
+  if (pass.summing != Summing::kNone)
+    launch_kernel(kClose[problem.type == DType::kBFloat16], pass, grid_of_strips(pass), stream);
   if (problem.d.sinks) launch_kernel(sinks_kernel, pass, {problem.heads, kWarpSize}, stream);
   if (problem.d.bias) differentiate_bias(pass, stream);
 }

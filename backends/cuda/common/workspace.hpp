@@ -59,6 +59,8 @@ enum class Summing : std::uint8_t {
   kAtomic,
   // They are together. A tile's first share is stored and counted, so a count of 0 means zeros.
   kBulk,
+  // There are no shares: dQ has a kernel of its own.
+  kNone,
 };
 inline constexpr int kPieceFloats = 128;
 
@@ -78,7 +80,7 @@ class Workspace {
     claimed_offset_ = sinks_offset_ + sink_shares * 4;
   }
 
-  [[nodiscard]] std::size_t bytes() const { return claimed_offset_ + sizeof(unsigned); }
+  [[nodiscard]] std::size_t bytes() const { return claimed_offset_ + 2 * sizeof(unsigned); }
   [[nodiscard]] TW_INLINE int tile_rows() const { return tiles_.rows; }
   [[nodiscard]] TW_INLINE int strip_floats() const { return strip_floats_; }
   [[nodiscard]] TW_INLINE const Tiling& tiling() const { return tiling_; }
@@ -113,6 +115,8 @@ class Workspace {
   [[nodiscard]] TW_INLINE float* sink_shares() const { return part<float>(sinks_offset_); }
   // How many key tiles blocks have claimed.
   [[nodiscard]] TW_INLINE unsigned* claimed() const { return part<unsigned>(claimed_offset_); }
+  // Likewise tiles of rows, where dQ has a kernel of its own.
+  [[nodiscard]] TW_INLINE unsigned* claimed_rows() const { return claimed() + 1; }
 
  private:
   static constexpr int kTermBytes = 16;

@@ -8,45 +8,87 @@
 
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/backward_consumer.cuh"
+#include "cuda/sm90/backward_key_consumer.cuh"
 #include "cuda/sm90/backward_producer.cuh"
+#include "cuda/sm90/backward_queries.cuh"
 #include "cuda/sm90/launch.hpp"
 
 namespace tw::sm90 {
 
-template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
-    backward_kernel(const __grid_constant__ BackwardArguments arguments) {
-  auto& shared = ptx::shared_memory<BackwardShared<Config>>();
+template <class Shared, class Producer, class Consumer, class Arguments>
+TW_DEVICE void take_roles(const Arguments& arguments) {
+  auto& shared = ptx::shared_memory<Shared>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp == 0 && ptx::elect_one()) shared.init_barriers();
   __syncthreads();  // The barriers exist.
 
   if (warp < kGroupWarps) {
     ptx::shrink_registers<40>();
-    BackwardProducer<Config>(arguments, shared).run(warp);
+    Producer(arguments, shared).run(warp);
   } else {
     ptx::grow_registers<232>();
-    BackwardConsumer<Config>(arguments, shared, warp / kGroupWarps - 1).run();
+    Consumer(arguments, shared, warp / kGroupWarps - 1).run();
   }
 }
 
 template <class Config>
-void launch_backward(const Problem& problem, const Plan& plan, const Launch& launch) {
-  const cuda::Backward pass(problem, *plan.kernel, launch.workspace, cuda::Summing::kBulk);
-  BackwardArguments arguments{.pass = pass,
-                              .schedule = {problem, Config::kKeyTile, launch.device.processors}};
+__global__ void __launch_bounds__(kBackwardThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardArguments arguments) {
+  using Consumer =
+      std::conditional_t<Config::kSumsQueries, BackwardConsumer<Config>, KeyConsumer<Config>>;
+  take_roles<BackwardShared<Config>, BackwardProducer<Config>, Consumer>(arguments);
+  // It needs nothing of the query kernel, but whatever follows it in the stream does.
+  if (!Config::kSumsQueries && threadIdx.x == 0) ptx::wait_for_previous_grid();
+}
+
+template <class Config>
+__global__ void __launch_bounds__(kBackwardThreads, 1)
+    query_kernel(const __grid_constant__ QueryArguments arguments) {
+  ptx::start_next_grid();
+  take_roles<QueryShared<Config>, QueryProducer<Config>, QueryConsumer<Config>>(arguments);
+}
+
+template <class Arguments>
+void set_maps(Arguments& arguments, int row_tile, int key_tile) {
+  const Problem& problem = arguments.pass.problem;
   // A map cannot be empty, and with no rows or no keys nothing is loaded.
-  if (problem.batch != 0 && problem.queries != 0 && problem.keys != 0) {
-    arguments.q = query_map(problem, problem.q, problem.head_size, Config::kRowTile);
-    arguments.k = key_map(problem, problem.k, problem.head_size, Config::kKeyTile);
-    arguments.v = key_map(problem, problem.v, problem.value_size, Config::kKeyTile);
-    arguments.d_out = query_map(problem, problem.d.out, problem.value_size, Config::kRowTile);
+  if (problem.batch == 0 || problem.queries == 0 || problem.keys == 0) return;
+  arguments.q = query_map(problem, problem.q, problem.head_size, row_tile);
+  arguments.k = key_map(problem, problem.k, problem.head_size, key_tile);
+  arguments.v = key_map(problem, problem.v, problem.value_size, key_tile);
+  arguments.d_out = query_map(problem, problem.d.out, problem.value_size, row_tile);
+}
+
+template <class Config>
+void launch_backward(const Problem& problem, const Plan& plan, const Launch& launch) {
+  const int workers = launch.device.processors;
+  const cuda::Backward pass(problem, *plan.kernel, launch.workspace,
+                            Config::kSumsQueries ? cuda::Summing::kBulk : cuda::Summing::kNone);
+  BackwardArguments keys{.pass = pass, .schedule = {problem, Config::kKeyTile, workers}};
+  set_maps(keys, Config::kRowTile, Config::kKeyTile);
+  cuda::Grid grid{plan.blocks, kBackwardThreads, sizeof(BackwardShared<Config>)};
+  if constexpr (Config::kSumsQueries) {
+    cuda::open_backward(pass, launch.stream);
+  } else {
+    QueryArguments queries{.pass = pass, .schedule = {problem, kQueryJobRows, workers}};
+    set_maps(queries, kQueryJobRows, Config::kKeyTile);
+    const auto blocks = smaller<std::int64_t>(queries.schedule.size(), workers);
+    cuda::open_backward(pass, launch.stream);
+    cuda::launch_kernel(query_kernel<Config>, queries,
+                        {blocks, kBackwardThreads, sizeof(QueryShared<Config>)}, launch.stream);
+    grid.overlaps = blocks > 0;
   }
-  cuda::open_backward(pass, launch.stream);
-  cuda::launch_kernel(backward_kernel<Config>, arguments,
-                      {plan.blocks, Config::kThreads, sizeof(BackwardShared<Config>)},
-                      launch.stream);
+  cuda::launch_kernel(backward_kernel<Config>, keys, grid, launch.stream);
   cuda::close_backward(pass, launch.stream);
+}
+
+template <class Config>
+void load_backward() {
+  cuda::load_kernel(backward_kernel<Config>, sizeof(BackwardShared<Config>));
+  if constexpr (!Config::kSumsQueries) {
+    static_assert(sizeof(QueryShared<Config>) <= sizeof(BackwardShared<Config>));
+    cuda::load_kernel(query_kernel<Config>, sizeof(QueryShared<Config>));
+  }
 }
 
 template <class Element, const BackwardTiles& kTiles>
@@ -66,7 +108,7 @@ constexpr Kernel backward(const char* name) {
           .shared_bytes = kSharedBytes,
           .blocks_per_processor = 1,
           .teraflops = Config::kTeraflops,
-          .load = [] { cuda::load_kernel(backward_kernel<Config>, kSharedBytes); },
+          .load = load_backward<Config>,
           .launch = launch_backward<Config>};
 }
 

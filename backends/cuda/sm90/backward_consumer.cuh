@@ -11,7 +11,6 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/backward_state.cuh"
 
 namespace tw::sm90 {
@@ -24,19 +23,14 @@ class BackwardConsumer {
       : problem_(arguments.pass.problem), shared_(shared), group_(group) {}
 
   TW_DEVICE void run() {
-    if (group_ == Config::kConsumers - 1) end_products();
-    for (Cursor<kKeyJobStages> slot;; slot.advance()) {
-      shared_.job_pipeline.wait(slot);
-      const Job& job = shared_.jobs[slot.stage];
-      if (cuda::uniform(job.batch) == kNoJob) return;
+    if (group_ == kBackwardConsumers - 1) end_products();
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       d_keys_ = {};
       d_values_ = {};
       if (const int steps = cuda::uniform(job.steps()); steps > 0) take_steps(job, steps);
       cuda::store_key_gradients<Element, Config::kModified>(
           d_keys_, d_values_, problem_, job, group_key() + warp_row(), group_column());
-      __syncwarp();
-      shared_.job_pipeline.release(slot);
-    }
+    });
   }
 
  private:
@@ -121,15 +115,7 @@ class BackwardConsumer {
     if constexpr (!kShares) wait_turn(group_);
   }
   TW_DEVICE void end_products() const {
-    if constexpr (!kShares) pass_turn(group_, Config::kConsumers);
-  }
-
-  // The part of a tile that starts at this row, and at this column of a whole panel.
-  template <class Tile>
-  TW_DEVICE static ptx::Descriptor operand(const Tile& tile, int row, int column) {
-    return {ptx::shared_address(&tile) + row * cuda::kPanelRowBytes +
-                column / cuda::kPanelColumns * Tile::kPanelBytes,
-            Tile::kPanelBytes};
+    if constexpr (!kShares) pass_turn(group_, kBackwardConsumers);
   }
 
   // ---- P and dS ----
@@ -140,8 +126,10 @@ class BackwardConsumer {
     Scores gradients;
     shared_.row_pipeline.wait(current_.rows);
     begin_products();
-    issue_scores(scores, shared_.keys[key_slot_.stage], shared_.rows[stage].q);
-    issue_scores(gradients, shared_.keys[value_slot_.stage], shared_.rows[stage].d_out);
+    issue_dots<Element>(scores.held, shared_.keys[key_slot_.stage], group_key(),
+                        shared_.rows[stage].q, group_row());
+    issue_dots<Element>(gradients.held, shared_.keys[value_slot_.stage], group_key(),
+                        shared_.rows[stage].d_out, group_row());
     end_products();
     ptx::wgmma_wait<1>();
     ptx::pin(scores.held.blocks[0]);
@@ -161,29 +149,14 @@ class BackwardConsumer {
     differentiate_scores<Element, Config::kModified>(scores, gradients, terms, problem_,
                                                      job.sequence.q_offset, at, hide, await);
 
-    TW_UNROLL
-    for (int i = 0; i < kRows / 16; ++i) {
-      weights_[i] = scores.held.template packed<Element>(0, i);
-      gradients_[i] = gradients.held.template packed<Element>(0, i);
-    }
+    round_into<Element>(weights_, scores.held);
+    round_into<Element>(gradients_, gradients.held);
     ptx::MBarrier& handed = shared_.score_pipeline.acquire(current_.scores);
     hand_over(shared_.scores[current_.scores.stage], gradients_);
     if constexpr (kShares) hand_over(shared_.scores[1], weights_);
     ptx::fence_async_proxy();
     __syncwarp();
     handed.warp_arrive();
-  }
-
-  TW_DEVICE void issue_scores(Scores& scores, const KeyTile& keys, const RowTile& rows) const {
-    const ptx::Descriptor a = operand(keys, group_key(), 0).afresh();
-    const ptx::Descriptor b = operand(rows, group_row(), 0);
-    ptx::wgmma_fence();
-    TW_UNROLL
-    for (int step = 0; step < Config::kHeadSize / 16; ++step) {
-      ptx::wgmma<Element, false>(scores.held.blocks[0], a.at(KeyTile::offset(0, 2 * step)),
-                                 b.at(RowTile::offset(0, 2 * step)), step > 0);
-    }
-    ptx::wgmma_commit();
   }
 
   TW_DEVICE void hand_over(ScoreTile& tile, const Rounded& rounded) const {
@@ -216,16 +189,16 @@ class BackwardConsumer {
   // The left operand is this warpgroup's own, or what the sharers handed over.
   TW_DEVICE void add_product(Sums& sums, const Rounded& own, const ScoreTile& handed,
                              const RowTile& rows) const {
-    const ptx::Descriptor right = operand(rows, 0, group_column());
-    TW_UNROLL
-    for (int step = 0; step < Config::kRowTile / 16; ++step) {
-      const std::uint64_t b = right.at(RowTile::offset(16 * step, 0));
-      if constexpr (kShares) {
-        const std::uint64_t a = operand(handed, 0, 0).at(ScoreTile::offset(0, 2 * step));
-        ptx::wgmma<Element, true>(sums.blocks[0], a, b, true);
-      } else {
-        ptx::wgmma<Element, true>(sums.blocks[0], own[step], b, true);
+    if constexpr (kShares) {
+      const ptx::Descriptor a = operand(handed);
+      const ptx::Descriptor b = operand(rows, 0, group_column());
+      TW_UNROLL
+      for (int step = 0; step < Config::kRowTile / 16; ++step) {
+        ptx::wgmma<Element, true>(sums.blocks[0], a.at(ScoreTile::offset(0, 2 * step)),
+                                  b.at(RowTile::offset(16 * step, 0)), true);
       }
+    } else {
+      add_weighted_rows<Element>(sums, own, rows);
     }
   }
 

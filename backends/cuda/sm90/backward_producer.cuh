@@ -4,7 +4,6 @@
 
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/sm90/backward_state.cuh"
-#include "cuda/sm90/tile_moves.cuh"
 
 namespace tw::sm90 {
 
@@ -20,7 +19,7 @@ class BackwardProducer {
   TW_DEVICE void run(int warp) {
     if (warp == 0) schedule_and_load_rows();
     if (warp == 1) load_keys();
-    if (warp >= 2) add_d_queries(warp - 2);
+    if (warp >= 2 && Config::kSumsQueries) add_d_queries(warp - 2);
   }
 
  private:
@@ -29,54 +28,63 @@ class BackwardProducer {
 
   // Even a block's first job is claimed, so one that waits for its turn waits for a running block.
   TW_DEVICE void schedule_and_load_rows() {
+    CleanLoader loader(shared_.ragged_rows_landed);
     Cursor<Config::kStages> slot;
-    for (Cursor<kKeyJobStages> job_slot;; job_slot.advance()) {
-      ptx::MBarrier& posted = shared_.job_pipeline.acquire(job_slot);
-      Job& job = shared_.jobs[job_slot.stage];
-      if (cuda::lane_index() == 0) {
-        claim(job);
-        posted.arrive();
-      }
-      __syncwarp();
-      if (job.batch == kNoJob) return;
+    const auto load_steps = [&](const Job& job) TW_LAMBDA {
       for_each_step(job, [&](cuda::Step step) TW_LAMBDA {
-        load_rows(job, step, slot);
+        load_rows(loader, job, step, slot);
         slot.advance();
       });
-    }
+    };
+    shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(job); }, load_steps);
   }
 
-  TW_DEVICE void claim(Job& job) const {
+  TW_DEVICE bool claim(Job& job) const {
     for (;;) {
       const unsigned index = atomicAdd(workspace_.claimed(), 1U);
-      if (index >= arguments_.schedule.size()) break;
+      if (index >= arguments_.schedule.size()) return false;
       job = Job::of(problem_, arguments_.schedule[index]);
       // A packed sequence may be given more tiles than it has.
-      if (job.first_key < job.sequence.key_rows.size()) return;
+      if (job.first_key < job.sequence.key_rows.size()) return true;
     }
-    job.batch = kNoJob;
   }
 
-  TW_DEVICE void load_rows(const Job& job, cuda::Step step, Cursor<Config::kStages> slot) {
+  TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, cuda::Step step,
+                           Cursor<Config::kStages> slot) {
+    constexpr bool kTogether = Config::kSumsQueries;
     auto& [q, d_out] = shared_.rows[slot.stage];
     const ptx::BoxCorner at{0, job.sequence.query_rows.begin + step.first_row, step.head,
                             job.batch};
+    const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) + -step.first_row,
+                        problem_.packed_queries.rows - at.row};
     const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
-      landed.arrive_expecting(2 * Config::RowTile::kBytes + Terms::kBytes);
+      landed.arrive_expecting((kTogether ? 2 : 1) * Config::RowTile::kBytes + Terms::kBytes);
       start_load(q, arguments_.q, at, landed, ptx::L2Policy::kNormal);
-      start_load(d_out, arguments_.d_out, at, landed, ptx::L2Policy::kNormal);
+      if (kTogether) start_load(d_out, arguments_.d_out, at, landed, ptx::L2Policy::kNormal);
       ptx::bulk_load(ptx::shared_address(&shared_.terms[slot.stage]),
                      workspace_.terms(job.place(step)).shifts, Terms::kBytes, landed);
     };
-    const Interval live = job.sequence.rows_seeing_any(job.sequence.keys);
-    load(start, live + -step.first_row, problem_.packed_queries.rows - at.row,
-         shared_.row_pipeline.acquire(slot), shared_.ragged_rows_landed, q, d_out);
+    if constexpr (kTogether) {
+      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q, d_out);
+    } else {
+#ifdef PREF
+      if (step.first_row - PREF * 64 >= job.rows.begin && ptx::elect_one()) {
+        const ptx::BoxCorner ahead{0, at.row - PREF * 64, at.head, at.batch};
+        prefetch_tile<typename Config::RowTile>(arguments_.d_out, ahead);
+        prefetch_tile<typename Config::RowTile>(arguments_.q, ahead);
+      }
+#endif
+      loader.load_tile(d_out, arguments_.d_out, at, rows, shared_.d_out_pipeline.acquire(slot),
+                       ptx::L2Policy::kNormal);
+      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q);
+    }
   }
 
   // A slot may be free only when the last job ends, so L2 holds the tiles until then.
   TW_DEVICE void load_keys() {
+    CleanLoader loader(shared_.ragged_keys_landed);
     Cursor<Config::kKeySlots> slot;
-    for_each_job([&](const Job& job) TW_LAMBDA {
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       if (job.rows.empty()) return;
       const ptx::BoxCorner at{0, job.sequence.key_rows.begin + job.first_key, job.kv_head,
                               job.batch};
@@ -85,39 +93,18 @@ class BackwardProducer {
         prefetch_tile<typename Config::KeyTile>(arguments_.k, at);
       }
       for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
-        auto& tile = shared_.keys[slot.stage];
-        const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
-          landed.arrive_expecting(Config::KeyTile::kBytes);
-          start_load(tile, tensor == 0 ? arguments_.v : arguments_.k, at, landed,
-                     ptx::L2Policy::kEvictFirst);
-        };
-        load(start, job.sequence.keys + -job.first_key, problem_.packed_keys.rows - at.row,
-             shared_.key_pipeline.acquire(slot), shared_.ragged_keys_landed, tile);
+        loader.load_tile(shared_.keys[slot.stage], tensor == 0 ? arguments_.v : arguments_.k, at,
+                         {job.sequence.keys + -job.first_key, problem_.packed_keys.rows - at.row},
+                         shared_.key_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
       }
     });
-  }
-
-  // Loads tiles, with zeros outside the `live` rows. TMA gives them only from `present` on.
-  template <class Start, class... Tiles>
-  TW_DEVICE void load(Start start, Interval live, int present, ptx::MBarrier& filled,
-                      ptx::MBarrier& landed, Tiles&... tiles) {
-    constexpr int kRows = (Tiles::kRows + ...) / sizeof...(Tiles);
-    const bool ragged = !live.contains({0, smaller(present, kRows)});
-    if (ptx::elect_one()) start(ragged ? landed : filled);
-    __syncwarp();
-    if (!ragged) return;
-    landed.wait(ragged_parity_);
-    ragged_parity_ ^= 1;
-    (zero_rows(tiles, {0, live.begin}), ...);
-    (zero_rows(tiles, {live.end, kRows}), ...);
-    filled.warp_arrive();
   }
 
   // Waiting for another block's share, and then for one's own to arrive, takes longer than a step;
   // hence two warps.
   TW_DEVICE void add_d_queries(int steps_to_skip) {
     Cursor<Config::kStages> slot;
-    for_each_job([&](const Job& job) TW_LAMBDA {
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       for_each_step(job, [&](cuda::Step step) TW_LAMBDA {
         if (steps_to_skip == 0 && cuda::lane_index() == 0) add_d_query(job, step, slot);
         steps_to_skip ^= 1;
@@ -161,22 +148,10 @@ class BackwardProducer {
     for (int steps = job.steps(); steps > 0; --steps, step = job.after(step)) body(step);
   }
 
-  template <class Body>
-  TW_DEVICE void for_each_job(Body body) {
-    for (Cursor<kKeyJobStages> slot;; slot.advance()) {
-      shared_.job_pipeline.wait(slot);
-      if (shared_.jobs[slot.stage].batch == kNoJob) return;
-      body(shared_.jobs[slot.stage]);
-      __syncwarp();
-      shared_.job_pipeline.release(slot);
-    }
-  }
-
   const BackwardArguments& arguments_;
   const Problem& problem_;
   const cuda::Workspace& workspace_;
   BackwardShared<Config>& shared_;
-  std::uint32_t ragged_parity_ = 0;
 };
 
 }  // namespace tw::sm90

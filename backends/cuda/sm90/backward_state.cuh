@@ -5,9 +5,8 @@
 
 #include "cuda/common/key_job.hpp"
 #include "cuda/common/swizzle.hpp"
-#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/backward_parts.cuh"
 #include "cuda/sm90/tiles.hpp"
-#include "cuda/sm90/warpgroup.cuh"
 
 namespace tw::sm90 {
 
@@ -22,14 +21,13 @@ struct BackwardConfig {
   static constexpr int kKeySlots = kTiles.key_slots;
   static constexpr int kTeraflops = kTiles.teraflops;
 
-  static constexpr int kConsumers = 2;
-  static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
-  static constexpr bool kSharesKeys = kKeyTile == kGroupRows;
+  static constexpr bool kSumsQueries = kTiles.sums_queries;
+  static constexpr bool kSharesKeys = kSumsQueries && kKeyTile == kGroupRows;
   static constexpr int kScoreStages = kSharesKeys ? 1 : 2;
 
   using KeyTile = cuda::SharedTile<kKeyTile, kHeadSize>;
   using RowTile = cuda::SharedTile<kRowTile, kHeadSize>;
-  using ScoreTile = cuda::SharedTile<kKeyTile, kRowTile>;
+  using ScoreTile = cuda::SharedTile<kKeyTile, (kSumsQueries ? 1 : 2) * kRowTile>;
   using Terms = cuda::TermTile<kRowTile, kModified>;
   using Job = cuda::KeyJob<kRowTile, kKeyTile>;
 };
@@ -39,9 +37,6 @@ struct BackwardArguments {
   cuda::Backward pass;
   KeySchedule<unsigned> schedule;
 };
-
-inline constexpr int kKeyJobStages = 4;
-inline constexpr int kNoJob = -1;  // As a job's batch.
 
 template <class Config>
 struct BackwardShared {
@@ -54,28 +49,36 @@ struct BackwardShared {
   typename Config::KeyTile
       keys[Config::kKeySlots];  // Each job's V, then its K: the order of release.
   Rows rows[Config::kStages];
-  typename Config::ScoreTile scores[2];  // dS of two steps; or, for sharers, dS and P of one.
+  // dS of two steps; for sharers, dS and P of one; with no dQ to sum, P of two steps in fp32.
+  typename Config::ScoreTile scores[2];
   typename Config::Terms terms[Config::kStages];
-  typename Config::Job jobs[kKeyJobStages];
+  JobRing<typename Config::Job> jobs;
 
-  Pipeline<kKeyJobStages> job_pipeline;
   Pipeline<Config::kKeySlots> key_pipeline;
   Pipeline<Config::kScoreStages> score_pipeline;
   Pipeline<Config::kStages> row_pipeline;     // Drained once dQ has left.
+  Pipeline<Config::kStages> d_out_pipeline;   // With no dQ to sum, dO comes and goes by itself.
   ptx::MBarrier rows_read[Config::kStages];   // Both consumers have finished with Q and dO.
   ptx::MBarrier d_q_staged[Config::kStages];  // Both have put dQ in their place.
   ptx::MBarrier ragged_keys_landed;           // These are in, but have rows to be zeroed.
   ptx::MBarrier ragged_rows_landed;
 
   TW_DEVICE void init_barriers() {
-    constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
-    job_pipeline.init(kConsumerWarps + kGroupWarps - 1);
-    key_pipeline.init(kConsumerWarps);
-    score_pipeline.init(kConsumerWarps, kConsumerWarps);
-    row_pipeline.init(1);
-    for (int stage = 0; stage < Config::kStages; ++stage) {
-      rows_read[stage].init(kConsumerWarps);
-      d_q_staged[stage].init(kConsumerWarps);
+    if constexpr (Config::kSumsQueries) {
+      jobs.init(kConsumerWarps + kGroupWarps - 1);
+      key_pipeline.init(kConsumerWarps);
+      score_pipeline.init(kConsumerWarps, kConsumerWarps);
+      row_pipeline.init(1);
+      for (int stage = 0; stage < Config::kStages; ++stage) {
+        rows_read[stage].init(kConsumerWarps);
+        d_q_staged[stage].init(kConsumerWarps);
+      }
+    } else {
+      jobs.init(kConsumerWarps + 1);
+      key_pipeline.init(kGroupWarps);
+      score_pipeline.init(kGroupWarps, kGroupWarps);
+      row_pipeline.init(kConsumerWarps);
+      d_out_pipeline.init(kConsumerWarps);
     }
     ragged_keys_landed.init(1);
     ragged_rows_landed.init(1);

@@ -68,19 +68,20 @@ struct BackwardTiles {
   int key_tile;
   int stages;     // Buffers for Q and dO.
   int key_slots;  // Buffers that K and V share. With a third, both arrive before their job starts.
+  bool sums_queries;  // Whether key tiles add their shares of dQ. If not, dQ has its own kernel.
   int teraflops;
 };
 
 namespace backward_tiles {
 
 // clang-format off
-//                                           modified head  rows  keys stages slots
-inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,    3,   580};
-inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,    2,   650};
-inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,    2,   390};
-inline constexpr BackwardTiles d64_modified {true,    64,  128,  128,   3,    3,   300};
-inline constexpr BackwardTiles d128_modified{true,   128,   64,  128,   3,    2,   450};
-inline constexpr BackwardTiles d256_modified{true,   256,   64,   64,   2,    2,   350};
+//                                           modified head  rows  keys stages slots sums dQ
+inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,    3,   true,  580};
+inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,    2,   true,  650};
+inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,    2,   false, 500};
+inline constexpr BackwardTiles d64_modified {true,    64,  128,  128,   3,    3,   true,  300};
+inline constexpr BackwardTiles d128_modified{true,   128,   64,  128,   3,    2,   true,  450};
+inline constexpr BackwardTiles d256_modified{true,   256,   64,   64,   2,    2,   true,  350};
 // clang-format on
 
 }  // namespace backward_tiles
