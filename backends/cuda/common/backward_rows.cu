@@ -5,6 +5,8 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/workspace.hpp"
 #include "cuda/common/writer.cuh"
+#include "cuda/ptx/atomic.cuh"
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace tw::cuda {
@@ -146,6 +148,9 @@ template <class Element>
 __global__ void __launch_bounds__(kThreads) close_kernel(const __grid_constant__ Backward pass) {
   constexpr int kWidth = 64;
   const TypedProblem<float>& problem = pass.problem;
+  // One block always waits, so that the end of this kernel is the end of the main one too.
+  const bool waits = pass.counted_shares == 0 || blockIdx.x + 1 == gridDim.x;
+  if (waits) ptx::wait_for_previous_grid();
   const Strip strip = Strip::of_this_warp(pass);
   if (!strip.exists) return;
   const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
@@ -153,7 +158,9 @@ __global__ void __launch_bounds__(kThreads) close_kernel(const __grid_constant__
 
   const Workspace::Place place{strip.batch, strip.head, rows.begin, strip.first_row};
   const bool bulk = pass.summing == Summing::kBulk;
-  const bool untouched = bulk && *pass.workspace.turn(place) == 0;
+  const unsigned* shares = pass.workspace.turn(place);
+  if (!waits && ptx::read_count(shares) < pass.counted_shares) ptx::wait_for_previous_grid();
+  const bool untouched = bulk && pass.counted_shares == 0 && *shares == 0;
   const float* piece = pass.workspace.sums(place);
   for (int column = 0; column < problem.head_size; column += kWidth) {
     Accumulator<1, kWidth> sums{};
@@ -204,8 +211,11 @@ void open_backward(const Backward& pass, void* stream) {
 
 void close_backward(const Backward& pass, void* stream) {
   const Problem& problem = pass.problem;
-  if (pass.summing != Summing::kNone)
-    launch_kernel(kClose[problem.type == DType::kBFloat16], pass, grid_of_strips(pass), stream);
+  if (pass.summing != Summing::kNone) {
+    Grid grid = grid_of_strips(pass);
+    grid.overlaps = pass.summing == Summing::kBulk;
+    launch_kernel(kClose[problem.type == DType::kBFloat16], pass, grid, stream);
+  }
   if (problem.d.sinks) launch_kernel(sinks_kernel, pass, {problem.heads, kWarpSize}, stream);
   if (problem.d.bias) differentiate_bias(pass, stream);
 }

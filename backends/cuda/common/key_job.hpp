@@ -42,7 +42,8 @@ struct KeyJob {
   [[nodiscard]] TW_INLINE Step first_step() const {
     return {heads.begin, (rows.end - 1) / kRowTile * kRowTile};
   }
-  [[nodiscard]] TW_INLINE Step after(Step step) const {
+  [[nodiscard]] TW_INLINE Step after(Step step) const { return after(step, heads); }
+  TW_INLINE static Step after(Step step, Interval heads) {
     return step.head + 1 < heads.end ? Step{step.head + 1, step.first_row}
                                      : Step{heads.begin, step.first_row - kRowTile};
   }

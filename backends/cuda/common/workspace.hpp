@@ -1,7 +1,8 @@
 // The memory through which the kernels of a backward pass talk:
 //
 //   open_backward    works out each row's terms, and zeroes what must start from zero
-//   the main kernel  owns keys, so dK and dV are its own; it adds its share of dQ to the sums
+//   the main kernel  owns keys, so dK and dV are its own; it adds its share of dQ to the sums,
+//                    unless dQ has a kernel of its own
 //   close_backward   turns the sums into dQ, and takes the gradients of the sinks and the bias
 #pragma once
 
@@ -105,7 +106,7 @@ class Workspace {
     const std::int64_t offset = terms_offset_ + tiles_.index(at) * tiles_.rows * kTermBytes;
     return TermsAt::of(part<float>(offset), tiles_.rows);
   }
-  // Counts the shares in its sums that another key tile may be waiting for.
+  // Counts the shares in its sums that another key tile, or close_backward, must know of.
   [[nodiscard]] TW_INLINE unsigned* turn(Place at) const {
     return part<unsigned>(turns_offset_) + tiles_.index(at);
   }
@@ -164,9 +165,18 @@ struct Backward {
   Workspace workspace;
   Summing summing;
   bool modified;  // The main kernel's kind, which decides the form of RowTerms::shift.
+  // If not 0, every tile of rows gets this many shares and counts them all. It can then be closed
+  // while the main kernel's last wave still runs, on the multiprocessors that have no part in that.
+  unsigned counted_shares;
 
   Backward(const Problem& given, const Kernel& kernel, void* memory, Summing way)
-      : problem(given), workspace(given, kernel, memory), summing(way), modified(kernel.modified) {}
+      : problem(given),
+        workspace(given, kernel, memory),
+        summing(way),
+        modified(kernel.modified),
+        counted_shares(way == Summing::kBulk && given.is_uniform()
+                           ? ceil_div(given.keys, kernel.key_tile)
+                           : 0) {}
 };
 
 void open_backward(const Backward& pass, void* stream);

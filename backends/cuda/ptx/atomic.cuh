@@ -10,12 +10,15 @@ TW_DEVICE void add_global(float* sum, float term) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(term) : "memory");
 }
 
-// Returns when the counter has reached this value, and sees all that was done before it got there.
+// The thread then sees all that was done before the counter reached this value.
+TW_DEVICE unsigned read_count(const unsigned* counter) {
+  unsigned found = 0;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
+  return found;
+}
+
 TW_DEVICE void wait_for_count(const unsigned* counter, unsigned value) {
-  for (;;) {
-    unsigned found = 0;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
-    if (found >= value) return;
+  while (read_count(counter) < value) {
   }
 }
 

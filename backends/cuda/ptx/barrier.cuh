@@ -79,10 +79,19 @@ TW_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Lets the next kernel in the stream start, if it was launched to overlap this one.
-TW_DEVICE void start_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Lets the next kernel in the stream start, if it was launched to overlap this one. Before sm_90
+// none is, so kernels that every card shares can say both.
+TW_DEVICE void start_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 // In that next kernel: waits until this one has finished and its writes are visible.
-TW_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TW_DEVICE void wait_for_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 }  // namespace tw::ptx

@@ -3,7 +3,8 @@
 //   warpgroup 0       claims key tiles; loads by TMA; adds dQ to its sums by bulk reduction
 //   warpgroups 1, 2   the five products, by wgmma
 //
-// They meet only at the rings in BackwardShared.
+// They meet only at the rings in BackwardShared. Under a policy that does not sum dQ, the consumers
+// are those of backward_key_consumer.cuh, and the kernel of backward_queries.cuh runs first.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -34,10 +35,12 @@ TW_DEVICE void take_roles(const Arguments& arguments) {
 template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArguments arguments) {
+  if constexpr (Config::kSumsQueries) ptx::start_next_grid();
   using Consumer =
       std::conditional_t<Config::kSumsQueries, BackwardConsumer<Config>, KeyConsumer<Config>>;
   take_roles<BackwardShared<Config>, BackwardProducer<Config>, Consumer>(arguments);
-  // It needs nothing of the query kernel, but whatever follows it in the stream does.
+  // It fills the query kernel's last wave, and needs nothing of it. What comes next in the stream
+  // does.
   if (!Config::kSumsQueries && threadIdx.x == 0) ptx::wait_for_previous_grid();
 }
 

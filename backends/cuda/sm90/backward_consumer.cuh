@@ -3,8 +3,8 @@
 // Scores are computed transposed, so P and dS are already the operands for dV and dK. Only dQ sums
 // over both warpgroups' keys. For that they exchange dS, and each takes half of the product:
 //
-//   tensor cores   S = K Q(i)   dP = V dO(i)                 dQ(i-1) = dS K   dV += P dO, dK += dS
-//   Q other units                 S -> P         dP -> dS(i)                    stage dQ(i-1)
+//   tensor cores   S = K Q(i), dP = V dO(i)          dQ(i-1) = dS K   dV += P dO, dK += dS Q
+//   other units                  S -> P, dP -> dS(i)                  stage dQ(i-1)
 //
 // The other warpgroup's products fill the gap. Taking dQ a step late lets it run that far
 // behind, which measured 8% faster.
@@ -14,6 +14,44 @@
 #include "cuda/sm90/backward_state.cuh"
 
 namespace tw::sm90 {
+
+// While products run, a read of shared memory takes hundreds of cycles. So a consumer
+// keeps its place in a job in uniform registers,
+template <class Job>
+class StepCounter {
+ public:
+  TW_DEVICE explicit StepCounter(const Job& job)
+      : heads_(uniform(job.heads)),
+        step_{heads_.begin, cuda::uniform(job.first_step().first_row)} {}
+
+  TW_DEVICE cuda::Step next() {
+    const cuda::Step step = step_;
+    step_ = Job::after(step, heads_);
+    return step;
+  }
+
+ private:
+  Interval heads_;
+  cuda::Step step_;
+};
+
+// and reads the first of its rows' terms before it waits for their scores.
+template <class Scores, int kShifts>
+class EarlyTerms : public cuda::TermsOf<Scores> {
+ public:
+  TW_DEVICE explicit EarlyTerms(cuda::TermsAt at) : Stored{at} {
+    TW_UNROLL
+    for (int r = 0; r < kShifts; ++r) shifts_[r] = Stored::shift(r);
+  }
+
+  [[nodiscard]] TW_DEVICE float shift(int r) const {
+    return r < kShifts ? shifts_[r] : Stored::shift(r);
+  }
+
+ private:
+  using Stored = cuda::TermsOf<Scores>;
+  PerRow<Scores> shifts_;
+};
 
 template <class Config>
 class BackwardConsumer {
@@ -45,7 +83,11 @@ class BackwardConsumer {
   // The warpgroups split dQ by rows if there are enough, and otherwise by columns.
   static constexpr bool kSplitsRows = Config::kRowTile == 2 * kGroupRows;
   static constexpr int kShareColumns = Config::kHeadSize / (kSplitsRows ? 1 : 2);
+  // One turn can run from a step's sums through the next one's scores, which leaves a whole turn
+  // for P and dS. The warpgroups are then half a step apart, and that takes a fourth stage of rows.
+  static constexpr bool kOneTurn = Config::kStages > 3;
   using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
+  using Terms = EarlyTerms<Scores, Config::kModified ? 0 : 8>;
   using Rounded = ptx::Matrices[kRows / 16];
   using Sums = cuda::Accumulator<1, kColumns>;
   using Share = cuda::Accumulator<1, kShareColumns>;
@@ -62,44 +104,77 @@ class BackwardConsumer {
   };
 
   TW_DEVICE void take_steps(const Job& job, int steps) {
-    const Interval all =
-        job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key + group_key());
-    const Interval unmasked{cuda::uniform(all.begin), cuda::uniform(all.end)};
-    cuda::Step step = job.first_step();
+    const Interval unmasked = uniform(
+        job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key + group_key()));
+    StepCounter<Job> counter(job);
     key_slot_ = value_slot_;
     key_slot_.advance();
     shared_.key_pipeline.wait(value_slot_);
     shared_.key_pipeline.wait(key_slot_);
-    for (int left = steps; left > 0; --left, step = job.after(step)) {
-      differentiate(job, step, unmasked);
+    shared_.row_pipeline.wait(current_.rows);
+    if constexpr (kOneTurn) begin_products();
+    for (int left = steps; left > 0; --left) {
+      differentiate(job, counter.next(), unmasked);
       if (left == 1) shared_.key_pipeline.release(value_slot_);
-      Share share;
-      begin_products();
       if constexpr (kShares) {
-        issue_d_keys();
-        issue_d_queries(share);
-        collect_d_keys<1>();
-        collect_d_queries<0>(share);
+        finish_shared_step();
+        await_next_rows(left);
       } else if (left < steps) {
-        issue_d_queries(share);
-        issue_d_keys();
-        end_products();
-        collect_d_queries<1>(share);
-        collect_d_keys<0>();
+        finish_step<true>(left);
       } else {
-        issue_d_keys();
-        end_products();
-        collect_d_keys<0>();
+        finish_step<false>(left);
       }
     }
+    if constexpr (kOneTurn) end_products();
     if constexpr (!kShares) {
       Share share;
+      shared_.score_pipeline.wait(owed_.scores);
       issue_d_queries(share);
+      shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
       collect_d_queries<0>(share);
     }
     shared_.key_pipeline.release(key_slot_);
     value_slot_ = key_slot_;
     value_slot_.advance();
+  }
+
+  // A step's dK and dV, and the dQ of the one before. Having the turn shows that the other
+  // warpgroup has finished with that one, so it needs no other wait.
+  template <bool kOwes>
+  TW_DEVICE void finish_step(int left) {
+    Share share;
+    const Slots step = advance();
+    begin_products();
+    if constexpr (kOwes) issue_d_queries(share);
+    issue_d_keys(step);
+    if constexpr (!kOneTurn) end_products();
+    if constexpr (kOneTurn) await_next_rows(left);
+    if constexpr (kOwes) collect_d_queries<1>(share);
+    if constexpr (!kOneTurn) await_next_rows(left);
+    collect_d_keys<0>(step);
+  }
+
+  TW_DEVICE Slots advance() {
+    const Slots step = current_;
+    current_.advance();
+    return step;
+  }
+
+  // Even for rows that have long been there, this is slow enough to be worth hiding under products.
+  TW_DEVICE void await_next_rows(int left) const {
+    if (left > 1) shared_.row_pipeline.wait(current_.rows);
+  }
+
+  // Sharers owe nothing from one step to the next.
+  TW_DEVICE void finish_shared_step() {
+    Share share;
+    const Slots step = advance();
+    shared_.score_pipeline.wait(step.scores);
+    issue_d_keys(step);
+    issue_d_queries(share);
+    collect_d_keys<1>(step);
+    shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
+    collect_d_queries<0>(share);
   }
 
   [[nodiscard]] TW_DEVICE int group_key() const { return kShares ? 0 : group_ * kGroupRows; }
@@ -124,10 +199,10 @@ class BackwardConsumer {
     const int stage = current_.rows.stage;
     Scores scores;
     Scores gradients;
-    shared_.row_pipeline.wait(current_.rows);
-    begin_products();
+    if constexpr (!kOneTurn) begin_products();
     issue_dots<Element>(scores.held, shared_.keys[key_slot_.stage], group_key(),
                         shared_.rows[stage].q, group_row());
+    const Terms terms(shared_.terms[stage].from(group_row() + cuda::lane_column()));
     issue_dots<Element>(gradients.held, shared_.keys[value_slot_.stage], group_key(),
                         shared_.rows[stage].d_out, group_row());
     end_products();
@@ -137,7 +212,6 @@ class BackwardConsumer {
     const Interval rows = Interval{0, kRows} + step.first_row + group_row();
     const Corner at{job.batch, step.head, rows.begin + cuda::lane_column(),
                     job.first_key + group_key() + warp_row() + cuda::lane_row()};
-    const cuda::TermsOf<Scores> terms{shared_.terms[stage].from(group_row() + cuda::lane_column())};
     const auto hide = [&]() TW_LAMBDA {
       if (TW_RARELY(!unmasked.contains(rows))) hide_unseeing(scores, job.sequence, at);
     };
@@ -170,11 +244,9 @@ class BackwardConsumer {
 
   // ---- dK and dV ----
 
-  TW_DEVICE void issue_d_keys() {
-    const auto& [q, d_out] = shared_.rows[current_.rows.stage];
-    if constexpr (kShares) {
-      shared_.score_pipeline.wait(current_.scores);
-    } else {
+  TW_DEVICE void issue_d_keys(Slots step) {
+    const auto& [q, d_out] = shared_.rows[step.rows.stage];
+    if constexpr (!kShares) {
       ptx::pin(weights_);
       ptx::pin(gradients_);
     }
@@ -203,12 +275,11 @@ class BackwardConsumer {
   }
 
   template <int kStillRunning>
-  TW_DEVICE void collect_d_keys() {
+  TW_DEVICE void collect_d_keys(Slots step) {
     ptx::wgmma_wait<kStillRunning>();
     ptx::pin(d_values_.blocks[0]);
     ptx::pin(d_keys_.blocks[0]);
-    shared_.rows_read[current_.rows.stage].warp_arrive();
-    current_.advance();
+    shared_.rows_read[step.rows.stage].warp_arrive();
   }
 
   // ---- dQ ----
@@ -216,7 +287,6 @@ class BackwardConsumer {
   TW_DEVICE void issue_d_queries(Share& share) {
     const ptx::Descriptor a = operand(shared_.scores[owed_.scores.stage], 0, share_row());
     const ptx::Descriptor b = operand(shared_.keys[key_slot_.stage], 0, share_column()).afresh();
-    if constexpr (!kShares) shared_.score_pipeline.wait(owed_.scores);
     ptx::wgmma_fence();
     TW_UNROLL
     for (int step = 0; step < Config::kKeyTile / 16; ++step) {
@@ -231,7 +301,6 @@ class BackwardConsumer {
     ptx::wgmma_wait<kStillRunning>();
     ptx::pin(share.blocks[0]);
     shared_.score_pipeline.release(owed_.scores);
-    shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
     const int first = (share_row() + warp_row()) * Config::kHeadSize +
                       share_column() * cuda::kStripRows + 4 * cuda::lane_index();
     const std::uint32_t piece = ptx::shared_address(&shared_.rows[owed_.rows.stage]) + 4 * first;

@@ -42,8 +42,8 @@ class KeyConsumer {
   using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
 
   TW_DEVICE void take_steps(const Job& job, int steps) {
-    const Interval all = job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key);
-    const Interval unmasked{cuda::uniform(all.begin), cuda::uniform(all.end)};
+    const Interval unmasked =
+        uniform(job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key));
     const Cursor<2> held{weighs_ ? 1 : 0, key_lap_};  // K, or V.
     auto& first = weighs_ ? shared_.row_pipeline : shared_.d_out_pipeline;
     auto& second = weighs_ ? shared_.d_out_pipeline : shared_.row_pipeline;
@@ -81,7 +81,8 @@ class KeyConsumer {
     key_lap_ ^= 1;
   }
 
-  // Where this thread and its counterpart keep their i-th four weights.
+  // Where this thread and its counterpart keep their i-th four weights. Matrices go in and out
+  // unchanged, whatever their words hold.
   [[nodiscard]] TW_DEVICE std::uint32_t handed(int i) const {
     return ptx::shared_address(&shared_.scores[handed_.stage]) +
            (i * kGroupThreads + threadIdx.x % kGroupThreads) * sizeof(uint4);

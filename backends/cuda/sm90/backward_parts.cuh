@@ -55,7 +55,7 @@ class JobRing {
   Pipeline<kStages> pipeline_;
 };
 
-// Which of a tile's rows may be read as they lie. TMA gives zeros only from `present` on.
+// Which of a tile's rows can matter. TMA gives zeros only from `present` on.
 struct LiveRows {
   Interval live;
   int present;
@@ -97,6 +97,10 @@ class CleanLoader {
   std::uint32_t parity_ = 0;
 };
 
+TW_DEVICE Interval uniform(Interval interval) {
+  return {cuda::uniform(interval.begin), cuda::uniform(interval.end)};
+}
+
 // The part of a tile that starts at this row, and at this column of a whole panel.
 template <class Tile>
 TW_DEVICE ptx::Descriptor operand(const Tile& tile, int row = 0, int column = 0) {
@@ -127,12 +131,14 @@ TW_DEVICE void add_weighted_rows(Sums& sums, const ptx::Matrices (&weights)[kSte
   const ptx::Descriptor b = operand(tile);
   TW_UNROLL
   for (int step = 0; step < kSteps; ++step)
-    ptx::wgmma<Element, true>(sums.blocks[0], weights[step], b.at(Tile::offset(16 * step, 0)), true);
+    ptx::wgmma<Element, true>(sums.blocks[0], weights[step], b.at(Tile::offset(16 * step, 0)),
+                              true);
 }
 
 // The same as a batch of its own, to its end.
 template <class Element, class Sums, int kSteps, class Tile>
-TW_DEVICE void finish_weighted_rows(Sums& sums, ptx::Matrices (&weights)[kSteps], const Tile& tile) {
+TW_DEVICE void finish_weighted_rows(Sums& sums, ptx::Matrices (&weights)[kSteps],
+                                    const Tile& tile) {
   ptx::pin(weights);
   ptx::pin(sums.blocks[0]);
   ptx::wgmma_fence();

@@ -1,5 +1,5 @@
 // The producer warpgroup of the backward kernel. One warp claims jobs and loads their rows, one
-// loads their keys, and two take turns at sending dQ off.
+// loads their keys, and two take turns at sending dQ off, if it is summed here.
 #pragma once
 
 #include "cuda/ptx/atomic.cuh"
@@ -67,13 +67,6 @@ class BackwardProducer {
     if constexpr (kTogether) {
       loader.load(start, rows, shared_.row_pipeline.acquire(slot), q, d_out);
     } else {
-#ifdef PREF
-      if (step.first_row - PREF * 64 >= job.rows.begin && ptx::elect_one()) {
-        const ptx::BoxCorner ahead{0, at.row - PREF * 64, at.head, at.batch};
-        prefetch_tile<typename Config::RowTile>(arguments_.d_out, ahead);
-        prefetch_tile<typename Config::RowTile>(arguments_.q, ahead);
-      }
-#endif
       loader.load_tile(d_out, arguments_.d_out, at, rows, shared_.d_out_pipeline.acquire(slot),
                        ptx::L2Policy::kNormal);
       loader.load(start, rows, shared_.row_pipeline.acquire(slot), q);
@@ -136,7 +129,7 @@ class BackwardProducer {
     }
     ptx::tma_drain_stores();
     shared_.row_pipeline.drained[slot.stage].arrive();
-    if (turn == 0 || problem_.deterministic) {
+    if (turn == 0 || problem_.deterministic || arguments_.pass.counted_shares != 0) {
       ptx::tma_complete_stores();
       ptx::raise_count(arrived);
     }

@@ -1,5 +1,5 @@
-// A kernel for dQ alone, shaped like a forward pass: a block holds 128 rows of Q and dO, and K and V
-// stream past. Each consumer has 64 of the rows, and needs nothing of the other:
+// A kernel for dQ alone, shaped like a forward pass: a block holds 128 rows of Q and dO, and K and
+// V stream past. Each consumer has 64 of the rows, and needs nothing of the other:
 //
 //   dP = dO V   S = Q K   S, dP -> dS   dQ += dS K
 //
@@ -151,10 +151,6 @@ class QueryConsumer {
     [[nodiscard]] TW_DEVICE float shift(int r) const { return shifts[r]; }
     [[nodiscard]] TW_DEVICE float delta(int r) const { return deltas[r]; }
   };
-
-  TW_DEVICE static Interval uniform(Interval interval) {
-    return {cuda::uniform(interval.begin), cuda::uniform(interval.end)};
-  }
 
   [[nodiscard]] TW_DEVICE Terms terms_of(const QueryJob& job, int row) const {
     const Interval owned = job.sequence.query_rows;

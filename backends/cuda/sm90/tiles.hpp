@@ -63,8 +63,8 @@ struct BackwardTiles {
   bool modified;
   int head_size;
   int row_tile;
-  // With 128, each of the two consumers has 64 keys. With 64 they share them, and split the rows of
-  // S and dP, and the columns of dK and dV.
+  // With 128, each of the two consumers has 64 keys. With 64 they share them. If they sum dQ,
+  // they split the rows of S and dP, and the columns of dK and dV; if not, each takes two products.
   int key_tile;
   int stages;     // Buffers for Q and dO.
   int key_slots;  // Buffers that K and V share. With a third, both arrive before their job starts.
@@ -76,9 +76,9 @@ namespace backward_tiles {
 
 // clang-format off
 //                                           modified head  rows  keys stages slots sums dQ
-inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,    3,   true,  580};
-inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,    2,   true,  650};
-inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,    2,   false, 500};
+inline constexpr BackwardTiles d64_plain    {false,   64,  128,  128,   3,    3,   true,  590};
+inline constexpr BackwardTiles d128_plain   {false,  128,   64,  128,   4,    2,   true,  680};
+inline constexpr BackwardTiles d256_plain   {false,  256,   64,   64,   2,    2,   false, 540};
 inline constexpr BackwardTiles d64_modified {true,    64,  128,  128,   3,    3,   true,  300};
 inline constexpr BackwardTiles d128_modified{true,   128,   64,  128,   3,    2,   true,  450};
 inline constexpr BackwardTiles d256_modified{true,   256,   64,   64,   2,    2,   true,  350};

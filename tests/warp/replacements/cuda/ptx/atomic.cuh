@@ -7,6 +7,8 @@ namespace tw::ptx {
 
 inline void add_global(float* sum, float term) { *sum += term; }
 
+inline unsigned read_count(const unsigned* counter) { return *counter; }
+
 using warp::wait_for_count;
 
 inline void raise_count(unsigned* counter) { ++*counter; }
