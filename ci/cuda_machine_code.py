@@ -24,8 +24,9 @@ RULES = {
 }
 # For decoding and for the shortest sequences, sm90 uses sm80's instructions.
 SM90_MMA = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
-# How sm90's results leave shared memory: by TMA, and by bulk reduction.
-STORES = {"sm90_forward": "UTMASTG", "sm90_backward": "UBLKRED"}
+# How sm90's results leave shared memory: by TMA, and by bulk reduction. The plain backward
+# kernel for head size 256 has no shares of dQ to add up.
+STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*d256_plain)": "UBLKRED"}
 
 
 def shared_limit(backend: str, kernel: str) -> int:
@@ -45,7 +46,7 @@ def faults_of(build: Path, backend: str, kernel: str, shared_bytes: int) -> list
         rule = rule._replace(instructions=("QGMMA", "UTMALDG"))
     code = output_of("cuobjdump", "-sass", "-arch", rule.architecture, path)
     stores = [
-        name for prefix, name in STORES.items() if kernel.startswith(prefix) and rule != SM90_MMA
+        name for pattern, name in STORES.items() if re.match(pattern, kernel) and rule != SM90_MMA
     ]
     faults = [f"has no {name}" for name in (*rule.instructions, *stores) if f" {name}" not in code]
     if kernel.endswith("plain") and re.search(r"\b(LDL|STL)\b", code):
