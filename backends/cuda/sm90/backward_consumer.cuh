@@ -15,27 +15,7 @@
 
 namespace tw::sm90 {
 
-// While products run, a read of shared memory takes hundreds of cycles. So a consumer
-// keeps its place in a job in uniform registers,
-template <class Job>
-class StepCounter {
- public:
-  TW_DEVICE explicit StepCounter(const Job& job)
-      : heads_(uniform(job.heads)),
-        step_{heads_.begin, cuda::uniform(job.first_step().first_row)} {}
-
-  TW_DEVICE cuda::Step next() {
-    const cuda::Step step = step_;
-    step_ = Job::after(step, heads_);
-    return step;
-  }
-
- private:
-  Interval heads_;
-  cuda::Step step_;
-};
-
-// and reads the first of its rows' terms before it waits for their scores.
+// Rows' terms, of which the first few shifts are read ahead of their use.
 template <class Scores, int kShifts>
 class EarlyTerms : public cuda::TermsOf<Scores> {
  public:
@@ -86,8 +66,11 @@ class BackwardConsumer {
   // One turn can run from a step's sums through the next one's scores, which leaves a whole turn
   // for P and dS. The warpgroups are then half a step apart, and that takes a fourth stage of rows.
   static constexpr bool kOneTurn = Config::kStages > 3;
+  // While products run, any access to shared memory takes hundreds of cycles. A plain kernel has
+  // the registers to make those of the next step early.
+  static constexpr bool kReadsAhead = !Config::kModified;
   using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
-  using Terms = EarlyTerms<Scores, Config::kModified ? 0 : 8>;
+  using Terms = EarlyTerms<Scores, kReadsAhead ? 8 : 0>;
   using Rounded = ptx::Matrices[kRows / 16];
   using Sums = cuda::Accumulator<1, kColumns>;
   using Share = cuda::Accumulator<1, kShareColumns>;
@@ -106,31 +89,35 @@ class BackwardConsumer {
   TW_DEVICE void take_steps(const Job& job, int steps) {
     const Interval unmasked = uniform(
         job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key + group_key()));
-    StepCounter<Job> counter(job);
+    const Interval heads = uniform(job.heads);
+    cuda::Step step = job.first_step();
+    if constexpr (kReadsAhead) step = {heads.begin, cuda::uniform(step.first_row)};
     key_slot_ = value_slot_;
     key_slot_.advance();
     shared_.key_pipeline.wait(value_slot_);
     shared_.key_pipeline.wait(key_slot_);
-    shared_.row_pipeline.wait(current_.rows);
+    await_next_rows(steps);
     if constexpr (kOneTurn) begin_products();
     for (int left = steps; left > 0; --left) {
-      differentiate(job, counter.next(), unmasked);
+      if constexpr (!kReadsAhead) shared_.row_pipeline.wait(current_.rows);
+      differentiate(job, step, unmasked);
+      if constexpr (kReadsAhead) step = Job::after(step, heads);
       if (left == 1) shared_.key_pipeline.release(value_slot_);
       if constexpr (kShares) {
         finish_shared_step();
-        await_next_rows(left);
+        await_next_rows(left - 1);
       } else if (left < steps) {
         finish_step<true>(left);
       } else {
         finish_step<false>(left);
       }
+      if constexpr (!kReadsAhead) step = job.after(step);
     }
     if constexpr (kOneTurn) end_products();
     if constexpr (!kShares) {
       Share share;
       shared_.score_pipeline.wait(owed_.scores);
       issue_d_queries(share);
-      shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
       collect_d_queries<0>(share);
     }
     shared_.key_pipeline.release(key_slot_);
@@ -148,9 +135,9 @@ class BackwardConsumer {
     if constexpr (kOwes) issue_d_queries(share);
     issue_d_keys(step);
     if constexpr (!kOneTurn) end_products();
-    if constexpr (kOneTurn) await_next_rows(left);
+    if constexpr (kOneTurn) await_next_rows(left - 1);
     if constexpr (kOwes) collect_d_queries<1>(share);
-    if constexpr (!kOneTurn) await_next_rows(left);
+    if constexpr (!kOneTurn) await_next_rows(left - 1);
     collect_d_keys<0>(step);
   }
 
@@ -160,9 +147,8 @@ class BackwardConsumer {
     return step;
   }
 
-  // Even for rows that have long been there, this is slow enough to be worth hiding under products.
-  TW_DEVICE void await_next_rows(int left) const {
-    if (left > 1) shared_.row_pipeline.wait(current_.rows);
+  TW_DEVICE void await_next_rows(int steps_to_come) const {
+    if (kReadsAhead && steps_to_come > 0) shared_.row_pipeline.wait(current_.rows);
   }
 
   // Sharers owe nothing from one step to the next.
@@ -173,7 +159,6 @@ class BackwardConsumer {
     issue_d_keys(step);
     issue_d_queries(share);
     collect_d_keys<1>(step);
-    shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
     collect_d_queries<0>(share);
   }
 
@@ -301,6 +286,8 @@ class BackwardConsumer {
     ptx::wgmma_wait<kStillRunning>();
     ptx::pin(share.blocks[0]);
     shared_.score_pipeline.release(owed_.scores);
+    // With dK still running, this is within a turn. See finish_step.
+    if constexpr (kStillRunning == 0) shared_.rows_read[owed_.rows.stage].wait(owed_.rows.lap);
     const int first = (share_row() + warp_row()) * Config::kHeadSize +
                       share_column() * cuda::kStripRows + 4 * cuda::lane_index();
     const std::uint32_t piece = ptx::shared_address(&shared_.rows[owed_.rows.stage]) + 4 * first;
