@@ -34,7 +34,10 @@ struct ForwardConfig {
 
   static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160 : 112;
+  // What the launch gave each thread, a multiple of 8; and the consumers' share of the rest.
+  static constexpr int kEvenRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      kEvenRegisters + (kEvenRegisters - kProducerRegisters) / kConsumers;
 
   // Tiles and tensor maps count 16-bit columns, so to them an fp8 row is half as long.
   static constexpr int kPerColumn = kFp8 ? 2 : 1;
