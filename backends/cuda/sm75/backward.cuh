@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   cuda::MmaBackward<Config> block(arguments, shared);
 
-  if (int steps = block.job().steps(); steps > 0) {
+  if (!block.job().rows.empty()) {
     cuda::Step step = block.job().first_step();
     InFlight<decltype(block.keys())> keys;
     InFlight<decltype(block.keys())> values;
@@ -54,9 +54,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
     values.store(shared.v);
     rows.store(shared);
     __syncthreads();  // The first tiles are whole.
-    for (; steps > 0; --steps, step = block.job().after(step)) {
+    // A count of the steps would take a register too many.
+    const auto exists = [&](cuda::Step later) TW_LAMBDA {
+      return later.first_row + Config::kRowTile > block.job().rows.begin;
+    };
+    for (; exists(step); step = block.job().after(step)) {
       block.differentiate_keys(step, 0);
-      rows.request(block, steps > 1 ? block.job().after(step) : step);
+      const cuda::Step next = block.job().after(step);
+      rows.request(block, exists(next) ? next : step);
       __syncthreads();  // dS is whole, no warp still reads the rows, and it is this block's turn.
       block.add_d_queries(step);
       rows.store(shared);
