@@ -90,6 +90,7 @@ void launch_in_slices(const void* function, void* arguments, unsigned& first_wor
 }  // namespace hip
 
 extern const Platform kHipPlatform{hip::count_devices, hip::describe_device, hip::read_device,
-                                   hip::launch_tasks,  hip::launch_tasks,    hip::launch_tasks, hip::load_tasks};
+                                   hip::launch_tasks,  hip::launch_tasks,    hip::launch_tasks,
+                                   hip::load_tasks};
 
 }  // namespace tw

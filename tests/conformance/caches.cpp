@@ -171,6 +171,19 @@ TEST_CASE("Prefill over pages takes every option", "[paged]") {
   check({.queries = 70, .keys = 200, .bias = {70, 200}, .mask = {200}});
 }
 
+TEST_CASE("Over pages, whole tiles of queries may see no key", "[paged][sample]") {
+  for (const auto& [head_size, softcap] : {std::pair{64, 0.0}, {64, 9.0}, {256, 0.0}}) {
+    for (const int page_size : {4, 64})
+      conform({.queries = 290,
+               .keys = 64,
+               .head_size = head_size,
+               .causal = true,
+               .kv_lengths = {21},
+               .softcap = softcap,
+               .page_size = page_size});
+  }
+}
+
 TEST_CASE("Empty paged caches", "[paged]") {
   const int queries = few_or_many_queries();
   conform({.batch = 2, .queries = queries, .keys = 0, .sinks = true, .page_size = 16});

@@ -63,8 +63,9 @@ TEST_CASE("Pieces tile the keys exactly") {
 }
 
 TEST_CASE("One long sequence is cut, and many short ones are not") {
-  CHECK(Pieces(step(32768, false), 8, 132, 64).count({0, 32768}) * 8 >= 132);
-  CHECK(Pieces(step(32768, true), 8, 132, 64).count({0, 32768}) * 8 >= 132);
+  // Eight heads in 16 pieces nearly fill one wave of 132 workers; in 17 they would need a second.
+  CHECK(Pieces(step(32768, false), 8, 132, 64).count({0, 32768}) == 16);
+  CHECK(Pieces(step(32768, true), 8, 132, 64).count({0, 32768}) == 32768 / 512);
   CHECK(Pieces(step(512, false), 100000, 132, 64).most() == 1);
 }
 

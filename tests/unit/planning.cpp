@@ -104,7 +104,7 @@ TEST_CASE("A refusal gives its cause") {
                  "q has head size 100"));
   tw::Device small = kH100.device;
   small.shared_bytes = 48 * 1024;
-  CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 64), small),
+  CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 128), small),
                  "the device allows 49152"));
 }
 

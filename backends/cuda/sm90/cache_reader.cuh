@@ -69,8 +69,9 @@ class CacheReader {
   }
 
   // A box with no key in use may have no page. It is read from outside the cache, as zeros.
+  // Lanes also look up boxes beyond the job's last, and one of those may straddle key 0.
   [[nodiscard]] TW_DEVICE Slot find_box(int key) const {
-    if (job_.sequence.keys.within({key, key + box_keys_}).empty()) return {-1, 0};
+    if (key < 0 || job_.sequence.keys.within({key, key + box_keys_}).empty()) return {-1, 0};
     return slot_of(problem_, job_.batch, 0, key);
   }
 
