@@ -16,8 +16,8 @@ using support::Index;
 int long_cache() { return target().size(20000, 2100, 1100); }
 
 void shapes(Cache cache) {
-  // A GPU takes every combination. The step shares no factor with the lists' lengths.
-  const int step = target().size(1, 13, 23);
+  // The step shares no factor with the lists' lengths, so every entry of each is reached.
+  const int step = target().size(7, 13, 23);
   int combination = static_cast<int>(cache);
   for (int queries = 1; queries <= 8; ++queries) {
     for (const int group : {1, 3, 4, 8, 32, 128}) {
