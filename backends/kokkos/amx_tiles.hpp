@@ -2,12 +2,15 @@
 // differ. As on a GPU, weights are rounded to bf16, and sums are kept in fp32.
 #pragma once
 
+#include <algorithm>
+
 #include "kokkos/amx_unit.hpp"
 #include "kokkos/simd_dots.hpp"
 #include "kokkos/simd_weighing.hpp"
 
 #ifdef __x86_64__
 #include "kokkos/amx_product.hpp"
+#include "kokkos/amx_scores.hpp"
 #endif
 
 namespace tw::kokkos {
@@ -57,6 +60,8 @@ class SimdWeighing<float, Amx<Unit>> {
  public:
   static constexpr int kKeyStep = 2 * Product::kSide;
   static constexpr int kValueLines = 128;
+  template <int kRows>
+  using Scores = AmxScores<kRows>;
 
   TW_INLINE static void prepare_values(Matrix<float> values, int keys, int size) {
     prepare(values, keys, size);
@@ -66,7 +71,7 @@ class SimdWeighing<float, Amx<Unit>> {
   template <int kRows>
   TW_INLINE static void add_values(Lines<float, kRows> output, Lines<float, kRows> weights,
                                    Matrix<float> values, int first, const float* keep) {
-    scale_rows(output, keep);
+    if (std::count(keep, keep + kRows, 1.0F) < kRows) scale_rows(output, keep);
     prepare(weights.matrix(), weights.count, kRows);
     Product::template multiply<true>(output.matrix(), columns_of(values).from(0, first / 2),
                                      weights.matrix(), {output.count, kRows, weights.count / 2});

@@ -41,8 +41,10 @@ TW_INLINE void sweep(Tiles& tiles, const TypedProblem<typename Tiles::Real>& pro
         if (TW_RARELY(problem.k_scale))
           for_each_element(scores, [&](float& score, int, int) TW_LAMBDA { score *= k_scale; });
       }
-      states[block].weigh(scores, problem, sequence, span, sequence.keys_seen_by_all(rows),
-                          tiles.corner(block, span.begin), rescale);
+      if (!states[block].weigh(scores, problem, sequence, span, sequence.keys_seen_by_all(rows),
+                               tiles.corner(block, span.begin), rescale)) {
+        for_each_row<typename Tiles::Scores>([&](int r) TW_LAMBDA { rescale[r] = 1; });
+      }
       tiles.accumulate_values(block, seen, scores, rescale);
     }
   }

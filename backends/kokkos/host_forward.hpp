@@ -8,13 +8,18 @@
 namespace tw::kokkos {
 
 // Tall tiles stage each key less often, but Q and the output must stay in a core's cache, and every
-// thread needs a few tiles to balance the load.
+// thread needs a few tiles to balance the load, unless they are equal and divide evenly.
 inline int choose_tile_rows(const Problem& problem, int fewest, int most, int real_bytes,
                             int threads) {
   const int row_bytes = (problem.head_size + problem.value_size) * real_bytes;
+  const auto balances = [&](int rows) {
+    const std::int64_t tiles = Schedule<std::int64_t>::count(problem, rows);
+    const bool equal = problem.is_uniform() && problem.queries % rows == 0;
+    return is_plenty(tiles, threads) || (equal && tiles % threads == 0);
+  };
   int rows = most;
-  while (rows > fewest && (rows / 2 >= problem.queries || rows * row_bytes > kResidentBytes ||
-                           !is_plenty(Schedule<std::int64_t>::count(problem, rows), threads))) {
+  while (rows > fewest &&
+         (rows / 2 >= problem.queries || rows * row_bytes > kResidentBytes || !balances(rows))) {
     rows /= 2;
   }
   return rows;

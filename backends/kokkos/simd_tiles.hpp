@@ -23,7 +23,8 @@ class SimdTiles {
   using Moves = SimdMoves<Real, Shape>;
   using Dots = SimdDots<Element, Shape>;
   static constexpr int kBlockRows = SimdProduct<Real, Shape>::kPanel;
-  using Scores = Lines<Real, kBlockRows>;
+  using Panel = Lines<Real, kBlockRows>;
+  using Scores = typename Weighing::template Scores<kBlockRows>;
 
   static constexpr int kKeyTile = Weighing::kValueLines;
   static constexpr int kMostRows = 512;
@@ -72,6 +73,7 @@ class SimdTiles {
 
   TW_INLINE void stage(const Block& all_keys, Interval keys) {
     const Interval span = span_of(keys);
+    cache_ = all_keys;
     first_staged_ = span.begin;
     with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
       Dots::template load<T>(k_, problem_.k, all_keys, span, problem_.head_size);
@@ -81,9 +83,10 @@ class SimdTiles {
   }
 
   [[nodiscard]] TW_INLINE Scores multiply_keys(int block, Interval keys) const {
+    prefetch_next_tile(block);
     const Interval span = span_of(keys);
-    return Dots::multiply(Scores{scores_.data, span.size()}, k_.from(span.begin - first_staged_),
-                          queries_of(block), problem_.head_size);
+    return {Dots::multiply(Panel{scores_.data, span.size()}, k_.from(span.begin - first_staged_),
+                           queries_of(block), problem_.head_size)};
   }
 
   TW_INLINE void accumulate_values(int block, Interval keys, Scores weights,
@@ -93,7 +96,7 @@ class SimdTiles {
   }
 
   TW_INLINE void store(int block, const PerRow<Scores>& factors, const Destination& to) const {
-    Scores output = output_of(block);
+    Panel output = output_of(block);
     normalise(output, factors);
     Moves::transpose(v_, output.matrix(), problem_.value_size, rows_of(block).size());
     with_type<Element>(to.type, [&]<class T>(T) TW_LAMBDA {
@@ -102,11 +105,24 @@ class SimdTiles {
   }
 
  private:
+  // Each block asks for its share, so that the wait for memory passes under the arithmetic.
+  TW_INLINE void prefetch_next_tile(int block) const {
+    if (blocks() == 1) return;
+    const int share = ceil_div(kKeyTile, blocks());
+    const int first = (first_staged_ / kKeyTile + 1) * kKeyTile + block * share;
+    with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
+      for (int key = first; key < first + share; ++key) {
+        prefetch<T, Cache::kSecond>(problem_.k, cache_, key, problem_.head_size);
+        prefetch<T, Cache::kSecond>(problem_.v, cache_, key, problem_.value_size);
+      }
+    });
+  }
+
   [[nodiscard]] TW_INLINE Matrix<Real> queries_of(int block) const {
     return q_.from(block * k_.pitch);
   }
 
-  [[nodiscard]] TW_INLINE Scores output_of(int block) const {
+  [[nodiscard]] TW_INLINE Panel output_of(int block) const {
     return {out_[block * v_.pitch], problem_.value_size};
   }
 
@@ -114,7 +130,7 @@ class SimdTiles {
   int tile_rows_;
   Matrix<Real> k_, v_;             // A line for each key.
   Matrix<Real> q_, out_, scores_;  // Transposed, one block after another.
-  Block rows_;
+  Block rows_, cache_;
   int first_staged_ = 0;
 };
 

@@ -14,6 +14,8 @@ class SimdWeighing {
  public:
   static constexpr int kKeyStep = 1;  // Weights begin and end at multiples of this many keys.
   static constexpr int kValueLines = 96;
+  template <int kRows>
+  using Scores = Lines<Real, kRows>;
 
   // For up to kValueLines.
   TW_INLINE static void prepare_values(Matrix<Real> /*values*/, int /*keys*/, int /*size*/) {}

@@ -12,6 +12,8 @@
 //   any(flag)                     a vote among the threads that branch together
 //   kLazyRescale                  whether OnlineSoftmax should avoid work, at the price of a vote
 //   upper_bound(r)                if so: any value that no element of row r exceeds
+//   raise_to_maxima(top)          optional, in its place: softmax's two passes, each over all rows
+//   exponentiate(a, b, sums)      at once; x becomes exp2(a * x + b[r])
 #pragma once
 
 #include "core/portability.hpp"

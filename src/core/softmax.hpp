@@ -54,10 +54,11 @@ class OnlineSoftmax {
     Rows shift;
     bool moves = true;
     if constexpr (Scores::kLazyRescale && !kFirstTile) {
+      const auto bound_of = upper_bounds(scores);
       bool stays = true;
       for_each_row<Scores>([&](int r) TW_LAMBDA {
         shift[r] = shift_for(reference_[r], to_log2);
-        stays &= reference_holds(r, scores.upper_bound(r), to_log2);
+        stays &= reference_holds(r, bound_of(r), to_log2);
       });
       moves = TW_RARELY(Scores::any(!stays));
     }
@@ -66,10 +67,14 @@ class OnlineSoftmax {
     (pause(), ...);
 
     Rows tile_sum{};
-    for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
-      score = Math::exp2(score * to_log2 + shift[r]);
-      tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
-    });
+    if constexpr (kHasPasses) {
+      scores.exponentiate(to_log2, shift.values, tile_sum.values);
+    } else {
+      for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
+        score = Math::exp2(score * to_log2 + shift[r]);
+        tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
+      });
+    }
     for_each_row<Scores>([&](int r) TW_LAMBDA { sum_[r] += tile_sum[r]; });
     return moves;
   }
@@ -95,6 +100,8 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr bool kHasPasses = requires { &Scores::exponentiate; };
+
   // The reference weighs 1 and no weight passes 2^8, well inside fp16. But fp8 spans only 2^-9 to
   // 448, so there the reference weighs 2^6, to leave most of that range below it.
   static constexpr bool kNarrow = std::is_same_v<Weight, Float8>;
@@ -110,6 +117,26 @@ class OnlineSoftmax {
     return kNarrow ? kUnitLog2 - reference * to_log2 : -reference * to_log2;
   }
 
+  // Of this thread's scores and the references.
+  TW_INLINE Rows maxima(Scores& scores) const {
+    Rows top = reference_;
+    if constexpr (kHasPasses) {
+      scores.raise_to_maxima(top.values);
+    } else {
+      for_each_element(
+          scores, [&](Real score, int r, int) TW_LAMBDA { top[r] = Math::max(top[r], score); });
+    }
+    return top;
+  }
+
+  TW_INLINE auto upper_bounds(Scores& scores) const {
+    if constexpr (kHasPasses) {
+      return [top = maxima(scores)](int r) TW_LAMBDA { return top[r]; };
+    } else {
+      return [&scores](int r) TW_LAMBDA { return scores.upper_bound(r); };
+    }
+  }
+
   // Whether row r's reference can serve a tile whose scores reach `top`.
   [[nodiscard]] TW_INLINE bool reference_holds(int r, Real top, Real to_log2) const {
     const Real shift = shift_for(reference_[r], to_log2);
@@ -122,9 +149,7 @@ class OnlineSoftmax {
   // bits never depend on the rows that it votes with.
   template <bool kFirstTile>
   TW_INLINE void move_references(Scores& scores, Real to_log2, Rows& shift, Rows& rescale) {
-    Rows top = reference_;
-    for_each_element(scores,
-                     [&](Real score, int r, int) TW_LAMBDA { top[r] = Math::max(top[r], score); });
+    Rows top = maxima(scores);
     bool any_unfused = !Scores::kLazyRescale;
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       const Real maximum = Scores::max_across_row(top[r]);
