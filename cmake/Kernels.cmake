@@ -18,7 +18,7 @@ set(tilewise_sm80_decode_tiles d64 d128 d256 d128_fp8 d256_fp8)
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles
   d64_tiny_plain d64_short_plain d64_plain d64_tall_plain d96_plain d128_plain d192_plain d256_plain
-  d64_modified d128_modified d256_modified)
+  d64_modified d128_modified d256_modified d128_softcap)
 set(tilewise_sm90_backward_tiles
   d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
 set(tilewise_sm90_decode_tiles ${tilewise_sm80_decode_tiles})

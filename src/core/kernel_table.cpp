@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "core/schedule.hpp"
+#include "core/scores.hpp"
 
 namespace tw {
 namespace {
@@ -33,6 +34,7 @@ std::optional<Refusal> refuse_rows(const char* name, const View& view, DType typ
 }
 
 bool takes(const Kernel& kernel, const Problem& problem) {
+  if (kernel.only_softcap && ScoreScales<float>(problem).steps != kCapStep) return false;
   return kernel.pass == problem.pass && kernel.type == problem.type &&
          kernel.fp8_cache == (problem.kv_type != problem.type) &&
          kernel.head_size >= problem.head_size && kernel.value_size >= problem.value_size &&

@@ -14,6 +14,7 @@ struct Kernel {
   Pass pass = Pass::kForward;
   DType type;
   bool modified;                // Whether it takes more than plain scores.
+  bool only_softcap = false;    // Whether it takes nothing else, not even plain scores.
   bool paged = false;           // Whether it can follow a page table.
   bool fp8_cache = false;       // Whether its k and v are fp8 under a 16-bit q.
   bool decodes = false;         // Whether it folds heads and cuts keys, as core/decode.hpp has it.

@@ -11,6 +11,17 @@ namespace conformance {
 using support::Case;
 using support::Shape;
 
+namespace {
+
+// sm90 has a kernel for a softcap alone. A small problem gets it only if its shape cannot count.
+Case capped_in_tall_tiles(Case spec) {
+  spec.softcap = 3;
+  spec.batch_invariant = true;
+  return spec;
+}
+
+}  // namespace
+
 TEST_CASE("The support table holds: types") {
   for (const tw_dtype type : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64}) {
     conform({.type = type, .batch = 2, .queries = 70, .heads = 2});
@@ -43,6 +54,7 @@ TEST_CASE("Every kernel takes ragged tails", "[sample]") {
     spec.kv_starts = {5, 0};
     spec.kv_lengths = {333, 141};
     conform_in_each_type(spec);
+    if (head_size == 128) conform_in_each_type(capped_in_tall_tiles(spec));
     spec.bias = {2, 203, 333};
     spec.mask = {2, 1, 1, 333};
     spec.dropout = 0.25;
@@ -92,6 +104,7 @@ TEST_CASE("Softcap, ALiBi and a padding mask, each alone over many tiles") {
   Case spec = plain;
   spec.softcap = 2;
   conform(spec);
+  if (head_size == 128) conform(capped_in_tall_tiles(plain));
   spec = plain;
   spec.alibi = {2, 1};
   conform(spec);

@@ -92,6 +92,18 @@ TEST_CASE("A named backend runs on newer cards, and refuses older ones") {
         "sm90: needs compute capability 9.0; RTX 5090 has 12.0");
 }
 
+TEST_CASE("sm90's softcap kernel gets no other option") {
+  tw::Problem problem = problem_of(DType::kFloat16, 128);
+  const auto verdict = [&] { return refusal_of("sm90", problem, kH100.device); };
+  problem.softcap = 30;
+  CHECK(verdict() == "accepted by sm90_forward_f16_d128_softcap");
+  problem.dropout.threshold = 1;
+  CHECK(verdict() == "accepted by sm90_forward_f16_d128_modified");
+  problem.dropout.threshold = 0;
+  problem.softcap = 1e12;  // Too large to be folded into the exponential.
+  CHECK(verdict() == "accepted by sm90_forward_f16_d128_modified");
+}
+
 TEST_CASE("A refusal gives its cause") {
   const auto mentions = [](const std::string& message, const char* part) {
     return message.find(part) != std::string::npos;

@@ -88,6 +88,7 @@ constexpr Kernel forward(const char* name) {
   return {.name = name,
           .type = kDTypeOf<Element>,
           .modified = Config::kModified,
+          .only_softcap = Config::kOnlySoftcap,
           .paged = true,
           .clears_unowned = true,
           .head_size = Config::kHeadSize,

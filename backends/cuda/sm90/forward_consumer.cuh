@@ -70,6 +70,11 @@ class Consumer {
   TW_DEVICE void middle_steps() {
     if constexpr (!Config::kModified && !Config::kFp8) {
       while (tiles_left_ > 0) middle_step();
+    } else if constexpr (Config::kOnlySoftcap) {
+      for (;; middle_step()) {
+        interior_steps<kCapStep>();
+        if (tiles_left_ == 0) return;
+      }
     } else {
       for (;; middle_step()) {
         const unsigned steps = cuda::uniform(static_cast<int>(scales_at(job_slot_).steps));
@@ -168,6 +173,7 @@ class Consumer {
   TW_DEVICE ScoreScales<float> scales_at(JobSlot at) const {
     const ScoreScales<float>& scales =
         Config::kFp8 ? shared_.scales[at.stage].scores : problem_.scales;
+    if constexpr (Config::kOnlySoftcap) return scales.with_steps(kCapStep);
     return Config::kModified ? scales : scales.with_steps(scales.steps & kEagerStep);
   }
 
@@ -197,7 +203,7 @@ class Consumer {
     wait_turn(group_);
     issue_scores();
     // The second product could not start yet anyway.
-    if (Config::kModified && kStep != kInterior && tiles_left_ > 1)
+    if (Config::kModified && !Config::kOnlySoftcap && kStep != kInterior && tiles_left_ > 1)
       cuda::prefetch_entries<Scores>(problem_, corner(job_at(job_slot_)));
     if constexpr (Config::kFp8 && kHasRoom) prepare_fp8_product<kStep>();
     issue_output();

@@ -20,6 +20,7 @@ struct ForwardConfig {
   using Element = ElementType;
   static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
   static constexpr bool kModified = kTiles.modified;
+  static constexpr bool kOnlySoftcap = kTiles.only_softcap;
   static constexpr int kHeadSize = kTiles.head_size;
   static constexpr int kValueSize = kTiles.value_size;
   static constexpr int kConsumers = kTiles.consumers;

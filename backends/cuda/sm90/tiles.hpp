@@ -19,6 +19,7 @@ struct Tiles {
   // meets ALiBi's largest scores first, and so rescales less.
   bool ascends;
   int teraflops;  // Its rough rate on an H100, by which the planner weighs it against the others.
+  bool only_softcap = false;
 };
 
 namespace tiles {
@@ -36,6 +37,8 @@ inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  2,  1,  fals
 inline constexpr Tiles d64_modified   {true,    64,  64,  2,  128,  4,  2,  false, false, false, 350};
 inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  2,  2,  false, false, false, 550};
 inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  2,  1,  false, true,  false, 700};
+// A softcap doubles the special-function unit's work, and a third warpgroup keeps that unit busier.
+inline constexpr Tiles d128_softcap   {true,   128, 128,  3,   64,  3,  1,  false, false, false, 630, true};
 
 //                                             modified head warps rows keys  Q in registers  blocks
 inline constexpr cuda::MmaTiles d64_tiny_plain{false,   64,   2,   16,  32,   true,   8,   240};
