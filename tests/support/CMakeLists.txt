@@ -2,7 +2,8 @@
 add_library(tilewise_support STATIC
   array.cpp attention.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp)
 target_include_directories(tilewise_support PUBLIC ..)
-target_link_libraries(tilewise_support PUBLIC tilewise::tilewise tilewise_warnings)
+find_package(Threads REQUIRED)
+target_link_libraries(tilewise_support PUBLIC tilewise::tilewise tilewise_warnings Threads::Threads)
 
 function(tilewise_add_driver vendor runtime)
   add_library(tilewise_driver_${vendor} OBJECT gpu_driver.cpp)

@@ -1,6 +1,7 @@
 #include "support/array.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -33,6 +34,11 @@ Format format_of(tw_dtype type) {
     case TW_FLOAT32: return {23, 127};
     default: return {52, 1023};
   }
+}
+
+// Many times faster than ldexp, which would be a seventh of the oracle's time.
+double power_of_two(int exponent) {
+  return std::bit_cast<double>(static_cast<std::uint64_t>(exponent + 1023) << 52);
 }
 
 double decode16(Format format, unsigned bits) {
@@ -149,17 +155,20 @@ double round_to(tw_dtype type, double value) {
   if (type == TW_FLOAT8_E4M3) value = std::clamp(value, lowest_of(type), -lowest_of(type));
   if (type == TW_FLOAT64 || !std::isfinite(value) || value == 0) return value;
   const Format format = format_of(type);
-  const int last_place = std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits;
-  const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -last_place)), last_place);
-  return std::abs(rounded) > -lowest_of(type) ? std::copysign(HUGE_VAL, value) : rounded;
+  const int exponent = static_cast<int>(std::bit_cast<std::uint64_t>(value) >> 52 & 0x7FF) - 1023;
+  const int last_place = std::clamp(exponent, 1 - format.bias, 128) - format.fraction_bits;
+  const double rounder = power_of_two(last_place + 52);  // A sum with it ends at that place.
+  const double rounded = std::abs(value) + rounder - rounder;
+  return std::copysign(rounded > -lowest_of(type) ? HUGE_VAL : rounded, value);
 }
 
-double epsilon_of(tw_dtype type) { return std::ldexp(1, -format_of(type).fraction_bits); }
+double epsilon_of(tw_dtype type) { return power_of_two(-format_of(type).fraction_bits); }
 
 double smallest_of(tw_dtype type) { return std::ldexp(epsilon_of(type), 1 - format_of(type).bias); }
 
 double lowest_of(tw_dtype type) {
-  return type == TW_FLOAT8_E4M3 ? -448 : -std::ldexp(2 - epsilon_of(type), format_of(type).bias);
+  return type == TW_FLOAT8_E4M3 ? -448
+                                : (epsilon_of(type) - 2) * power_of_two(format_of(type).bias);
 }
 
 int bytes_of(tw_dtype type) {
@@ -197,6 +206,21 @@ std::size_t Array::offset_of(const Index& index) const {
          index[2] * stride_bytes_[2] + index[3] * stride_bytes_[3];
 }
 
+template <class Source>
+void Array::write_row(const Index& index, Source bytes_for) {
+  const auto write_as = [&]<class Bits>(Bits) {
+    std::byte* const first = &bytes_[offset_of(index)];
+    for (std::int64_t c = 0, count = shape_[3], stride = stride_bytes_[3]; c < count; ++c)
+      store(first + c * stride, load<Bits>(bytes_for(c)));
+  };
+  switch (bytes_of(type())) {
+    case 1: return write_as(std::uint8_t{});
+    case 2: return write_as(std::uint16_t{});
+    case 4: return write_as(std::uint32_t{});
+    default: return write_as(std::uint64_t{});
+  }
+}
+
 double Array::get(const Index& index) const {
   const std::byte* source = &bytes_[offset_of(index)];
   switch (type()) {
@@ -210,28 +234,47 @@ double Array::get(const Index& index) const {
   }
 }
 
+void Array::get_row(const Index& index, std::span<double> row) const {
+  if (bytes_of(type()) != 2) {
+    for (Index at = index; double& value : row) {
+      value = get(at);
+      ++at[3];
+    }
+    return;
+  }
+  const std::vector<double>& values = values_of(type());
+  for (std::size_t offset = offset_of(index); double& value : row) {
+    value = values[load<std::uint16_t>(&bytes_[offset])];
+    offset += stride_bytes_[3];
+  }
+}
+
 void Array::set(const Index& index, double value) {
   encode(type(), value, &bytes_[offset_of(index)]);
 }
 
 void Array::fill(double value) {
-  generate([value](const Index&) { return value; });
+  for_each_row([&](const Index& index) { fill_row(index, value); });
+}
+
+void Array::fill_row(const Index& index, double value) {
+  std::array<std::byte, sizeof(double)> encoded{};
+  encode(type(), value, encoded.data());
+  write_row(index, [&](std::int64_t) { return encoded.data(); });
 }
 
 void Array::randomise(std::uint64_t seed, double deviation) {
   const std::byte* pool = normal_pool(type(), deviation).data();
-  const int width = bytes_of(type());
-  for_each([&](const Index& index) {
-    std::uint64_t hash = seed;
-    for (const std::int64_t i : index) {
-      hash = (hash + static_cast<std::uint64_t>(i) + 1) * 0xD1342543DE82EF95U;
-      hash ^= hash >> 29;
-    }
-    const std::byte* value = pool + (hash * 0xD1342543DE82EF95U >> (64 - kPoolBits)) * 8;
-    std::byte* element = &bytes_[offset_of(index)];
-    if (width == 1) return store(element, *value);
-    if (width == 2) return store(element, load<std::uint16_t>(value));
-    std::memcpy(element, value, width);
+  constexpr std::uint64_t kMultiplier = 0xD1342543DE82EF95U;
+  const auto mix = [](std::uint64_t hash, std::int64_t i) {
+    hash = (hash + static_cast<std::uint64_t>(i) + 1) * kMultiplier;
+    return hash ^ hash >> 29;
+  };
+  for_each_row([&](const Index& index) {
+    const std::uint64_t row = mix(mix(mix(seed, index[0]), index[1]), index[2]);
+    write_row(index, [&](std::int64_t column) {
+      return pool + (mix(row, column) * kMultiplier >> (64 - kPoolBits)) * 8;
+    });
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -52,16 +53,25 @@ class Array {
   [[nodiscard]] double get(const Index& index) const;
   void set(const Index& index, double value);
 
+  // A row runs along the last axis, from an index whose last entry is 0.
+  void get_row(const Index& index, std::span<double> row) const;
+  void fill_row(const Index& index, double value);
+
   template <class Visit>
-  void for_each(Visit visit) const {
+  void for_each_row(Visit visit) const {
     Index i{};
     for (i[0] = 0; i[0] < shape_[0]; ++i[0]) {
       for (i[1] = 0; i[1] < shape_[1]; ++i[1]) {
-        for (i[2] = 0; i[2] < shape_[2]; ++i[2]) {
-          for (i[3] = 0; i[3] < shape_[3]; ++i[3]) visit(i);
-        }
+        for (i[2] = 0; i[2] < shape_[2] && shape_[3] > 0; ++i[2]) visit(i);
       }
     }
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for_each_row([&](Index i) {
+      for (; i[3] < shape_[3]; ++i[3]) visit(i);
+    });
   }
 
   template <class Value>
@@ -87,6 +97,8 @@ class Array {
 
  private:
   [[nodiscard]] std::size_t offset_of(const Index& index) const;
+  template <class Source>
+  void write_row(const Index& index, Source bytes_for);
 
   tilewise::Tensor tensor_;
   Index shape_{};

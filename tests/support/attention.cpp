@@ -29,9 +29,7 @@ Shape lse_shape(const Case& spec) {
 }
 
 void fill_row(Array& array, int b, int row, double value) {
-  for (int h = 0; h < array.shape()[2]; ++h) {
-    for (int c = 0; c < array.shape()[3]; ++c) array.set({b, row, h, c}, value);
-  }
+  for (int h = 0; h < array.shape()[2]; ++h) array.fill_row({b, row, h}, value);
 }
 
 // Visits the elements of a packed tensor whose rows, along `axis`, belong to no sequence.

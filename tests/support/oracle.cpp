@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <random>
 #include <sstream>
+#include <thread>
 
 #include "support/reference.hpp"
 
@@ -107,14 +109,17 @@ std::vector<RowId> choose_rows(const Case& spec, double budget) {
   return rows;
 }
 
-// Calls visit(id, k, v). Neighbouring rows of a head share its keys and values.
+// Calls visit(i, k, v) for i from `begin` to `end`. Neighbouring rows of a head share its keys and
+// values.
 template <class Visit>
-void for_each_row(const Attention& a, const std::vector<RowId>& ids, Visit visit) {
+void visit_rows(const Attention& a, const std::vector<RowId>& ids, std::size_t begin,
+                std::size_t end, Visit visit) {
   const Case& spec = a.spec;
   Matrix k;
   Matrix v;
   std::pair<int, int> decoded{-1, -1};
-  for (const RowId id : ids) {
+  for (std::size_t i = begin; i < end; ++i) {
+    const RowId id = ids[i];
     if (const std::pair head{id.batch, id.head / (spec.heads / spec.kv_heads)}; head != decoded) {
       decoded = head;
       k = Matrix(a.k, id.batch, head.second, spec.key_rows(id.batch), spec.head_size,
@@ -122,43 +127,62 @@ void for_each_row(const Attention& a, const std::vector<RowId>& ids, Visit visit
       v = Matrix(a.v, id.batch, head.second, spec.key_rows(id.batch), spec.value_size,
                  scale_of(a.v_scale, id.batch, head.second));
     }
-    visit(id, k, v);
+    visit(i, k, v);
   }
+}
+
+// The same for every row, on several cores.
+template <class Visit>
+void for_each_row(const Attention& a, const std::vector<RowId>& ids, Visit visit) {
+  static const std::size_t most = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
+  const std::size_t share = std::max<std::size_t>((ids.size() + most - 1) / most, 16);
+  std::vector<std::future<void>> others;
+  for (std::size_t begin = share; begin < ids.size(); begin += share) {
+    others.push_back(std::async(std::launch::async, [&, begin] {
+      visit_rows(a, ids, begin, std::min(begin + share, ids.size()), visit);
+    }));
+  }
+  visit_rows(a, ids, 0, std::min(share, ids.size()), visit);
+  for (std::future<void>& other : others) other.get();
 }
 
 }  // namespace
 
 void write_exact_outputs(Attention& attention) {
   const Case& spec = attention.spec;
-  for_each_row(attention, choose_rows(spec, HUGE_VAL),
-               [&](RowId id, const Matrix& k, const Matrix& v) {
-                 const Row row = attend<double>(attention, id, k, v, TW_FLOAT64);
-                 for (int c = 0; c < spec.value_size; ++c)
-                   attention.out.set(element_of(spec, id, c), row.out[c]);
-                 attention.lse.set(entry_of(spec, id), row.lse);
-               });
+  const std::vector<RowId> ids = choose_rows(spec, HUGE_VAL);
+  for_each_row(attention, ids, [&](std::size_t i, const Matrix& k, const Matrix& v) {
+    const RowId id = ids[i];
+    const Row row = attend<double>(attention, id, k, v, TW_FLOAT64);
+    for (int c = 0; c < spec.value_size; ++c)
+      attention.out.set(element_of(spec, id, c), row.out[c]);
+    attention.lse.set(entry_of(spec, id), row.lse);
+  });
 }
 
 Accuracy check_accuracy(const Attention& attention, double budget) {
   const Case& spec = attention.spec;
   const std::vector<RowId> ids = choose_rows(spec, budget);
-  std::vector<Row> expected;
-  Accuracy result{.rows = std::ssize(ids)};
-  double baseline_lse_error = 0;
-
-  for_each_row(attention, ids, [&](RowId id, const Matrix& k, const Matrix& v) {
+  std::vector<Row> expected(ids.size());
+  std::vector<Row> baselines(spec.type == TW_FLOAT64 ? 0 : ids.size());
+  for_each_row(attention, ids, [&](std::size_t i, const Matrix& k, const Matrix& v) {
     if (spec.type == TW_FLOAT64) {
-      expected.push_back(attend<long double>(attention, id, k, v, TW_FLOAT64));
+      expected[i] = attend<long double>(attention, ids[i], k, v, TW_FLOAT64);
       return;
     }
-    const Row& exact = expected.emplace_back(attend<double>(attention, id, k, v, TW_FLOAT64));
-    const Row baseline = attend<float>(attention, id, k, v, spec.wide_type());
-    baseline_lse_error = std::max(baseline_lse_error, distance(baseline.lse, exact.lse));
+    expected[i] = attend<double>(attention, ids[i], k, v, TW_FLOAT64);
+    baselines[i] = attend<float>(attention, ids[i], k, v, spec.wide_type());
+  });
+
+  Accuracy result{.rows = std::ssize(ids)};
+  double baseline_lse_error = 0;
+  for (std::size_t i = 0; i < baselines.size(); ++i) {
+    baseline_lse_error = std::max(baseline_lse_error, distance(baselines[i].lse, expected[i].lse));
     for (int c = 0; c < spec.value_size; ++c) {
       result.baseline_error =
-          std::max(result.baseline_error, distance(baseline.out[c], exact.out[c]));
+          std::max(result.baseline_error, distance(baselines[i].out[c], expected[i].out[c]));
     }
-  });
+  }
 
   const auto allowance = [](double baseline) { return std::isfinite(baseline) ? 2 * baseline : 0; };
   const double accumulator_epsilon = epsilon_of(attention.lse.type());

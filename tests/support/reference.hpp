@@ -39,11 +39,10 @@ class Matrix {
  public:
   Matrix() = default;
   Matrix(const Array& array, int batch, int head, Rows rows, int columns, double scale = 1)
-      : columns_(columns) {
-    values_.reserve(columns_ * rows.count);
-    for (int row = rows.first; row < rows.first + rows.count; ++row) {
-      for (int c = 0; c < columns; ++c) values_.push_back(scale * array.get({batch, row, head, c}));
-    }
+      : columns_(columns), values_(columns_ * rows.count) {
+    for (int row = 0; row < rows.count; ++row)
+      array.get_row({batch, rows.first + row, head}, {&values_[row * columns_], columns_});
+    for (double& value : values_) value *= scale;
   }
   Span operator[](int row) const { return {&values_[row * columns_], columns_}; }
 
