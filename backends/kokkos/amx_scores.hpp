@@ -57,6 +57,7 @@ struct AmxScores : Lines<float, kRowCount> {
   [[gnu::target("avx512f,avx512dq")]] TW_INLINE static __m512 exp2(__m512 x) {
     const __m512 f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     __m512 power = f * 1.86713017e-3F + 9.01702978e-3F;
+    // NOLINTNEXTLINE(modernize-use-std-numbers): a minimax coefficient is only near ln 2.
     for (const float coefficient : {5.57999127e-2F, 0.240164444F, 0.693151295F, 1.0F})
       power = power * f + coefficient;
     return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, _mm512_set1_ps(-126), _CMP_NLT_UQ), power,

@@ -16,7 +16,7 @@ class Divisor {
   // The multiplier is 2^(32 + shift) / value, rounded up, less its leading bit.
   explicit Divisor(int value)
       : value_(larger(value, 1)),
-        shift_(std::bit_width(static_cast<unsigned>(value_ - 1))),
+        shift_(32 - std::countl_zero(static_cast<std::uint32_t>(value_ - 1))),
         multiplier_(static_cast<std::uint32_t>((std::uint64_t{1} << (32 + shift_)) / value_ + 1)) {}
 
   [[nodiscard]] TW_INLINE int value() const { return value_; }

@@ -49,8 +49,7 @@ class DecodeGrid {
     partials = {problem, tokens, pieces, workspace};
     const std::int64_t most_extra = std::int64_t{problem.batch} * (pieces.most() - pieces.usual());
     spares = static_cast<int>(smaller(larger<std::int64_t>(workers / tiles, 1), most_extra));
-    const std::int64_t all_heads =
-        larger<std::int64_t>(std::int64_t{problem.batch} * problem.heads, 1);
+    const auto all_heads = larger<std::int64_t>(std::int64_t{problem.batch} * problem.heads, 1);
     gatherers =
         static_cast<int>(clamped<std::int64_t>(kDecodeWarps * workers / all_heads, 1, tokens));
     blocks = (spares + std::int64_t{problem.batch} * pieces.usual()) * tiles;
