@@ -13,6 +13,9 @@ import tilewise
 import tilewise.ops
 from tilewise import flash_attn
 
+# Inductor uses it. Where there is a GPU, even torch.compiler.reset imports Inductor.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+
 
 @pytest.fixture(autouse=True)
 def _nothing_compiled():
@@ -73,7 +76,6 @@ def test_opcheck_on_fp8(device, quantised, request):
 @pytest.mark.parametrize(
     ("cache_dtype", "backend"), [(torch.float16, "inductor"), (FP8, "aot_eager")]
 )
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 def test_a_compiled_step_appends_and_attends(device, cache_dtype, backend):
     scales = {}
     if cache_dtype == FP8:
@@ -126,7 +128,6 @@ def through_sdpa(q, k, v):
         (through_sdpa, "aot_eager"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inductor uses it.
 def test_one_graph_serves_every_length(device, function, backend):
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
     for length, stance in ((128, "default"), (129, "fail_on_recompile")):
