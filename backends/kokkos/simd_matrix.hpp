@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <utility>
 
 #include "core/math.hpp"
@@ -72,17 +71,6 @@ struct Lines {
   TW_INLINE static bool any(bool flag) { return flag; }
 };
 
-enum class Cache : std::uint8_t { kFirst = 3, kSecond = 2 };  // As __builtin_prefetch numbers them.
-
-// A head's rows are often a page or more apart, and the processor's own prefetcher stops there.
-template <class T, Cache kInto>
-TW_INLINE void prefetch(const View& tensor, const Block& block, int row, int columns) {
-  if (!block.is_live(row) || tensor.column_stride != 1) return;
-  const T* first = block.row<const T>(tensor, row);
-  for (int c = 0; c < columns; c += kCacheLineBytes / sizeof(T))
-    __builtin_prefetch(first + c, 0, static_cast<int>(kInto));
-}
-
 template <class Real, class Shape>
 class SimdMoves {
  public:
@@ -97,7 +85,7 @@ class SimdMoves {
       constexpr int kPerVector = Shape::kVectorBytes / sizeof(Kept);
       const int padded = ceil_div(columns, kPerVector) * kPerVector;
       for (int row = rows.begin; row < rows.end; ++row) {
-        prefetch<T, Cache::kFirst>(tensor, block, row + kRowsAhead, columns);
+        prefetch<T>(tensor, block, row + kRowsAhead, columns);
         auto* __restrict line = reinterpret_cast<Entry*>(to[row - rows.begin]);
         const int count = block.is_live(row) ? columns : 0;
         const T* source = count == 0 ? nullptr : block.row<const T>(tensor, row);
@@ -155,6 +143,14 @@ class SimdMoves {
   using Vector [[gnu::vector_size(Shape::kVectorBytes), gnu::may_alias]] = Real;
 
   static constexpr int kRowsAhead = 8;
+
+  // A head's rows are often a page or more apart, and the processor's own prefetcher stops there.
+  template <class T>
+  TW_INLINE static void prefetch(const View& tensor, const Block& block, int row, int columns) {
+    if (!block.is_live(row) || tensor.column_stride != 1) return;
+    const T* first = block.row<const T>(tensor, row);
+    for (int c = 0; c < columns; c += kCacheLineBytes / sizeof(T)) __builtin_prefetch(first + c);
+  }
 
   // A perfect shuffle rotates the bits of an element's index by one. Half a turn swaps the bits of
   // its line with those of its column.

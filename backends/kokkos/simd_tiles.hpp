@@ -73,7 +73,6 @@ class SimdTiles {
 
   TW_INLINE void stage(const Block& all_keys, Interval keys) {
     const Interval span = span_of(keys);
-    cache_ = all_keys;
     first_staged_ = span.begin;
     with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
       Dots::template load<T>(k_, problem_.k, all_keys, span, problem_.head_size);
@@ -83,7 +82,6 @@ class SimdTiles {
   }
 
   [[nodiscard]] TW_INLINE Scores multiply_keys(int block, Interval keys) const {
-    prefetch_next_tile(block);
     const Interval span = span_of(keys);
     return {Dots::multiply(Panel{scores_.data, span.size()}, k_.from(span.begin - first_staged_),
                            queries_of(block), problem_.head_size)};
@@ -105,19 +103,6 @@ class SimdTiles {
   }
 
  private:
-  // Each block asks for its share, so that the wait for memory passes under the arithmetic.
-  TW_INLINE void prefetch_next_tile(int block) const {
-    if (blocks() == 1) return;
-    const int share = ceil_div(kKeyTile, blocks());
-    const int first = (first_staged_ / kKeyTile + 1) * kKeyTile + block * share;
-    with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
-      for (int key = first; key < first + share; ++key) {
-        prefetch<T, Cache::kSecond>(problem_.k, cache_, key, problem_.head_size);
-        prefetch<T, Cache::kSecond>(problem_.v, cache_, key, problem_.value_size);
-      }
-    });
-  }
-
   [[nodiscard]] TW_INLINE Matrix<Real> queries_of(int block) const {
     return q_.from(block * k_.pitch);
   }
@@ -130,7 +115,7 @@ class SimdTiles {
   int tile_rows_;
   Matrix<Real> k_, v_;             // A line for each key.
   Matrix<Real> q_, out_, scores_;  // Transposed, one block after another.
-  Block rows_, cache_;
+  Block rows_;
   int first_staged_ = 0;
 };
 
