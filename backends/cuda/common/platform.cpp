@@ -75,6 +75,7 @@ DeviceScope::DeviceScope(int index) {
   check(cudaSetDevice(index), "select the device");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has already found these functions.
 DeviceScope::~DeviceScope() { current_context().set(previous_); }
 
 void load_function(const void* function, int shared_bytes) {
