@@ -39,6 +39,7 @@ struct MmaK16 {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
     __trap();  // In a file that is compiled for every card. The planner never sends Turing here.
 #else
+    // NOLINTNEXTLINE(bugprone-branch-clone): the branches differ in their assembly.
     if constexpr (std::is_same_v<Element, Half>) {
       TW_MMA("f16");
     } else {

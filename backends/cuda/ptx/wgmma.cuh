@@ -128,6 +128,7 @@ TW_DEVICE void pin(Matrices (&operands)[kCount]) {
               "{" A0 "," A1 "," A2 "," A3 "}," B ", accumulate, 1, 1", "," TRANSPOSE,          \
               "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]))
 
+// NOLINTBEGIN(bugprone-branch-clone): the branches differ in their assembly.
 TW_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 TW_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 TW_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
@@ -143,6 +144,7 @@ TW_WGMMA(208, "%104", "%105", "%106", "%107", "%108", "%109", "%110")
 TW_WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117", "%118")
 TW_WGMMA(240, "%120", "%121", "%122", "%123", "%124", "%125", "%126")
 TW_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
+// NOLINTEND(bugprone-branch-clone)
 // clang-format on
 
 }  // namespace tw::ptx
