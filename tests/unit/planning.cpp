@@ -97,6 +97,10 @@ TEST_CASE("sm90's softcap kernel gets no other option") {
   const auto verdict = [&] { return refusal_of("sm90", problem, kH100.device); };
   problem.softcap = 30;
   CHECK(verdict() == "accepted by sm90_forward_f16_d128_softcap");
+  tw::Problem small = problem_of(DType::kFloat16, 128, 70);
+  small.softcap = 3;
+  small.batch_invariant = true;  // By this, the conformance suite's small problems reach it.
+  CHECK(refusal_of("sm90", small, kH100.device) == "accepted by sm90_forward_f16_d128_softcap");
   problem.dropout.threshold = 1;
   CHECK(verdict() == "accepted by sm90_forward_f16_d128_modified");
   problem.dropout.threshold = 0;
