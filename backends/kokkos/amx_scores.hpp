@@ -1,4 +1,4 @@
-// Scores beside a matrix unit, whose products are so fast that softmax is most of the work.
+// Scores beside a matrix unit, whose products are so fast that softmax's cost matters.
 //
 // So these are rescaled lazily, as on a GPU, and their two passes are written for AVX-512.
 #pragma once

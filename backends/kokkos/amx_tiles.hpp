@@ -1,5 +1,5 @@
-// bf16 on a processor with AMX. The tiles are those of any CPU core, and only their products
-// differ. As on a GPU, weights are rounded to bf16, and sums are kept in fp32.
+// bf16 on a processor with AMX. The tiles are those of any CPU core, with other products and
+// scores. As on a GPU, weights are rounded to bf16, and sums are kept in fp32.
 #pragma once
 
 #include <algorithm>
