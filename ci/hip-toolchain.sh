@@ -13,6 +13,10 @@ hip_toolchain=(-DCMAKE_HIP_COMPILER=/usr/bin/clang++-19 "-DCMAKE_HIP_FLAGS=--con
 
 need_hip_toolchain() {
   need_packages clang-19 lld-19 clang-tools-19 llvm-19 libclang-rt-19-dev
+  in_turn rocm install_hip_runtime
+}
+
+install_hip_runtime() {
   [[ -e $rocm/hip.cfg ]] && return
   if ! command -v micromamba >/dev/null; then
     echo "The HIP runtime comes from conda-forge, which needs micromamba on PATH." >&2

@@ -15,8 +15,16 @@ step() { printf '\n== %s\n' "$*"; }
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
+# in_turn <name> <command>...: keeps scripts that run side by side from installing one thing at once.
+in_turn() {
+  mkdir -p "$cache"
+  (flock 9; "${@:2}") 9>"$cache/$1.lock"
+}
+
 # Installs the Debian packages that are missing. On another system it can only name them.
-need_packages() {
+need_packages() { in_turn apt install_packages "$@"; }
+
+install_packages() {
   if ! command -v apt-get >/dev/null; then
     echo "This is not Debian or Ubuntu. Install your system's forms of: $*" >&2
     return
@@ -43,17 +51,21 @@ need_test_packages() {
 
 # Enters a virtual environment in the cache, with the packages of these requirement files.
 need_python() {
+  in_turn pip install_python "$@"
+  export PATH=$cache/venv/bin:$PATH
+}
+
+install_python() {
   if [[ ! -x $cache/venv/bin/pip ]]; then
     need_packages python3 python3-venv
     python3 -m venv "$cache/venv"
   fi
-  export PATH=$cache/venv/bin:$PATH
   local file stamp
   for file in "$@"; do
     stamp=$cache/venv/installed-${file//\//-}
     cmp -s "$file" "$stamp" && continue
     step "Installing $file into $cache/venv"
-    pip install --quiet --requirement "$file"
+    "$cache/venv/bin/pip" install --quiet --no-compile --requirement "$file"
     cp "$file" "$stamp"
   done
 }
@@ -68,7 +80,7 @@ unpack_debian() {
   state=$(mktemp -d)
   # shellcheck disable=SC2016
   list_mirrors() { apt-get indextargets --format '$(REPO_URI)' 'Label: Debian'; }
-  [[ -n $(list_mirrors) ]] || as_root apt-get -qq update
+  [[ -n $(list_mirrors) ]] || in_turn apt as_root apt-get -qq update
   mirror=$(list_mirrors | sed -n 1p)
   mkdir -p "$state/lists/partial" "$state/empty" "$folder"
   echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \

@@ -12,6 +12,7 @@ option(TILEWISE_BUILD_WAVEFRONT_MODEL "With the tests, run the HIP kernels on th
 option(TILEWISE_BUILD_BENCHMARKS "Build the benchmarks (needs Google Benchmark)" OFF)
 option(TILEWISE_BUILD_DEMO "Build the program that ci/demo runs" OFF)
 option(TILEWISE_STRICT "Fail on warnings, on spills in plain kernels and on serialised wgmma" OFF)
+option(TILEWISE_SANITIZE "Check the library's host code with ASan and UBSan" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -27,9 +28,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_program(TILEWISE_CCACHE ccache)
 if(TILEWISE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # With paths relative to the sources, build folders at one depth share their objects.
+  # With paths relative to the sources, build folders at one depth share their objects. The depend
+  # mode spares each miss a run of the preprocessor.
   set(CMAKE_CXX_COMPILER_LAUNCHER
-    ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${TILEWISE_CCACHE})
+    ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_DEPEND=1 ${TILEWISE_CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
@@ -38,10 +40,19 @@ target_compile_options(tilewise_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
   "$<$<AND:$<BOOL:${TILEWISE_STRICT}>,$<COMPILE_LANGUAGE:C,CXX>>:-Werror>")
 
+# For the library, and the tests that include its code. The oracle and the conformance suite only
+# call it, and stay as they are in any other build: ASan still bounds the memory that they allocate.
+add_library(tilewise_sanitizers INTERFACE)
+if(TILEWISE_SANITIZE)
+  target_compile_options(tilewise_sanitizers INTERFACE
+    -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -Wno-error)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 add_library(tilewise_internal INTERFACE)
 target_include_directories(tilewise_internal INTERFACE
   ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/backends)
-target_link_libraries(tilewise_internal INTERFACE tilewise_warnings)
+target_link_libraries(tilewise_internal INTERFACE tilewise_warnings tilewise_sanitizers)
 
 # Links the object library tilewise_<name> into the library, and tells dispatch.cpp.
 function(tilewise_add_backend name)

@@ -1,6 +1,10 @@
 find_package(Catch2 REQUIRED)
 
+# The tests' time goes to the library and the oracle, so their own code is not worth more than this.
+add_compile_options(-O1)
+
 add_library(tilewise_test_main OBJECT main.cpp)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_include_directories(tilewise_test_main PUBLIC .)
 target_link_libraries(tilewise_test_main PUBLIC Catch2::Catch2 tilewise_support)
 if(Catch2_VERSION VERSION_LESS 3)
@@ -9,7 +13,7 @@ endif()
 
 function(tilewise_test_program name)
   add_executable(test_${name} ${ARGN})
-  target_link_libraries(test_${name} PRIVATE tilewise_test_main)
+  target_link_libraries(test_${name} PRIVATE tilewise_test_main tilewise_sanitizers)
   set_target_properties(test_${name} PROPERTIES
     LINKER_LANGUAGE CXX RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()

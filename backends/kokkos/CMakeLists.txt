@@ -27,10 +27,14 @@ endif()
 target_compile_definitions(tilewise_kokkos PRIVATE
   TILEWISE_KOKKOS_HAS_GPU=$<IF:$<BOOL:${UsableKokkos_GPU}>,true,false>)
 
-# These let loops with selects vectorise, and fuse multiply-adds. Results stay IEEE. The -O3 holds
-# in every build type, since the tile products are a hundred times slower without it.
-set_source_files_properties(${host_kernels} PROPERTIES
-  COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno;-ffp-contract=fast;-Wno-psabi")
+# These let loops with selects vectorise, and fuse multiply-adds. Results stay IEEE.
+set(host_options -fno-trapping-math -fno-math-errno -ffp-contract=fast -Wno-psabi)
+# Unoptimised, the tile products are a hundred times slower. So -O3 holds in every build type, but
+# for the sanitizers, under which it only doubles the time to compile.
+if(NOT TILEWISE_SANITIZE)
+  list(PREPEND host_options -O3)
+endif()
+set_source_files_properties(${host_kernels} PROPERTIES COMPILE_OPTIONS "${host_options}")
 if(TILEWISE_ONLY_SHAPE)
   target_compile_definitions(tilewise_kokkos PRIVATE TILEWISE_ONLY_SHAPE=${TILEWISE_ONLY_SHAPE})
 endif()

@@ -4,6 +4,8 @@ target_link_libraries(test_unit PRIVATE tilewise_internal)
 if(kokkos IN_LIST TILEWISE_BACKENDS)
   target_sources(test_unit PRIVATE teams.cpp ${PROJECT_SOURCE_DIR}/src/runtime/operands.cpp
     ${PROJECT_SOURCE_DIR}/src/runtime/tensor.cpp ${PROJECT_SOURCE_DIR}/src/runtime/validate.cpp)
+  # It instantiates every GPU tile, and then spends its time at barriers.
+  set_source_files_properties(teams.cpp PROPERTIES COMPILE_OPTIONS -O0)
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     target_sources(test_unit PRIVATE amx.cpp)
     set_source_files_properties(amx.cpp PROPERTIES COMPILE_OPTIONS "-O2;-Wno-psabi")

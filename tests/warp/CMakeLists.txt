@@ -34,10 +34,11 @@ target_link_libraries(tilewise_warp_model PRIVATE tilewise_warp_settings)
 
 # The library and the tests' support again, with the model as their only backend.
 file(GLOB host_sources CONFIGURE_DEPENDS
-  ${root}/src/core/*.cpp ${root}/src/runtime/*.cpp ${root}/backends/cuda/*/*.cpp
-  ${root}/tests/support/*.cpp)
-list(FILTER host_sources EXCLUDE REGEX gpu_driver)
-add_library(tilewise_warp_host OBJECT ${host_sources})
+  ${root}/src/core/*.cpp ${root}/src/runtime/*.cpp ${root}/backends/cuda/*/*.cpp)
+file(GLOB support_sources CONFIGURE_DEPENDS ${root}/tests/support/*.cpp)
+list(FILTER support_sources EXCLUDE REGEX gpu_driver)
+set_source_files_properties(${support_sources} PROPERTIES COMPILE_OPTIONS -O3)
+add_library(tilewise_warp_host OBJECT ${host_sources} ${support_sources})
 target_compile_definitions(tilewise_warp_host PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}"
   TILEWISE_HAS_CUDA TILEWISE_HAS_SM90 TILEWISE_HAS_SM80 TILEWISE_HAS_SM75)
 target_link_libraries(tilewise_warp_host PRIVATE tilewise_warp_headers)
