@@ -1,20 +1,15 @@
-// The tile product on a matrix unit, and the forms that its operands take.
-//
-// An operand's float is really two bf16 values that are neighbours in the sum. `Unit` is AmxUnit,
-// or in tests its twin.
+// The tile product of operands in pairs (see pairs.hpp), on a matrix unit. `Unit` is AmxUnit, or in
+// tests its twin.
 #pragma once
 
-#include <immintrin.h>
-
 #include "kokkos/simd_product.hpp"
+#include "kokkos/simd_shapes.hpp"
 
 namespace tw::kokkos {
 
 template <class Unit>
 class AmxProduct {
  public:
-  static constexpr int kSide = 16;  // Of a tile register.
-
   // result = a b, or with kAdds, result += a b. Every extent is rounded up to whole tiles.
   template <bool kAdds>
   static void multiply(Matrix<float> result, Matrix<float> a, Matrix<float> b, Extents size) {
@@ -34,42 +29,12 @@ class AmxProduct {
     if (line < size.lines) strip.template operator()<1>(line);
   }
 
-  // Rounds an even number of lines to bf16, for a sum over lines. It can work in place.
-  [[gnu::target("avx512bw,avx512bf16")]] static void pair_lines(Matrix<float> to,
-                                                                Matrix<float> from, int lines,
-                                                                int columns) {
-    using Halves [[gnu::vector_size(64)]] = std::uint16_t;
-    constexpr Halves kInTurns{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                              8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    for (int line = 0; line < lines; line += 2) {
-      for (int c = 0; c < columns; c += kSide) {
-        const __m512i both = narrow_both(from[line] + c, from[line + 1] + c);
-        _mm512_store_si512(to[line / 2] + c,
-                           _mm512_permutexvar_epi16(reinterpret_cast<__m512i>(kInTurns), both));
-      }
-    }
-  }
-
-  // Likewise for a sum over columns, of which there are a multiple of 32.
-  [[gnu::target("avx512bw,avx512bf16")]] static void pair_columns(Matrix<float> to,
-                                                                  Matrix<float> from, int lines,
-                                                                  int columns) {
-    for (int line = 0; line < lines; ++line) {
-      for (int c = 0; c < columns; c += 2 * kSide)
-        _mm512_store_si512(to[line] + c / 2, narrow_both(from[line] + c, from[line] + c + kSide));
-    }
-  }
-
  private:
+  static constexpr int kSide = 16;  // Of a tile register.
+
   // The registers: four sums, then two tiles of each operand.
   static constexpr int kA = 4;
   static constexpr int kB = 6;
-
-  [[gnu::target("avx512bw,avx512bf16")]] TW_INLINE static __m512i narrow_both(const float* low,
-                                                                              const float* high) {
-    return reinterpret_cast<__m512i>(
-        _mm512_cvtne2ps_pbh(_mm512_load_ps(high), _mm512_load_ps(low)));
-  }
 
   TW_INLINE static std::ptrdiff_t pitch_bytes(Matrix<float> matrix) {
     return std::ptrdiff_t{matrix.pitch} * std::ptrdiff_t{sizeof(float)};
@@ -106,6 +71,21 @@ class AmxProduct {
       Unit::template store<kSum>(result.from(kI * kSide, kJ * kSide).data, pitch_bytes(result));
     });
   }
+};
+
+template <class Unit>
+struct Amx : Avx512 {
+  using PairProduct = AmxProduct<Unit>;
+  static constexpr const char* kForwardName = "kokkos_forward_amx";
+  static constexpr const char* kBackwardName = "kokkos_backward_amx";
+  static constexpr int kVectors = 2;  // Blocks of 32 rows were measured to be 8% faster than 64.
+
+  struct Claim {
+    Claim() { Unit::configure(); }
+    ~Claim() { Unit::release(); }
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+  };
 };
 
 }  // namespace tw::kokkos

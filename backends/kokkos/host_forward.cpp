@@ -1,7 +1,7 @@
 #include "kokkos/host_forward.hpp"
 
-#include "kokkos/amx_tiles.hpp"
 #include "kokkos/host_kernels.hpp"
+#include "kokkos/pair_tiles.hpp"
 
 namespace tw::kokkos {
 

@@ -45,7 +45,7 @@ class SimdGradientTiles {
         block_keys_(block_keys),
         q_side_(problem.head_size, block_keys, arena),
         v_side_(problem.value_size, block_keys, arena),
-        k_(Dots::in_pairs() ? arena.take<Real>(block_keys, q_side_.keys.pitch) : q_side_.keys),
+        k_(Dots::kInPairs ? arena.take<Real>(block_keys, q_side_.keys.pitch) : q_side_.keys),
         d_q_(arena.take<Real>(kRowTile, q_side_.rows.pitch)),
         board_(arena.take<Real>(kKeyTile, kRowTile)) {}
 
@@ -185,7 +185,7 @@ class SimdGradientTiles {
   // After Dots::load, whose result serves unless it is in pairs.
   TW_INLINE static void load_for_weighing(Matrix<Real> to, const View& tensor, const Block& block,
                                           Interval rows, int size) {
-    if (!Dots::in_pairs()) return;
+    if (!Dots::kInPairs) return;
     Moves::template load<Element>(to, tensor, block, rows, size);
     Weighing::prepare(to, rows.size(), size);
   }

@@ -33,22 +33,7 @@ struct SimdShape {
 };
 
 #ifdef __x86_64__
-// Each float of an operand is really two bf16 values.
-struct Avx512Pairs : SimdShape<64, 4> {
-  [[gnu::target("avx512f,avx512bf16")]] static void multiply_add(__m512& sum, float a,
-                                                                 const __m512& b) {
-    sum = _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(_mm512_set1_ps(a)),
-                           reinterpret_cast<__m512bh>(b));
-  }
-
-  template <class Body>
-  [[gnu::target("avx512f,avx512bf16"), gnu::noinline, gnu::flatten]] static void run(Body body) {
-    body();
-  }
-};
-
 struct Avx512 : SimdShape<64, 4> {
-  using Pairs = Avx512Pairs;
   static constexpr const char* kForwardName = "kokkos_forward_avx512";
   static constexpr const char* kDecodeName = "kokkos_decode_avx512";
   static constexpr const char* kBackwardName = "kokkos_backward_avx512";

@@ -1,6 +1,6 @@
 // The products that have weights for an operand: P V, and those for dV, dK and dQ. Weights have a
 // line for each key. The other operand is loaded by SimdMoves, and then prepared here, which leaves
-// work only for amx_tiles.hpp.
+// work only for pair_tiles.hpp.
 #pragma once
 
 #include "kokkos/simd_product.hpp"

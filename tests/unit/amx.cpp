@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "catch.hpp"
-#include "kokkos/amx_tiles.hpp"
 #include "kokkos/host_backward.hpp"
 #include "kokkos/host_forward.hpp"
+#include "kokkos/pair_tiles.hpp"
 #include "unit/amx_twin.hpp"
 #include "unit/passes.hpp"
 

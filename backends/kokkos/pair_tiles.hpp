@@ -1,5 +1,5 @@
-// bf16 on a processor with AMX. The tiles are those of any CPU core, with other products and
-// scores. As on a GPU, weights are rounded to bf16, and sums are kept in fp32.
+// bf16 on a processor that multiplies it in pairs. The tiles are those of any CPU core, with other
+// products and scores. As on a GPU, weights are rounded to bf16, and sums are kept in fp32.
 #pragma once
 
 #include <algorithm>
@@ -10,58 +10,50 @@
 
 #ifdef __x86_64__
 #include "kokkos/amx_product.hpp"
-#include "kokkos/amx_scores.hpp"
+#include "kokkos/pair_scores.hpp"
+#include "kokkos/pairs.hpp"
+#include "kokkos/vector_pair_product.hpp"
 #endif
 
 namespace tw::kokkos {
 
 #ifdef __x86_64__
-template <class Unit>
-struct Amx : Avx512 {
-  static constexpr const char* kForwardName = "kokkos_forward_amx";
-  static constexpr const char* kBackwardName = "kokkos_backward_amx";
-  static constexpr int kVectors = 2;  // Blocks of 32 rows were measured to be 8% faster than 64.
+template <class Shape>
+concept InPairs = requires { typename Shape::PairProduct; };
 
-  struct Claim {
-    Claim() { Unit::configure(); }
-    ~Claim() { Unit::release(); }
-    Claim(const Claim&) = delete;
-    Claim& operator=(const Claim&) = delete;
-  };
-};
-
-template <class Unit>
-class SimdDots<BFloat16, Amx<Unit>> {
+template <InPairs Shape>
+class SimdDots<BFloat16, Shape> {
  public:
-  [[nodiscard]] TW_INLINE static bool in_pairs() { return true; }
+  static constexpr bool kInPairs = true;
+
   [[nodiscard]] TW_INLINE static int depth(int size) { return ceil_div(size, 2); }
 
   template <class T = BFloat16>
   TW_INLINE static void load(Matrix<float> to, const View& tensor, const Block& block,
                              Interval rows, int size) {
-    SimdMoves<float, Amx<Unit>>::template load<T, BFloat16>(to, tensor, block, rows, size);
+    SimdMoves<float, Shape>::template load<T, BFloat16>(to, tensor, block, rows, size);
   }
 
   template <int kRows>
   TW_INLINE static Lines<float, kRows> multiply(Lines<float, kRows> scores, Matrix<float> keys,
                                                 Matrix<float> columns, int size) {
-    AmxProduct<Unit>::template multiply<false>(scores.matrix(), keys, columns,
-                                               {scores.count, kRows, depth(size)});
+    Shape::PairProduct::template multiply<false>(scores.matrix(), keys, columns,
+                                                 {scores.count, kRows, depth(size)});
     return scores;
   }
 };
 
 // add_values and add_keys overwrite their weights.
-template <class Unit>
-class SimdWeighing<float, Amx<Unit>> {
-  using Product = AmxProduct<Unit>;
-  using Moves = SimdMoves<float, Amx<Unit>>;
+template <InPairs Shape>
+class SimdWeighing<float, Shape> {
+  using Product = typename Shape::PairProduct;
+  using Moves = SimdMoves<float, Shape>;
 
  public:
-  static constexpr int kKeyStep = 2 * Product::kSide;
+  static constexpr int kKeyStep = 32;  // The depth of an AMX tile.
   static constexpr int kValueLines = 128;
   template <int kRows>
-  using Scores = AmxScores<kRows>;
+  using Scores = PairScores<kRows>;
 
   TW_INLINE static void prepare_values(Matrix<float> values, int keys, int size) {
     prepare(values, keys, size);
@@ -78,7 +70,7 @@ class SimdWeighing<float, Amx<Unit>> {
   }
 
   TW_INLINE static void prepare(Matrix<float> operand, int lines, int size) {
-    Product::pair_lines(operand, operand, lines, size);
+    pair_lines(operand, operand, lines, size);
   }
 
   template <int kRows>
@@ -86,7 +78,7 @@ class SimdWeighing<float, Amx<Unit>> {
                                  Matrix<float> rows, int row_count, int size) {
     alignas(kCacheLineBytes) float room[kGradientKeys * kRows / 2];
     const Matrix<float> paired{room, kRows / 2};
-    Product::pair_columns(paired, weights.matrix(), weights.count, kRows);
+    pair_columns(paired, weights.matrix(), weights.count, kRows);
     Product::template multiply<true>(sums, paired, rows,
                                      {weights.count, size, ceil_div(row_count, 2)});
   }
@@ -110,9 +102,12 @@ class SimdWeighing<float, Amx<Unit>> {
 };
 #endif
 
-// As with_simd_types, for the passes whose tiles have enough rows for a matrix unit.
+// As with_simd_types, for the passes whose tiles have enough rows for products in pairs.
 template <class Use>
 auto with_tile_types(DType type, Use use) {
+#if defined(__x86_64__) && !defined(TILEWISE_ONLY_SHAPE)
+  if (type == DType::kBFloat16 && isa() == Isa::kAvx512Bf16) return use(BFloat16{}, Avx512Bf16{});
+#endif
 #if defined(TILEWISE_HAS_AMX) && !defined(TILEWISE_ONLY_SHAPE)
   if (type == DType::kBFloat16 && isa() == Isa::kAvx512MaybeAmx) {
     static const bool granted = AmxUnit::is_granted();

@@ -1,4 +1,4 @@
-// Scores beside a matrix unit, whose products are so fast that softmax's cost matters.
+// Scores beside products in pairs, which are so fast that softmax's cost matters.
 //
 // So these are rescaled lazily, as on a GPU, and their two passes are written for AVX-512.
 #pragma once
@@ -10,7 +10,7 @@
 namespace tw::kokkos {
 
 template <int kRowCount>
-struct AmxScores : Lines<float, kRowCount> {
+struct PairScores : Lines<float, kRowCount> {
   static constexpr bool kLazyRescale = true;
 
   // Weights come in multiples of 32 keys. Four at a time hide the latency of the maximum.
@@ -27,7 +27,7 @@ struct AmxScores : Lines<float, kRowCount> {
 
   [[gnu::target("avx512f,avx512dq")]] void exponentiate(float factor, const float* shift,
                                                         float* sums) const {
-    const AmxScores scores = *this;  // No store to a vector can change this copy.
+    const PairScores scores = *this;  // No store to a vector can change this copy.
     for (int row = 0; row < kRowCount; row += kLanes) {
       const __m512 shifts = _mm512_loadu_ps(shift + row);
       __m512 sum = _mm512_setzero_ps();
