@@ -18,6 +18,9 @@ foreach(target kokkos.cuda kokkos.hip)
 endforeach()
 
 if(kokkos IN_LIST TILEWISE_BACKENDS)
+  # A named instruction set turns off bf16 dot products and AMX, so only this run has them.
+  add_test(NAME conformance.kokkos COMMAND test_conformance kokkos)
+  set_tests_properties(conformance.kokkos PROPERTIES ENVIRONMENT TILEWISE_CPU_ISA=)
   foreach(isa avx512 avx2 portable)
     add_test(NAME conformance.kokkos.${isa} COMMAND test_conformance kokkos)
     set_tests_properties(conformance.kokkos.${isa} PROPERTIES

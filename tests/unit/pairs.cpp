@@ -1,5 +1,5 @@
-// The CPU's passes with AMX products, on a twin of the tile instructions. The rest of those passes
-// needs AVX-512 with bf16, which AMD's processors have too.
+// The CPU's passes with bf16 products in pairs: by AVX-512's dot products, and by AMX on a twin of
+// its tile instructions. So any processor with AVX512-BF16 tests both.
 
 #include <cmath>
 #include <vector>
@@ -23,12 +23,12 @@ std::vector<CacheLine> nan_memory(std::size_t bytes) {
   return {bytes / sizeof line + 1, line};
 }
 
-using Shape = tw::kokkos::Amx<AmxTwin>;
-
+template <class Shape>
 void run_forward(const tw::Problem& problem) {
   tw::kokkos::run_forward_tasks<tw::BFloat16, Shape>(problem, 1);
 }
 
+template <class Shape>
 void run_backward(const tw::Problem& problem) {
   auto workspace = nan_memory(tw::kokkos::GradientWorkspace<float>(problem).bytes());
   tw::kokkos::run_backward_tasks<tw::BFloat16, Shape>(problem, 1, workspace.data());
@@ -81,11 +81,12 @@ void tw::kokkos::run_host_tasks(const char* /*label*/, std::int64_t tasks, int /
     task(index, nan_memory(scratch_bytes).data());
 }
 
-TEST_CASE("AMX products give attention and its gradients") {
+TEMPLATE_TEST_CASE("Products in pairs give attention and its gradients", "", tw::kokkos::Avx512Bf16,
+                   tw::kokkos::Amx<AmxTwin>) {
   if (!can_run()) return;
   support::Case spec = GENERATE(from_range(cases()));
   spec.type = TW_BFLOAT16;
-  check_passes(spec, run_forward, run_backward);
+  check_passes(spec, run_forward<TestType>, run_backward<TestType>);
 }
 
 TEST_CASE("AVX-512 widens every e4m3 value exactly") {
