@@ -95,6 +95,17 @@ unpack_debian() {
   touch "$folder/.unpacked-$1"
 }
 
+# The value of TILEWISE_ONLY_SHAPE that suits this processor.
+widest_shape() {
+  if grep -qsw avx512vl /proc/cpuinfo; then
+    echo Avx512
+  elif grep -qsw avx2 /proc/cpuinfo; then
+    echo Avx2
+  else
+    echo Portable
+  fi
+}
+
 # build <preset> [-B <folder>] [cmake arguments]
 build() {
   local preset=$1 folder=build/$1

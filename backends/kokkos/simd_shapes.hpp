@@ -135,7 +135,7 @@ template <class Use>
 auto with_simd_types(DType type, Use use) {
   [[maybe_unused]] const Isa widest = isa();
   const auto with_shape = [&](auto element) {
-#ifdef TILEWISE_ONLY_SHAPE  // For ci/sanitize, where each one takes minutes to compile.
+#ifdef TILEWISE_ONLY_SHAPE  // For the scripts in ci/: each shape is slow to compile.
     return use(element, TILEWISE_ONLY_SHAPE{});
 #else
 #ifdef __x86_64__
