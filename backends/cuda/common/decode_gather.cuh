@@ -1,4 +1,9 @@
-// The kernel that gathers the pieces of cut sequences.
+// The kernel that gathers the pieces of cut sequences. Its time is all latency.
+//
+// Where it can start under the decode kernel, it rehearses while it waits: it runs through a row
+// with every load and store switched off, so that its code is in the cache when the pieces are
+// ready. But beside two blocks of that kernel there are registers only for a narrow form, which
+// holds a few pieces at a time. The wide form holds a run of 32. Both give the same bits.
 #pragma once
 
 #include "cuda/common/decode_jobs.cuh"
@@ -14,45 +19,57 @@ TW_DEVICE float across_warp(float x, Combine combine) {
   return x;
 }
 
-// By one warp. Its time is all latency, so it asks for a whole run of pieces at once, and its lanes
-// work out their weights side by side.
-template <class Config>
-TW_DEVICE void gather_row(const TypedProblem<float>& problem, const DecodeGrid& grid,
-                          const Sequence& sequence, int batch, FoldedRow row, int pieces) {
-  const float* output = grid.partials.output(batch, row, 0);
+template <class Config, bool kWide>
+struct Gatherer {
   using Row = SpreadRow<Config::kHeadSize>;
-  constexpr int kAtOnce = kWarpSize / Row::kRuns;
-  constexpr Share<float> kNothing{-kInfinity<float>, 0};
-  Share<float> whole = kNothing;
-  Row sum{};
+  static constexpr int kHeld = (kWide ? kWarpSize : 4) / Row::kRuns;
+  static constexpr int kBlocksPerProcessor = kWide ? 3 : 10;
+
+  // By one warp, whose lanes work out a run's weights side by side. No pieces make a rehearsal.
+  TW_DEVICE static void gather(const TypedProblem<float>& problem, const Partials<float>& partials,
+                               const Sequence& sequence, int batch, FoldedRow row, int pieces) {
+    constexpr Share<float> kNothing{-kInfinity<float>, 0};
+    const float* output = partials.output(batch, row, 0);
+    Row held[kHeld];
+    const auto load = [&](int count) TW_LAMBDA {
+      TW_UNROLL
+      for (int i = 0; i < kHeld; ++i, output += partials.stride())
+        held[i] = Row::load(output, i < count ? problem.value_size : 0);
+      __syncwarp();  // Or ptxas would save registers by sinking each load to its use.
+    };
+    Share<float> whole = kNothing;
+    Row sum{};
 #pragma unroll 1
-  for (int first = 0; first < pieces; first += kAtOnce) {
-    const int count = smaller(pieces - first, kAtOnce);
-    const Share<float> own =
-        lane_index() < count ? grid.partials.share(batch, row, first + lane_index()) : kNothing;
-    Row outputs[kAtOnce];
-    TW_UNROLL
-    for (int i = 0; i < kAtOnce; ++i, output += grid.partials.stride())
-      outputs[i] = Row::load(output, i < count ? problem.value_size : 0);
-    __syncwarp();  // Or ptxas would save registers by sinking each load to its use.
+    for (int first = 0; first < larger(pieces, 1); first += kWarpSize) {
+      const int count = smaller(pieces - first, kWarpSize);
+      const Share<float> own =
+          lane_index() < count ? partials.share(batch, row, first + lane_index()) : kNothing;
+      load(count);
+      for (int i = 0; i < count - kHeld; ++i)
+        Row::prefetch(output + i * partials.stride(), problem.value_size);
 
-    const float top = across_warp(ptx::Math::max(own.reference, whole.reference), ptx::Math::max);
-    const float earlier = weight_of<ptx::Math>(whole, top, problem.scales.softmax);
-    const float weight = weight_of<ptx::Math>(own, top, problem.scales.softmax);
-    whole = {top,
-             earlier * whole.sum +
-                 across_warp(weight * own.sum, [](float a, float b) TW_LAMBDA { return a + b; })};
-    Row next{};
-    next.add(earlier, sum);
-    TW_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) next.add(__shfl_sync(kWholeWarp, weight, i), outputs[i]);
-    sum = next;
+      const float top = across_warp(ptx::Math::max(own.reference, whole.reference), ptx::Math::max);
+      const float earlier = weight_of<ptx::Math>(whole, top, problem.scales.softmax);
+      const float weight = weight_of<ptx::Math>(own, top, problem.scales.softmax);
+      const float added =
+          across_warp(weight * own.sum, [](float a, float b) TW_LAMBDA { return a + b; });
+      whole = {top, earlier * whole.sum + added};
+      Row next{};
+      next.add(earlier, sum);
+#pragma unroll 1
+      for (int done = 0;; load(count - done)) {
+        TW_UNROLL
+        for (int i = 0; i < kHeld; ++i) next.add(__shfl_sync(kWholeWarp, weight, done++), held[i]);
+        if (kHeld == kWarpSize || done >= count) break;
+      }
+      sum = next;
+    }
+    sum.template finish<typename Config::Element>(whole, problem, sequence, batch, row, pieces > 0);
   }
-  sum.template finish<typename Config::Element>(whole, problem, sequence, batch, row);
-}
+};
 
-template <class Config>
-__global__ void __launch_bounds__(kDecodeThreads, 3)
+template <class Config, bool kWide>
+__global__ void __launch_bounds__(kDecodeThreads, Gatherer<Config, kWide>::kBlocksPerProcessor)
     gather_kernel(const __grid_constant__ DecodeArguments arguments) {
   const TypedProblem<float>& problem = arguments.problem;
   const DecodeGrid& grid = arguments.grid;
@@ -65,12 +82,18 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
   const Sequence sequence = batch < problem.batch ? Sequence::of(problem, batch) : Sequence{};
   const int pieces = grid.pieces.count(sequence.keys);
   const int tokens = pieces > 1 && sequence.queries <= grid.tokens ? sequence.queries : 0;
-  // One warp has to wait in any case, since the stream takes this grid's end for the end of both.
-  if (row.token >= tokens && index != 0) return;
-  if constexpr (Config::Chip::kOverlapsGrids) ptx::wait_for_previous_grid();
+  if (row.token >= tokens) {
+    // One warp has to wait in any case: the stream takes this grid's end for the end of both.
+    if (Config::Chip::kOverlapsGrids && index == 0) ptx::wait_for_previous_grid();
+    return;
+  }
 #pragma unroll 1
-  for (; row.token < tokens; row.token += grid.gatherers)
-    gather_row<Config>(problem, grid, sequence, batch, row, pieces);
+  for (bool ready = !Config::Chip::kOverlapsGrids; row.token < tokens; ready = true) {
+    if (Config::Chip::kOverlapsGrids && ready) ptx::wait_for_previous_grid();
+    Gatherer<Config, kWide>::gather(problem, grid.partials, sequence, batch, row,
+                                    ready ? pieces : 0);
+    if (ready) row.token += grid.gatherers;
+  }
 }
 
 }  // namespace tw::cuda

@@ -7,6 +7,16 @@
 
 namespace tw::cuda {
 
+// Many pieces mean few rows, and their wide blocks find room where a decode block is missing.
+template <class Config>
+auto choose_gather_kernel(int pieces) {
+  constexpr int kMostNarrowPieces = 16;
+  if constexpr (Config::Chip::kOverlapsGrids) {
+    if (pieces <= kMostNarrowPieces) return gather_kernel<Config, false>;
+  }
+  return gather_kernel<Config, true>;
+}
+
 template <class Config, void (*kFunction)(DecodeArguments)>
 void launch_decode(const Problem& problem, const Plan& plan, const Launch& launch) {
   constexpr int kSharedBytes = sizeof(typename Config::Shared);
@@ -23,7 +33,7 @@ void launch_decode(const Problem& problem, const Plan& plan, const Launch& launc
   launch_kernel(kFunction, arguments, {grid.blocks, kDecodeThreads, kSharedBytes}, launch.stream);
   if (grid.pieces.most() == 1) return;
   const std::int64_t warps = std::int64_t{problem.batch} * problem.heads * grid.gatherers;
-  launch_kernel(gather_kernel<Config>, arguments,
+  launch_kernel(choose_gather_kernel<Config>(grid.pieces.usual()), arguments,
                 {ceil_div<std::int64_t>(warps, kDecodeWarps), kDecodeThreads, 0,
                  Config::Chip::kOverlapsGrids},
                 launch.stream);
@@ -49,7 +59,8 @@ constexpr Kernel decode_entry(const char* name) {
           .load =
               [] {
                 load_kernel(kFunction, kSharedBytes);
-                load_kernel(gather_kernel<Config>);
+                load_kernel(gather_kernel<Config, true>);
+                load_kernel(gather_kernel<Config, !Config::Chip::kOverlapsGrids>);
               },
           .launch = launch_decode<Config, kFunction>};
 }

@@ -22,6 +22,11 @@ struct SpreadRow {
     return result;
   }
 
+  TW_DEVICE static void prefetch(const float* row, int columns) {
+    SpreadRow{}.for_each_run(
+        columns, [&](float4, int column) TW_LAMBDA { ptx::prefetch_to_l1(row + column); });
+  }
+
   // Calls visit(run, column) for the lane's columns that exist.
   template <class Visit>
   TW_DEVICE void for_each_run(int columns, Visit visit) {
@@ -41,16 +46,17 @@ struct SpreadRow {
     }
   }
 
-  // Closes the row, which is all that `whole` describes, and writes out and lse.
+  // Closes the row, which is all that `whole` describes, and `writes` out and lse.
   template <class Element>
   TW_DEVICE void finish(Share<float> whole, const TypedProblem<float>& problem,
-                        const Sequence& sequence, int batch, FoldedRow row) const {
-    const float factor =
-        finish_gathered<ptx::Math>(whole, problem, sequence, batch, row, lane_index() == 0);
+                        const Sequence& sequence, int batch, FoldedRow row,
+                        bool writes = true) const {
+    const float factor = finish_gathered<ptx::Math>(whole, problem, sequence, batch, row,
+                                                    writes && lane_index() == 0);
     SpreadRow result{};
     if (factor != 0) result.add(factor, *this);
     const int token = sequence.query_rows.begin + row.token;
-    result.for_each_run(problem.value_size, [&](float4 four, int column) TW_LAMBDA {
+    result.for_each_run(writes ? problem.value_size : 0, [&](float4 four, int column) TW_LAMBDA {
       if (problem.out_type == DType::kFloat32) {
         *reinterpret_cast<float4*>(problem.out.at<float>(batch, row.head, token) + column) = four;
       } else {
