@@ -139,7 +139,9 @@ void check_results(const support::Attention& attention) {
   INFO(attention.spec.describe() << " by " << attention.plan().kernel << ' '
                                  << attention.backward_plan().kernel);
   const bool backward = attention.spec.backward;
-  std::string violation = support::check_accuracy(attention, backward ? 5e5 : 2e7).violation;
+  std::string violation =
+      support::check_accuracy(attention, backward ? 5e5 : 2e7, support::Baseline::kIfNeeded)
+          .violation;
   if (backward && violation.empty()) violation = support::check_gradients(attention).violation;
   CHECK(violation == "");  // NOLINT(readability-container-size-empty): this form prints it.
 }

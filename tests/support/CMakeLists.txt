@@ -1,6 +1,6 @@
 # Problems, device memory and the fp64 oracle: shared by the tests, the benchmarks and the demo.
 add_library(tilewise_support STATIC
-  array.cpp attention.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp)
+  array.cpp attention.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp sums.cpp)
 target_include_directories(tilewise_support PUBLIC ..)
 find_package(Threads REQUIRED)
 target_link_libraries(tilewise_support PUBLIC tilewise::tilewise tilewise_warnings Threads::Threads)

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -235,17 +236,21 @@ double Array::get(const Index& index) const {
 }
 
 void Array::get_row(const Index& index, std::span<double> row) const {
-  if (bytes_of(type()) != 2) {
-    for (Index at = index; double& value : row) {
-      value = get(at);
-      ++at[3];
-    }
-    return;
-  }
-  const std::vector<double>& values = values_of(type());
-  for (std::size_t offset = offset_of(index); double& value : row) {
-    value = values[load<std::uint16_t>(&bytes_[offset])];
-    offset += stride_bytes_[3];
+  const auto read_as = [&]<class Bits>(Bits, auto value_of) {
+    const std::byte* const first = &bytes_[offset_of(index)];
+    for (std::int64_t c = 0, stride = stride_bytes_[3]; c < std::ssize(row); ++c)
+      row[c] = value_of(load<Bits>(first + c * stride));
+  };
+  const auto from = [](const auto& table) {
+    return [values = table.data()](unsigned bits) { return values[bits]; };
+  };
+  switch (type()) {
+    case TW_FLOAT8_E4M3: return read_as(std::uint8_t{}, from(e4m3_values()));
+    case TW_FLOAT16:
+    case TW_BFLOAT16: return read_as(std::uint16_t{}, from(values_of(type())));
+    case TW_FLOAT32: return read_as(float{}, std::identity{});
+    case TW_FLOAT64: return read_as(double{}, std::identity{});
+    default: throw std::logic_error("only floating-point arrays are read by rows");
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <random>
 #include <sstream>
@@ -180,10 +181,13 @@ std::int64_t Case::position(int b, int row) const {
   return row + (q_offsets.empty() ? q_offset.value_or(kv_length(b) - q_length(b)) : q_offsets[b]);
 }
 
-bool Case::in_reach(int b, int row, int key) const {
-  const std::int64_t ahead = key - position(b, row);
-  return row < q_length(b) && key < kv_length(b) && (kv_starts.empty() || key >= kv_starts[b]) &&
-         !(causal && ahead > 0) && !(right && ahead > *right) && !(left && -ahead > *left);
+Reach Case::reach(int b, int row) const {
+  constexpr std::int64_t kOpen = std::numeric_limits<std::int64_t>::max();
+  return {.position = position(b, row),
+          .left = left.value_or(kOpen),
+          .right = std::min(right.value_or(kOpen), causal ? 0 : kOpen),
+          .start = kv_starts.empty() ? 0 : kv_starts[b],
+          .end = row < q_length(b) ? kv_length(b) : 0};
 }
 
 bool Case::in_use(int b, int key) const {

@@ -15,6 +15,17 @@ struct Rows {
   int count = 0;
 };
 
+// The keys that one row may see.
+struct Reach {
+  std::int64_t position;
+  std::int64_t left, right;
+  int start, end;
+
+  [[nodiscard]] bool has(int key) const {
+    return start <= key && key < end && position - key <= left && key - position <= right;
+  }
+};
+
 // Written with designated initialisers. Empty lists and shapes mean that an option is off.
 struct Case {
   tw_dtype type = TW_FLOAT16;
@@ -93,7 +104,8 @@ struct Case {
   [[nodiscard]] int q_length(int b) const;
   [[nodiscard]] int kv_length(int b) const;
   [[nodiscard]] std::int64_t position(int b, int row) const;
-  [[nodiscard]] bool in_reach(int b, int row, int key) const;
+  [[nodiscard]] Reach reach(int b, int row) const;
+  [[nodiscard]] bool in_reach(int b, int row, int key) const { return reach(b, row).has(key); }
   [[nodiscard]] bool in_use(int b, int key) const;  // In reach of any row.
 };
 

@@ -48,10 +48,7 @@ struct Line {
       : output(which), at(start), sums(size), floors(size) {}
 
   void add(double factor, double error, Span x) {
-    for (std::size_t c = 0; c < x.size(); ++c) {
-      sums[c] += static_cast<Sum>(factor) * static_cast<Sum>(x[c]);
-      floors[c] += error * std::abs(x[c]);
-    }
+    add_multiple(sums.data(), factor, floors.data(), error, x);
   }
   void add_at(std::int64_t c, double term, double error) {
     sums[c] += static_cast<Sum>(term);
@@ -123,13 +120,13 @@ class Differentiator {
     }
   };
 
-  [[nodiscard]] double rounded(double x) const { return round_to(type_, x); }
+  [[nodiscard]] double rounded(double x) const { return rounded_to(type_, x); }
 
   // With a step of 0, only the sinks get their share.
   void add_group(int b, int kv_head, int step) {
     const Rows keys = step == 0 ? Rows{} : spec_.key_rows(b);
-    k_ = Matrix(a_.k, b, kv_head, keys, spec_.head_size);
-    v_ = Matrix(a_.v, b, kv_head, keys, spec_.value_size);
+    k_.load(a_.k, b, kv_head, keys, spec_.head_size);
+    v_.load(a_.v, b, kv_head, keys, spec_.value_size);
     const auto chooser = [&](int length) {
       return [=, phase = random_() % 1024](int i) {
         return step != 0 && ((i + phase) % step == 0 || i == length - 1);
@@ -159,21 +156,24 @@ class Differentiator {
   // keys, and takes its lse and delta from the forward pass, which is checked by itself.
   void add_row(RowId id, bool chosen, const std::vector<int>& keys) {
     const Rows own{static_cast<int>(element_of(spec_, id)[1]), 1};
-    const Matrix q(a_.q, id.batch, id.head, own, keys.empty() ? 1 : spec_.head_size);
-    const Matrix d_out(a_.d_out, id.batch, id.head, own, spec_.value_size);
+    q_.load(a_.q, id.batch, id.head, own, keys.empty() ? 1 : spec_.head_size);
+    d_out_.load(a_.d_out, id.batch, id.head, own, spec_.value_size);
+    const Logits<Sum> logits(a_, id, q_[0], type_);
     pairs_.clear();
     for (const int key : keys) {
-      const std::optional<Logit> logit = logit_of<Sum>(a_, id, key, q[0], k_[key], type_);
+      const std::optional<Logit> logit = logits.of(key, k_[key]);
       if (!logit) continue;
       const double gain =
           spec_.dropout == 0 || is_kept(spec_, id, key) ? 1 / (1 - spec_.dropout) : 0;
-      const Dot product = dot<Sum>(d_out[0], v_[key]);
+      const Dot product = dot<Sum>(d_out_[0], v_[key]);
       pairs_.push_back(
           {*logit, gain, {rounded(rounded(product.value) * gain), product.terms * gain}});
     }
     Dot given;
-    if (id.row < spec_.q_length(id.batch))
-      given = dot<Sum>(d_out[0], Matrix(a_.out, id.batch, id.head, own, spec_.value_size)[0]);
+    if (id.row < spec_.q_length(id.batch)) {
+      out_.load(a_.out, id.batch, id.head, own, spec_.value_size);
+      given = dot<Sum>(d_out_[0], out_[0]);
+    }
     Row row = chosen ? sum_row(id)
                      : Row{.top = a_.lse.get(entry_of(spec_, id)),
                            .delta = given.value,
@@ -183,7 +183,7 @@ class Differentiator {
     const double d_lse = a_.d_lse ? a_.d_lse.get(entry_of(spec_, id)) : 0;
     row.delta -= d_lse;
     row.delta_terms += given.terms + std::abs(d_lse);
-    spread_row(id, row, chosen, q[0], d_out[0]);
+    spread_row(id, row, chosen, q_[0], d_out_[0]);
   }
 
   [[nodiscard]] Row sum_row(RowId id) const {
@@ -250,6 +250,7 @@ class Differentiator {
   std::mt19937 random_;
 
   Matrix k_, v_;
+  Matrix q_, out_, d_out_;               // One row of each.
   std::vector<std::int64_t> key_lines_;  // Where a chosen key's d_k is in `lines`. d_v is next.
   std::vector<Pair> pairs_;
   std::vector<Line<Sum>> bias_;
@@ -286,6 +287,7 @@ Accuracy compare(const Attention& attention, const std::vector<Line<Sum>>& exact
                  const Errors& baseline) {
   Accuracy result{.baseline_error = std::max({baseline[kQ], baseline[kK], baseline[kV]}),
                   .rows = std::ssize(exact)};
+  Values row;
   for (const Line<Sum>& line : exact) {
     const Array& array = attention.*kOutputs.at(line.output).array;
     const double unfused = baseline.at(line.output);
@@ -293,9 +295,11 @@ Accuracy compare(const Attention& attention, const std::vector<Line<Sum>>& exact
     // Only fp64 has gradients of a narrower type than its own.
     const double narrowing =
         bytes_of(array.type()) < bytes_of(attention.spec.type) ? epsilon_of(array.type()) : 0;
+    row.resize(line.sums.size());
+    array.get_row(line.index(0), row);
     for (std::size_t c = 0; c < line.sums.size(); ++c) {
       const auto wanted = static_cast<double>(line.sums[c]);
-      const double found = array.get(line.index(c));
+      const double found = row[c];
       // A sum of no terms must be exactly 0.
       const double tolerance =
           line.floors[c] == 0 ? 0 : allowance + line.floors[c] + narrowing * std::abs(wanted);
@@ -315,13 +319,15 @@ std::string find_non_finite(const Attention& attention) {
   const Case& spec = attention.spec;
   for (const OutputId output : {kQ, kK, kV}) {
     const Array& array = attention.*kOutputs.at(output).array;
+    Values row(array.shape()[3]);
     for (int b = 0; b < spec.batch; ++b) {
       const Rows rows = output == kQ ? spec.query_rows(b) : spec.key_rows(b);
       for (Index i{b, rows.first}; i[1] < rows.first + rows.count; ++i[1]) {
         for (i[2] = 0; i[2] < array.shape()[2]; ++i[2]) {
-          for (i[3] = 0; i[3] < array.shape()[3]; ++i[3]) {
-            if (!std::isfinite(array.get(i))) return describe(output, i, array.get(i), "a number");
-          }
+          array.get_row(i, row);
+          const auto bad = std::ranges::find_if(row, [](double x) { return !std::isfinite(x); });
+          if (bad != row.end())
+            return describe(output, {i[0], i[1], i[2], bad - row.begin()}, *bad, "a number");
         }
       }
     }

@@ -22,16 +22,22 @@ struct Row {
   double faint_terms = 0;  // Like value_terms, with no weight above 2^-16 of the largest.
 };
 
-template <class Sum>
-Row attend(const Attention& a, RowId id, const Matrix& k, const Matrix& v, tw_dtype type) {
-  const Case& spec = a.spec;
-  const auto rounded = [type](Sum x) { return round_to(type, static_cast<double>(x)); };
-  const Matrix q(a.q, id.batch, id.head, {static_cast<int>(element_of(spec, id)[1]), 1},
-                 spec.head_size,
-                 scale_of(a.q_scale, id.batch, id.head / (spec.heads / spec.kv_heads)));
+// What a thread keeps from row to row.
+struct Scratch {
+  Matrix q, k, v;
   std::vector<Logit> logits;
-  for (int key = 0; key < spec.key_rows(id.batch).count; ++key) {
-    if (const auto logit = logit_of<Sum>(a, id, key, q[0], k[key], type)) logits.push_back(*logit);
+  Values exponentials, magnitudes;
+};
+
+template <class Sum>
+Row attend(const Attention& a, RowId id, Scratch& scratch, tw_dtype type) {
+  const Case& spec = a.spec;
+  const auto rounded = [type](Sum x) { return rounded_to(type, static_cast<double>(x)); };
+  auto& [q, k, v, logits, exponentials, magnitudes] = scratch;
+  const Logits<Sum> scores(a, id, q[0], type);
+  logits.clear();
+  for (int key = 0, keys = spec.key_rows(id.batch).count; key < keys; ++key) {
+    if (const auto logit = scores.of(key, k[key])) logits.push_back(*logit);
   }
 
   Row row{.out = Values(spec.value_size),
@@ -41,23 +47,20 @@ Row attend(const Attention& a, RowId id, const Matrix& k, const Matrix& v, tw_dt
   for (const Logit& logit : logits) top_key = std::max(top_key, logit.value);
   const double top = std::max(row.lse, top_key);
   Sum total = std::exp(row.lse - top);
-  for (const Logit& logit : logits) total += std::exp(logit.value - top);
+  exponentials.resize(logits.back().key + 1);
+  for (const Logit& logit : logits) total += exponentials[logit.key] = std::exp(logit.value - top);
   row.lse = top + std::log(static_cast<double>(total));
 
   std::vector<Sum> sums(spec.value_size);
-  Values magnitudes(spec.value_size);
+  magnitudes.assign(spec.value_size, 0);
   Values faint_magnitudes(spec.type == TW_FLOAT8_E4M3 ? spec.value_size : 0);
   const auto faint = static_cast<double>(0x1p-16 * std::exp(top_key - top) / total);
   for (const Logit& logit : logits) {
-    double weight = rounded(std::exp(logit.value - top) / total);
+    double weight = rounded(exponentials[logit.key] / total);
     if (weight > 1e-9) row.score_terms = std::max(row.score_terms, logit.terms);
     if (spec.dropout != 0)
       weight = is_kept(spec, id, logit.key) ? rounded(weight / (1 - spec.dropout)) : 0;
-    for (std::size_t c = 0; c < sums.size(); ++c) {
-      const double element = v[logit.key][c];
-      sums[c] += static_cast<Sum>(weight) * static_cast<Sum>(element);
-      magnitudes[c] += std::abs(weight * element);
-    }
+    add_multiple(sums.data(), weight, magnitudes.data(), weight, v[logit.key]);
     for (std::size_t c = 0; c < faint_magnitudes.size(); ++c)
       faint_magnitudes[c] +=
           std::min(weight, faint / (1 - spec.dropout)) * std::abs(v[logit.key][c]);
@@ -109,25 +112,26 @@ std::vector<RowId> choose_rows(const Case& spec, double budget) {
   return rows;
 }
 
-// Calls visit(i, k, v) for i from `begin` to `end`. Neighbouring rows of a head share its keys and
-// values.
+// Calls visit(i, scratch) for i from `begin` to `end`, with that row's operands in the scratch.
+// Neighbouring rows of a head share its keys and values.
 template <class Visit>
 void visit_rows(const Attention& a, const std::vector<RowId>& ids, std::size_t begin,
                 std::size_t end, Visit visit) {
   const Case& spec = a.spec;
-  Matrix k;
-  Matrix v;
+  Scratch scratch;
   std::pair<int, int> decoded{-1, -1};
   for (std::size_t i = begin; i < end; ++i) {
     const RowId id = ids[i];
     if (const std::pair head{id.batch, id.head / (spec.heads / spec.kv_heads)}; head != decoded) {
       decoded = head;
-      k = Matrix(a.k, id.batch, head.second, spec.key_rows(id.batch), spec.head_size,
-                 scale_of(a.k_scale, id.batch, head.second));
-      v = Matrix(a.v, id.batch, head.second, spec.key_rows(id.batch), spec.value_size,
-                 scale_of(a.v_scale, id.batch, head.second));
+      scratch.k.load(a.k, id.batch, head.second, spec.key_rows(id.batch), spec.head_size,
+                     scale_of(a.k_scale, id.batch, head.second));
+      scratch.v.load(a.v, id.batch, head.second, spec.key_rows(id.batch), spec.value_size,
+                     scale_of(a.v_scale, id.batch, head.second));
     }
-    visit(i, k, v);
+    scratch.q.load(a.q, id.batch, id.head, {static_cast<int>(element_of(spec, id)[1]), 1},
+                   spec.head_size, scale_of(a.q_scale, id.batch, decoded.second));
+    visit(i, scratch);
   }
 }
 
@@ -146,34 +150,19 @@ void for_each_row(const Attention& a, const std::vector<RowId>& ids, Visit visit
   for (std::future<void>& other : others) other.get();
 }
 
-}  // namespace
-
-void write_exact_outputs(Attention& attention) {
-  const Case& spec = attention.spec;
-  const std::vector<RowId> ids = choose_rows(spec, HUGE_VAL);
-  for_each_row(attention, ids, [&](std::size_t i, const Matrix& k, const Matrix& v) {
-    const RowId id = ids[i];
-    const Row row = attend<double>(attention, id, k, v, TW_FLOAT64);
-    for (int c = 0; c < spec.value_size; ++c)
-      attention.out.set(element_of(spec, id, c), row.out[c]);
-    attention.lse.set(entry_of(spec, id), row.lse);
+template <class Sum>
+std::vector<Row> attend_rows(const Attention& a, const std::vector<RowId>& ids, tw_dtype type) {
+  std::vector<Row> rows(ids.size());
+  for_each_row(a, ids, [&](std::size_t i, Scratch& scratch) {
+    rows[i] = attend<Sum>(a, ids[i], scratch, type);
   });
+  return rows;
 }
 
-Accuracy check_accuracy(const Attention& attention, double budget) {
+// With no baselines, the floor alone applies.
+Accuracy judge(const Attention& attention, const std::vector<RowId>& ids,
+               const std::vector<Row>& expected, const std::vector<Row>& baselines) {
   const Case& spec = attention.spec;
-  const std::vector<RowId> ids = choose_rows(spec, budget);
-  std::vector<Row> expected(ids.size());
-  std::vector<Row> baselines(spec.type == TW_FLOAT64 ? 0 : ids.size());
-  for_each_row(attention, ids, [&](std::size_t i, const Matrix& k, const Matrix& v) {
-    if (spec.type == TW_FLOAT64) {
-      expected[i] = attend<long double>(attention, ids[i], k, v, TW_FLOAT64);
-      return;
-    }
-    expected[i] = attend<double>(attention, ids[i], k, v, TW_FLOAT64);
-    baselines[i] = attend<float>(attention, ids[i], k, v, spec.wide_type());
-  });
-
   Accuracy result{.rows = std::ssize(ids)};
   double baseline_lse_error = 0;
   for (std::size_t i = 0; i < baselines.size(); ++i) {
@@ -187,18 +176,19 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
   const auto allowance = [](double baseline) { return std::isfinite(baseline) ? 2 * baseline : 0; };
   const double accumulator_epsilon = epsilon_of(attention.lse.type());
   const double epsilon = std::max(epsilon_of(spec.wide_type()), epsilon_of(attention.out.type()));
-  const auto compare = [&](const char* what, RowId id, double found, double wanted,
+  const auto compare = [&](const char* what, RowId id, double value, double wanted,
                            double tolerance) {
-    const double error = distance(found, wanted);
+    const double error = distance(value, wanted);
     if (error != 0 && !(error <= tolerance) && result.violation.empty()) {
       std::ostringstream text;
       text.precision(17);
       text << what << " at batch " << id.batch << ", head " << id.head << ", row " << id.row
-           << " is " << found << "; expected " << wanted << " within " << tolerance;
+           << " is " << value << "; expected " << wanted << " within " << tolerance;
       result.violation = text.str();
     }
     return error;
   };
+  Values found(spec.value_size);
   for (std::size_t i = 0; i < ids.size(); ++i) {
     const RowId id = ids[i];
     const Row& row = expected[i];
@@ -211,10 +201,9 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
     const double tolerance = row.value_terms == 0 ? 0
                                                   : allowance(result.baseline_error) + floor +
                                                         fp8.out + smallest_of(attention.out.type());
-    for (int c = 0; c < spec.value_size; ++c) {
-      const double found = attention.out.get(element_of(spec, id, c));
-      result.error = std::max(result.error, compare("out", id, found, row.out[c], tolerance));
-    }
+    attention.out.get_row(element_of(spec, id), found);
+    for (int c = 0; c < spec.value_size; ++c)
+      result.error = std::max(result.error, compare("out", id, found[c], row.out[c], tolerance));
     // The LSE never passes through a 16-bit type, so it is held to the accumulator's precision,
     // which shows one wrong key among thousands. A GPU's tanh has only the baseline's.
     const double lse_tolerance = 4 * accumulator_epsilon * exponent_terms + fp8.lse +
@@ -222,6 +211,32 @@ Accuracy check_accuracy(const Attention& attention, double budget) {
     compare("lse", id, attention.lse.get(entry_of(spec, id)), row.lse, lse_tolerance);
   }
   return result;
+}
+
+}  // namespace
+
+void write_exact_outputs(Attention& attention) {
+  const Case& spec = attention.spec;
+  const std::vector<RowId> ids = choose_rows(spec, HUGE_VAL);
+  const std::vector<Row> rows = attend_rows<double>(attention, ids, TW_FLOAT64);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    for (int c = 0; c < spec.value_size; ++c)
+      attention.out.set(element_of(spec, ids[i], c), rows[i].out[c]);
+    attention.lse.set(entry_of(spec, ids[i]), rows[i].lse);
+  }
+}
+
+Accuracy check_accuracy(const Attention& attention, double budget, Baseline baseline) {
+  const Case& spec = attention.spec;
+  const std::vector<RowId> ids = choose_rows(spec, budget);
+  if (spec.type == TW_FLOAT64)
+    return judge(attention, ids, attend_rows<long double>(attention, ids, TW_FLOAT64), {});
+  const std::vector<Row> expected = attend_rows<double>(attention, ids, TW_FLOAT64);
+  if (baseline == Baseline::kIfNeeded) {
+    Accuracy result = judge(attention, ids, expected, {});
+    if (result.violation.empty()) return result;
+  }
+  return judge(attention, ids, expected, attend_rows<float>(attention, ids, spec.wide_type()));
 }
 
 }  // namespace support

@@ -15,12 +15,13 @@ struct Accuracy {
   std::string violation;      // The first breach of the rule, or empty.
 };
 
-// Checks out and lse: every row if that takes at most `budget` multiply-adds, and otherwise the
-// corners and a seeded sample.
-Accuracy check_accuracy(const Attention& attention, double budget = 2e7);
-
 // Results that meet the floor alone pass without the baseline, which costs more than the oracle.
 enum class Baseline : std::uint8_t { kIfNeeded, kAlways };
+
+// Checks out and lse: every row if that takes at most `budget` multiply-adds, and otherwise the
+// corners and a seeded sample.
+Accuracy check_accuracy(const Attention& attention, double budget = 2e7,
+                        Baseline baseline = Baseline::kAlways);
 
 // The same for the gradients, which must be finite. `error` is the largest in d_q, d_k and d_v.
 // With d_bias, everything is checked whatever the budget.

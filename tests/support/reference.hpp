@@ -3,18 +3,16 @@
 // input's type it is the unfused baseline.
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "support/attention.hpp"
+#include "support/sums.hpp"
 
 namespace support::reference {
 
 using Values = std::vector<double>;
-using Span = std::span<const double>;
 
 struct RowId {
   int batch, head, row;
@@ -37,12 +35,15 @@ inline double scale_of(const Array& scales, int batch, int kv_head) {
 // Consecutive rows of one head, as doubles.
 class Matrix {
  public:
-  Matrix() = default;
-  Matrix(const Array& array, int batch, int head, Rows rows, int columns, double scale = 1)
-      : columns_(columns), values_(columns_ * rows.count) {
-    for (int row = 0; row < rows.count; ++row)
-      array.get_row({batch, rows.first + row, head}, {&values_[row * columns_], columns_});
-    for (double& value : values_) value *= scale;
+  void load(const Array& array, int batch, int head, Rows rows, int columns, double scale = 1) {
+    columns_ = columns;
+    if (values_.size() < columns_ * rows.count) values_.resize(columns_ * rows.count);
+    for (int row = 0; row < rows.count; ++row) {
+      const std::span values(&values_[row * columns_], columns_);
+      array.get_row({batch, rows.first + row, head}, values);
+      if (scale == 1) continue;
+      for (double& value : values) value *= scale;
+    }
   }
   Span operator[](int row) const { return {&values_[row * columns_], columns_}; }
 
@@ -51,32 +52,9 @@ class Matrix {
   Values values_;
 };
 
-struct Dot {
-  double value = 0;
-  double terms = 0;  // The sum of their magnitudes.
-};
-
-template <class Sum>
-Dot dot(Span a, Span b) {
-  // The oracle's sums are split for speed. The baseline's stay in order.
-  constexpr std::size_t kLanes = std::is_same_v<Sum, double> ? 4 : 1;
-  std::array<Sum, kLanes> sums{};
-  std::array<double, kLanes> terms{};
-  const auto add = [&](std::size_t lane, std::size_t i) {
-    sums[lane] += static_cast<Sum>(a[i]) * static_cast<Sum>(b[i]);
-    terms[lane] += std::abs(a[i] * b[i]);
-  };
-  std::size_t i = 0;
-  for (; i + kLanes <= a.size(); i += kLanes) {
-    for (std::size_t lane = 0; lane < kLanes; ++lane) add(lane, i + lane);
-  }
-  for (; i < a.size(); ++i) add(0, i);
-  Dot result;
-  for (std::size_t lane = 0; lane < kLanes; ++lane) {
-    result.value += static_cast<double>(sums[lane]);
-    result.terms += terms[lane];
-  }
-  return result;
+// Most calls are the oracle's own, which this spares.
+inline double rounded_to(tw_dtype type, double x) {
+  return type == TW_FLOAT64 ? x : round_to(type, x);
 }
 
 struct Logit {
@@ -86,31 +64,44 @@ struct Logit {
   double cap_slope;  // The derivative of the softcap.
 };
 
-// Nothing, if the key is hidden.
+// The logits of one row.
 template <class Sum>
-std::optional<Logit> logit_of(const Attention& a, RowId id, int key, Span q, Span k,
-                              tw_dtype type) {
-  const Case& spec = a.spec;
-  if (!spec.in_reach(id.batch, id.row, key)) return {};
-  const Index at{id.batch, id.head, id.row, key};
-  const double bias = a.bias ? a.bias.get(at) : 0;
-  if ((a.mask && a.mask.get(at) == 0) || (bias < 0 && bias <= lowest_of(a.bias.type()))) return {};
+class Logits {
+ public:
+  Logits(const Attention& attention, RowId id, Span q, tw_dtype type)
+      : a_(attention), id_(id), q_(q), type_(type) {}
 
-  const auto rounded = [type](double x) { return round_to(type, x); };
-  const Dot product = dot<Sum>(q, k);
-  double s = rounded(rounded(product.value) * spec.score_scale());
-  double tanh = 0;
-  if (spec.softcap != 0) {
-    tanh = rounded(std::tanh(rounded(s / spec.softcap)));
-    s = rounded(spec.softcap * tanh);
+  // Nothing, if the key is hidden.
+  [[nodiscard]] std::optional<Logit> of(int key, Span k) const {
+    if (!reach_.has(key)) return {};
+    const Index at{id_.batch, id_.head, id_.row, key};
+    const double bias = a_.bias ? a_.bias.get(at) : 0;
+    if ((a_.mask && a_.mask.get(at) == 0) || (bias < 0 && bias <= lowest_bias_)) return {};
+
+    const auto rounded = [this](double x) { return rounded_to(type_, x); };
+    const Dot product = dot<Sum>(q_, k);
+    double s = rounded(rounded(product.value) * scale_);
+    double tanh = 0;
+    if (a_.spec.softcap != 0) {
+      tanh = rounded(std::tanh(rounded(s / a_.spec.softcap)));
+      s = rounded(a_.spec.softcap * tanh);
+    }
+    const double alibi = slope_ * static_cast<double>(std::abs(reach_.position - key));
+    return Logit{key, rounded(rounded(s - alibi) + bias),
+                 product.terms * std::abs(scale_) + std::abs(alibi) + std::abs(bias),
+                 1 - tanh * tanh};
   }
-  const auto distance = static_cast<double>(std::abs(spec.position(id.batch, id.row) - key));
-  const double alibi =
-      a.alibi_slopes ? a.alibi_slopes.get({0, 0, id.batch, id.head}) * distance : 0;
-  return Logit{key, rounded(rounded(s - alibi) + bias),
-               product.terms * std::abs(spec.score_scale()) + std::abs(alibi) + std::abs(bias),
-               1 - tanh * tanh};
-}
+
+ private:
+  const Attention& a_;
+  RowId id_;
+  Span q_;
+  tw_dtype type_;
+  Reach reach_ = a_.spec.reach(id_.batch, id_.row);
+  double scale_ = a_.spec.score_scale();
+  double slope_ = a_.alibi_slopes ? a_.alibi_slopes.get({0, 0, id_.batch, id_.head}) : 0;
+  double lowest_bias_ = lowest_of(a_.bias.type());
+};
 
 // The kept set of this release, as docs/semantics.md defines it.
 inline bool is_kept(const Case& spec, RowId id, int key) {
