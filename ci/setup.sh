@@ -53,6 +53,8 @@ need_test_packages() {
 need_python() {
   in_turn pip install_python "$@"
   export PATH=$cache/venv/bin:$PATH
+  # Packages are installed with no bytecode. Unless it is kept, each start compiles PyTorch again.
+  export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$cache/bytecode
 }
 
 install_python() {
@@ -105,6 +107,8 @@ widest_shape() {
     echo Portable
   fi
 }
+
+has_bf16_instructions() { grep -qsw avx512_bf16 /proc/cpuinfo; }
 
 # build <preset> [-B <folder>] [cmake arguments]
 build() {

@@ -54,12 +54,18 @@ target_include_directories(tilewise_internal INTERFACE
   ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/backends)
 target_link_libraries(tilewise_internal INTERFACE tilewise_warnings tilewise_sanitizers)
 
+# Only dispatch.cpp learns what the build has, so that ccache shares the rest between presets.
+function(tilewise_announce name)
+  string(TOUPPER ${name} upper)
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/runtime/dispatch.cpp TARGET_DIRECTORY tilewise
+    APPEND PROPERTY COMPILE_DEFINITIONS TILEWISE_HAS_${upper})
+endfunction()
+
 # Links the object library tilewise_<name> into the library, and tells dispatch.cpp.
 function(tilewise_add_backend name)
-  string(TOUPPER ${name} upper)
   target_link_libraries(tilewise_${name} PRIVATE tilewise_internal)
   target_link_libraries(tilewise PRIVATE tilewise_${name})
-  target_compile_definitions(tilewise PRIVATE TILEWISE_HAS_${upper})
+  tilewise_announce(${name})
   set_property(GLOBAL APPEND PROPERTY TILEWISE_BACKENDS ${name})
 endfunction()
 

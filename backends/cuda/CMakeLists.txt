@@ -38,7 +38,7 @@ tilewise_compile_for(tilewise_cuda arch=compute_75,code=sm_75 arch=compute_80,co
   arch=compute_90,code=sm_90 arch=compute_80,code=compute_80)
 target_link_libraries(tilewise_cuda PRIVATE tilewise_internal CUDA::cudart_static)
 target_link_libraries(tilewise PRIVATE tilewise_cuda)
-target_compile_definitions(tilewise PRIVATE TILEWISE_HAS_CUDA)
+tilewise_announce(cuda)
 
 function(tilewise_add_cuda_backend name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;GENCODE")

@@ -1,12 +1,13 @@
+# The library hides its internals, so some of its objects are linked again.
 tilewise_test_program(unit banks.cpp dropout.cpp lengths.cpp numbers.cpp oracle.cpp pieces.cpp
-  ranges.cpp ${PROJECT_SOURCE_DIR}/src/runtime/lengths.cpp)
+  ranges.cpp "$<FILTER:$<TARGET_OBJECTS:tilewise>,INCLUDE,/(lengths|operands|tensor|validate)[.]cpp>")
 target_link_libraries(test_unit PRIVATE tilewise_internal)
 if(kokkos IN_LIST TILEWISE_BACKENDS)
-  target_sources(test_unit PRIVATE teams.cpp ${PROJECT_SOURCE_DIR}/src/runtime/operands.cpp
-    ${PROJECT_SOURCE_DIR}/src/runtime/tensor.cpp ${PROJECT_SOURCE_DIR}/src/runtime/validate.cpp)
+  target_sources(test_unit PRIVATE teams.cpp)
   # It instantiates every GPU tile, and then spends its time at barriers.
   set_source_files_properties(teams.cpp PROPERTIES COMPILE_OPTIONS -O0)
-  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  option(TILEWISE_TEST_PAIRS "Build the tests that need AVX512-BF16 to run" ON)
+  if(TILEWISE_TEST_PAIRS AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     target_sources(test_unit PRIVATE pairs.cpp)
     set_source_files_properties(pairs.cpp PROPERTIES COMPILE_OPTIONS
       "$<$<NOT:$<BOOL:${TILEWISE_SANITIZE}>>:-O2>;-Wno-psabi")
@@ -29,7 +30,7 @@ if(sm90 IN_LIST TILEWISE_BACKENDS AND TILEWISE_KERNELS STREQUAL "." AND NOT Usab
   add_executable(kernel_table kernel_table.cpp)
   set_target_properties(kernel_table PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-  # The library hides its internals, so they link what it links.
+  # They link all that the library links.
   get_target_property(parts tilewise LINK_LIBRARIES)
   foreach(program test_planning kernel_table)
     target_link_libraries(${program} PRIVATE $<TARGET_OBJECTS:tilewise> ${parts})
