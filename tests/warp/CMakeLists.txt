@@ -32,14 +32,11 @@ add_library(tilewise_warp_model OBJECT
 target_compile_options(tilewise_warp_model PRIVATE -O3 -march=native -fcf-protection=none)
 target_link_libraries(tilewise_warp_model PRIVATE tilewise_warp_settings)
 
-# The library and the tests' support again, with the model as their only backend.
-file(GLOB host_sources CONFIGURE_DEPENDS
-  ${root}/src/core/*.cpp ${root}/src/runtime/*.cpp ${root}/backends/cuda/*/*.cpp)
-file(GLOB support_sources CONFIGURE_DEPENDS ${root}/tests/support/*.cpp)
-list(FILTER support_sources EXCLUDE REGEX gpu_driver)
-set_source_files_properties(${support_sources} PROPERTIES COMPILE_OPTIONS -O3)
-add_library(tilewise_warp_host OBJECT ${host_sources} ${support_sources})
-target_compile_definitions(tilewise_warp_host PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}"
+# With the library's other objects, these make the model its only backend.
+file(GLOB host_sources CONFIGURE_DEPENDS ${root}/backends/cuda/*/*.cpp)
+add_library(tilewise_warp_host OBJECT
+  ${host_sources} ${root}/src/runtime/dispatch.cpp ${root}/tests/support/device.cpp)
+target_compile_definitions(tilewise_warp_host PRIVATE
   TILEWISE_HAS_CUDA TILEWISE_HAS_SM90 TILEWISE_HAS_SM80 TILEWISE_HAS_SM75)
 target_link_libraries(tilewise_warp_host PRIVATE tilewise_warp_headers)
 
@@ -50,6 +47,12 @@ foreach(backend sm90 sm80 sm75)
   add_library(tilewise_${backend} OBJECT)
   tilewise_generate_kernels(${backend} cuda/${backend} cpp)
 endforeach()
+
+# Taken one by one, these files would spend half their time on the headers that they share.
+set_target_properties(tilewise_warp_model tilewise_sm90 tilewise_sm80 tilewise_sm75 PROPERTIES
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 25)
+# ci/warp takes the flags for clang-tidy from this one.
+set_source_files_properties(runtime.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # ASan bounds the kernels' plain accesses to global and shared memory. Their stacks are registers.
 set(device_targets tilewise_warp_device tilewise_sm90 tilewise_sm80 tilewise_sm75)
@@ -66,7 +69,8 @@ target_link_libraries(tilewise_warp_checks PRIVATE tilewise_warp_settings tilewi
 
 add_executable(test_warp
   $<TARGET_OBJECTS:tilewise_warp_checks> $<TARGET_OBJECTS:tilewise_conformance>
-  $<TARGET_OBJECTS:tilewise_test_main>)
+  $<TARGET_OBJECTS:tilewise_test_main> $<FILTER:$<TARGET_OBJECTS:tilewise>,EXCLUDE,dispatch>
+  $<FILTER:$<TARGET_OBJECTS:tilewise_support>,EXCLUDE,/device[.]cpp>)
 target_link_libraries(test_warp PRIVATE
   tilewise_warp_model tilewise_warp_host ${device_targets} Catch2::Catch2)
 target_link_options(test_warp PRIVATE -fsanitize=address,undefined)
