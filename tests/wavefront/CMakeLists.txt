@@ -18,7 +18,8 @@ target_include_directories(tilewise_model PRIVATE ${root}/src/include)
 target_compile_definitions(tilewise_model PRIVATE
   TILEWISE_HAS_HIP TILEWISE_HIP_ARCHITECTURES=0x90a,0x942,0x1100,0x1201)
 # The switch between fibers returns to another stack, which a shadow stack would forbid.
-target_compile_options(tilewise_model PRIVATE -O3 -fcf-protection=none)
+target_compile_options(tilewise_model PRIVATE -O3 -march=x86-64-v3 -fcf-protection=none)
+set_source_files_properties(${root}/src/runtime/dispatch.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(tilewise_model PRIVATE tilewise_model_settings)
 
 add_library(tilewise_model_checks OBJECT checks.cpp planning.cpp)

@@ -11,13 +11,13 @@ constexpr int kRowBytes = 32 * 4;
 // order lane_at(0), lane_at(1) and so on.
 template <class LaneAt>
 bool has_conflict(std::span<const int> offsets, int bytes, LaneAt lane_at) {
-  const int phase_lanes = kRowBytes / bytes;
-  for (int first = 0; first < std::ssize(offsets); first += phase_lanes) {
+  const unsigned phase_lanes = kRowBytes / bytes;
+  for (unsigned first = 0; first < offsets.size(); first += phase_lanes) {
     std::array<int, kRowBytes / 4> wanted;
     wanted.fill(-1);
-    for (int place = first; place < first + phase_lanes; ++place) {
+    for (unsigned place = first; place < first + phase_lanes; ++place) {
       const int offset = offsets[lane_at(place)];
-      int& bank = wanted[offset % kRowBytes / 4];
+      int& bank = wanted[static_cast<unsigned>(offset) % kRowBytes / 4];
       if (bank != -1 && bank != offset) return true;
       bank = offset;
     }
@@ -25,12 +25,12 @@ bool has_conflict(std::span<const int> offsets, int bytes, LaneAt lane_at) {
   return false;
 }
 
-int consecutive(int place) { return place; }
+constexpr auto consecutive = [](unsigned place) { return place; };
 
-int paired(int place) {
-  constexpr std::array kQuads{0, 20, 4, 16, 8, 28, 12, 24};
+constexpr std::array kQuads{0, 20, 4, 16, 8, 28, 12, 24};
+constexpr auto paired = [](unsigned place) {
   return place / 32 * 32 + kQuads[place % 32 / 4] + place % 4;
-}
+};
 
 }  // namespace
 

@@ -58,6 +58,11 @@ void Fibers::enter(int fiber) {
 }
 
 void Fibers::pass(int from, int to) {
+  // Lanes mostly run in order, and a wave's stacks do not fit the first cache.
+  if (to + 1 < std::ssize(stack_pointers_)) {
+    const auto* next = static_cast<const char*>(stack_pointers_[to + 1]);
+    for (int line = 0; line < 6; ++line) __builtin_prefetch(next + 64 * line);
+  }
   tw_switch_stack(&stack_pointers_[from], stack_pointers_[to]);
 }
 

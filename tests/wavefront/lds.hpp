@@ -2,10 +2,12 @@
 // So a race is found whatever order the waves happen to run in.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 namespace wavefront {
@@ -17,24 +19,58 @@ class Lds {
   // The same block each time. It starts as NaNs, and ASan watches its ends.
   void* storage(std::size_t bytes, std::size_t alignment);
 
+  struct Access {
+    const void* address;
+    int bytes;
+    bool is_write;
+  };
+
   // Checks an access by a wave, and gives its offset in bytes. Throws Violation.
-  int touch(int wave, const void* address, int bytes, bool is_write);
+  int touch(int wave, const Access& access) {
+    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(access.address) -
+                                  reinterpret_cast<std::uintptr_t>(memory_.get());
+    const auto bytes = static_cast<std::size_t>(access.bytes);
+    if (offset / 4 + bytes / 4 > readers_.size())
+      reject(wave, access.is_write, offset, ", which is out of bounds");
+    if ((offset & (bytes - 1)) != 0) reject(wave, access.is_write, offset, ", which is misaligned");
+    // A constant count makes vector instructions of the commonest case.
+    if (bytes == 16 && !access.is_write) {
+      record(wave, false, offset, 4);
+    } else {
+      record(wave, access.is_write, offset, bytes / 4);
+    }
+    return static_cast<int>(offset);
+  }
 
   void pass_barrier();
 
  private:
-  struct History {
-    std::uint32_t readers = 0;  // A bit for each wave.
-    std::uint32_t writers = 0;
-    bool initialised = false;
-  };
+  using Waves = std::uint32_t;  // A bit for each.
+
+  [[gnu::always_inline]] void record(int wave, bool is_write, std::size_t offset,
+                                     std::size_t words) {
+    const Waves self = 1U << wave;
+    const Waves* const writers = writers_.data() + offset / 4;
+    const Waves* const others = (is_write ? readers_ : unwritten_).data() + offset / 4;
+    Waves rivals = 0;
+    for (std::size_t w = 0; w < words; ++w) rivals |= writers[w] | others[w];
+    if ((rivals & ~self) != 0) reject_rivals(wave, is_write, offset);
+    Waves* const users = (is_write ? writers_ : readers_).data() + offset / 4;
+    for (std::size_t w = 0; w < words; ++w) users[w] |= self;
+    if (is_write) std::fill_n(unwritten_.data() + offset / 4, words, 0);
+  }
+
+  [[noreturn]] void reject_rivals(int wave, bool is_write, std::size_t offset) const;
+  [[noreturn]] static void reject(int wave, bool is_write, std::size_t offset,
+                                  std::string_view why);
 
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };
 
   std::unique_ptr<void, Free> memory_;
-  std::vector<History> words_;
+  // For each word. Until it is written, every wave is barred from reading it.
+  std::vector<Waves> readers_, writers_, unwritten_;
 };
 
 }  // namespace wavefront

@@ -1,28 +1,36 @@
 #include "wavefront/matrix_unit.hpp"
 
+#include <immintrin.h>
+
 #include <array>
 #include <cstring>
-#include <vector>
 
 #include "wavefront/layouts.hpp"
 
 namespace wavefront {
 namespace {
 
-// The value of every bit pattern, as the chip's matrix unit reads it.
-template <class Element>
-const std::vector<float>& values_of() {
-  static const std::vector<float> values = [] {
-    constexpr unsigned kExponent = std::is_same_v<Element, tw::Half> ? 0x7C00 : 0x7F80;
-    std::vector<float> table(1 << 16);
-    for (unsigned bits = 0; bits < table.size(); ++bits) {
-      const bool flushed = chip().flushes_subnormals && (bits & kExponent) == 0;
-      table[bits] = flushed ? 0 : tw::widen(Element{static_cast<std::uint16_t>(bits)});
+using Eight = __m256;
+
+// Eight elements, as the chip's matrix unit reads them.
+class Widener {
+ public:
+  explicit Widener(tw::DType type) : is_half_(type == tw::DType::kFloat16) {}
+
+  Eight operator()(const std::uint16_t* elements) const {
+    __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(elements));
+    if (flushes_) {
+      const __m128i exponents = _mm_and_si128(bits, _mm_set1_epi16(is_half_ ? 0x7C00 : 0x7F80));
+      bits = _mm_andnot_si128(_mm_cmpeq_epi16(exponents, _mm_setzero_si128()), bits);
     }
-    return table;
-  }();
-  return values;
-}
+    if (is_half_) return _mm256_cvtph_ps(bits);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+  }
+
+ private:
+  bool is_half_;
+  bool flushes_ = chip().flushes_subnormals;
+};
 
 template <class Layout>
 void require_copies(std::span<const MatrixRegisters> lanes) {
@@ -35,34 +43,63 @@ void require_copies(std::span<const MatrixRegisters> lanes) {
   }
 }
 
+// A lane's elements come in runs of four that are neighbours along the sum.
 template <class Layout>
-void execute(const std::vector<float>& values, std::span<const MatrixRegisters> lanes) {
+void gather(const void* registers, int group, std::uint16_t* row) {
+  for (int e = 0; e < Layout::kElements; e += 4)
+    std::memcpy(row + Layout::depth(group, e), static_cast<const std::uint16_t*>(registers) + e, 8);
+}
+
+template <class Layout>
+void execute(Widener widen, std::span<const MatrixRegisters> lanes) {
   constexpr int kSize = Layout::kSize;
-  constexpr bool kCopies = Layout::kElements == Layout::kDepth;
+  constexpr int kDepth = Layout::kDepth;
+  constexpr int kSums = kSize * kSize / Layout::kLanes;
+  constexpr bool kCopies = Layout::kElements == kDepth;
   if constexpr (kCopies) require_copies<Layout>(lanes);
 
-  float a[Layout::kDepth][kSize];
-  float b[Layout::kDepth][kSize];
-  for (int lane = 0; lane < (kCopies ? kSize : Layout::kLanes); ++lane) {
-    std::uint16_t bits[2][Layout::kElements];
-    std::memcpy(bits[0], lanes[lane].a, sizeof bits[0]);
-    std::memcpy(bits[1], lanes[lane].b, sizeof bits[1]);
-    for (int e = 0; e < Layout::kElements; ++e) {
-      a[Layout::depth(lane / kSize, e)][lane % kSize] = values[bits[0][e]];
-      b[Layout::depth(lane / kSize, e)][lane % kSize] = values[bits[1][e]];
+  std::uint16_t a_bits[kSize][kDepth];
+  std::uint16_t b_bits[kSize][kDepth];
+  for (int group = 0; group < kDepth / Layout::kElements; ++group) {
+    for (int i = 0; i < kSize; ++i) {
+      gather<Layout>(lanes[group * kSize + i].a, group, a_bits[i]);
+      gather<Layout>(lanes[group * kSize + i].b, group, b_bits[i]);
     }
   }
 
-  const bool sabotaged = sabotage().layout;
-  for (int column = 0; column < kSize; ++column) {
-    std::array<float, kSize> d{};
-    for (int k = 0; k < Layout::kDepth; ++k) {
-      for (int row = 0; row < kSize; ++row) d[row] += a[k][row] * b[k][column];
+  // The rows of A take the order of the accumulator's registers: one group's, then the other's.
+  std::array<int, kSize> rows{};
+  for (int i = 0; i < kSize; ++i) rows[i] = Layout::row(i / kSums, i % kSums);
+  if (sabotage().layout) std::swap(rows[kSums + 2], rows[kSums + 3]);
+  std::uint32_t a_pairs[kDepth / 2][kSize];
+  for (int i = 0; i < kSize; ++i) {
+    for (int k = 0; k < kDepth; k += 2) std::memcpy(&a_pairs[k / 2][i], &a_bits[rows[i]][k], 4);
+  }
+
+  Eight a[kDepth][kSize / 8];
+  float b[kSize][kDepth];
+  for (int k = 0; k < kDepth; ++k) {
+    std::uint16_t column[kSize];
+    for (int i = 0; i < kSize; ++i) column[i] = a_pairs[k / 2][i] >> (k % 2 * 16);
+    for (int i = 0; i < kSize; i += 8) a[k][i / 8] = widen(&column[i]);
+  }
+  for (int i = 0; i < kSize; ++i) {
+    for (int k = 0; k < kDepth; k += 8) _mm256_storeu_ps(&b[i][k], widen(&b_bits[i][k]));
+  }
+
+  // Eight sums of vectors at a time keep the processor's multipliers busy.
+  constexpr int kVectors = kSize / 8;
+  for (int first = 0; first < kSize; first += 8 / kVectors) {
+    Eight d[8]{};
+    for (int k = 0; k < kDepth; ++k) {
+#pragma GCC unroll 8
+      for (int n = 0; n < 8; ++n) d[n] += a[k][n % kVectors] * b[first + n / kVectors][k];
     }
-    if (sabotaged) std::swap(d[Layout::row(1, 2)], d[Layout::row(1, 3)]);
-    for (int group = 0; group < Layout::kLanes / kSize; ++group) {
-      float* c = lanes[group * kSize + column].c;
-      for (int r = 0; r < kSize * kSize / Layout::kLanes; ++r) c[r] += d[Layout::row(group, r)];
+#pragma GCC unroll 8
+    for (int n = 0; n < 8; ++n) {
+      const int place = n % kVectors * 8;
+      float* c = lanes[place / kSums * kSize + first + n / kVectors].c + place % kSums;
+      _mm256_storeu_ps(c, _mm256_loadu_ps(c) + d[n]);
     }
   }
 }
@@ -71,12 +108,11 @@ void execute(const std::vector<float>& values, std::span<const MatrixRegisters> 
 
 void execute_matrix(Family family, tw::DType type, std::span<const MatrixRegisters> lanes) {
   if (family != chip().family) throw Violation("a matrix instruction of another chip");
-  const std::vector<float>& values =
-      type == tw::DType::kFloat16 ? values_of<tw::Half>() : values_of<tw::BFloat16>();
+  const Widener widen(type);
   switch (family) {
-    case Family::kCdna: execute<CdnaLayout>(values, lanes); break;
-    case Family::kRdna3: execute<Rdna3Layout>(values, lanes); break;
-    case Family::kRdna4: execute<Rdna4Layout>(values, lanes); break;
+    case Family::kCdna: execute<CdnaLayout>(widen, lanes); break;
+    case Family::kRdna3: execute<Rdna3Layout>(widen, lanes); break;
+    case Family::kRdna4: execute<Rdna4Layout>(widen, lanes); break;
   }
 }
 

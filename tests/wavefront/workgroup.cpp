@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <filesystem>
 #include <vector>
 
@@ -20,18 +21,17 @@ struct Stop {
   enum Kind : std::uint8_t { kVote, kReadLane, kMatrix, kBarrier, kEnd };
 
   Kind kind = kEnd;
-  int line = 0;  // Of a barrier.
   Family family{};
   tw::DType type{};
+  std::uint8_t padding = 0;  // Named, so that two stops can be compared as words.
+  int line = 0;              // Of a barrier.
 
-  bool operator==(const Stop&) const = default;
+  bool operator==(const Stop& other) const {
+    return std::bit_cast<std::uint64_t>(*this) == std::bit_cast<std::uint64_t>(other);
+  }
 };
 
-struct Access {
-  const void* address;
-  int bytes;
-  bool is_write;
-};
+using Access = Lds::Access;
 
 // What the lanes of the running wave have brought to their stop, and take from it.
 struct Wave {
@@ -123,7 +123,7 @@ class Workgroup {
     for (std::size_t n = 0; n < all[0].size(); ++n) {
       std::array<int, kMostLanes> offsets;
       for (int l = 0; l < lanes; ++l) {
-        offsets[l] = lds.touch(wave_index, all[l][n].address, all[l][n].bytes, all[l][n].is_write);
+        offsets[l] = lds.touch(wave_index, all[l][n]);
       }
       bank_tally().add(std::span(offsets).first(lanes), all[0][n].bytes, all[0][n].is_write);
     }
@@ -165,7 +165,7 @@ void* shared_memory(std::size_t bytes, std::size_t alignment) {
 }
 
 void note_shared_access(const void* address, int bytes, bool is_write) {
-  group().wave.accesses[group().lane].push_back({address, bytes, is_write});
+  group().wave.accesses[group().lane].emplace_back() = {address, bytes, is_write};
 }
 
 bool any(bool flag) {
@@ -180,14 +180,14 @@ std::uint32_t read_lane(std::uint32_t value, int lane) {
   return group().wave.published[lane & (group().lanes - 1)];
 }
 
-void multiply(Family family, tw::DType type, const MatrixRegisters& registers) {
-  group().wave.registers[group().lane] = registers;
+void multiply(Family family, tw::DType type, const void* a, const void* b, float* c) {
+  group().wave.registers[group().lane] = {a, b, c};
   group().wait_at({.kind = Stop::kMatrix, .family = family, .type = type});
 }
 
 void barrier(const char* file, int line) {
   group().source_file = file;
-  group().wait_at({Stop::kBarrier, line});
+  group().wait_at({.kind = Stop::kBarrier, .line = line});
 }
 
 }  // namespace wavefront

@@ -28,7 +28,7 @@ void note_shared_access(const void* address, int bytes, bool is_write);
 
 bool any(bool flag);
 std::uint32_t read_lane(std::uint32_t value, int lane);
-void multiply(Family family, tw::DType type, const MatrixRegisters& registers);
+void multiply(Family family, tw::DType type, const void* a, const void* b, float* c);
 void barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
 
 }  // namespace wavefront

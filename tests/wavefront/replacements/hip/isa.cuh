@@ -98,13 +98,13 @@ inline Word pack_halves(float low, float high) {
 
 template <class Element>
 void mfma_32x32x8(Words<2> a, Words<2> b, float (&c)[16]) {
-  wavefront::multiply(Family::kCdna, kDTypeOf<Element>, {&a, &b, c});
+  wavefront::multiply(Family::kCdna, kDTypeOf<Element>, &a, &b, c);
 }
 
 template <class Element, class Operand>
 void wmma_16x16x16(Operand a, Operand b, float (&c)[8]) {
   constexpr Family kOwner = sizeof(Operand) == sizeof(Words<8>) ? Family::kRdna3 : Family::kRdna4;
-  wavefront::multiply(kOwner, kDTypeOf<Element>, {&a, &b, c});
+  wavefront::multiply(kOwner, kDTypeOf<Element>, &a, &b, c);
 }
 
 }  // namespace tw::hip::isa
