@@ -1,6 +1,9 @@
 // Every shared-memory access of the sm75 and sm80 kernels, enumerated with their own layout code.
 
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <set>
 
@@ -18,20 +21,19 @@ using tw::cuda::MmaTiles;
 
 // The hardware serves as many lanes at a time as ask for 128 bytes. Each such group takes one
 // wavefront for every different word in its busiest bank; one would be ideal.
-template <class Address>
-int excess_wavefronts(Address address_of_lane, int words_per_lane = 4) {
-  const int lanes = 32 / words_per_lane;
+int excess_wavefronts(const std::function<std::uint32_t(int)>& address_of_lane,
+                      int words_per_lane = 4) {
   int excess = 0;
-  for (int first = 0; first < 32; first += lanes) {
-    std::array<std::set<std::uint32_t>, 32> banks;
-    for (int lane = first; lane < first + lanes; ++lane) {
-      for (int i = 0; i < words_per_lane; ++i) {
-        const std::uint32_t word = address_of_lane(lane) / 4 + i;
-        banks.at(word % banks.size()).insert(word);
-      }
+  for (int first = 0; first < 32; first += 32 / words_per_lane) {
+    std::array<std::uint32_t, 32> words{};
+    for (int i = 0; i < 32; i += words_per_lane) {
+      std::iota(words.begin() + i, words.begin() + i + words_per_lane,
+                address_of_lane(first + i / words_per_lane) / 4);
     }
-    excess +=
-        static_cast<int>(std::ranges::max(banks, {}, &std::set<std::uint32_t>::size).size()) - 1;
+    std::ranges::sort(words);
+    std::array<int, 32> banks{};
+    for (int i = 0; i < 32; ++i) banks[words[i] % 32] += i == 0 || words[i] != words[i - 1];
+    excess += std::ranges::max(banks) - 1;
   }
   return excess;
 }
