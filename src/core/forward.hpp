@@ -37,10 +37,7 @@ class RowState {
   TW_INLINE bool weigh(Scores& scores, const TypedProblem<Real>& problem,
                        const ScoreScales<Real>& scales, const Sequence& sequence, Interval tile,
                        Interval unmasked, Corner at, Rows& rescale, Pause... pause) {
-    if constexpr (kModified) {
-      cap_scores(scores, scales, [](Real, int, int) TW_LAMBDA {});
-      modify_scores<Element>(scores, problem, scales, sequence.q_offset, at);
-    }
+    modify(scores, problem, scales, sequence, at);
     hide_unseen(scores, sequence, tile, unmasked, at);
     const bool moved =
         softmax_.template absorb<kFirstTile>(scores, scales.softmax, rescale, pause...);
@@ -48,6 +45,17 @@ class RowState {
       if (TW_RARELY(scales.steps & kDropoutStep)) drop_weights(scores, problem.dropout, at);
     }
     return moved;
+  }
+
+  // Likewise by OnlineSoftmax::speculate, for a problem with no dropout.
+  template <class Pause, class Keep>
+  TW_INLINE bool speculate(Scores& scores, const TypedProblem<Real>& problem,
+                           const ScoreScales<Real>& scales, const Sequence& sequence, Interval tile,
+                           Interval unmasked, Corner at, Rows& rescale, Pause pause, Keep keep) {
+    modify(scores, problem, scales, sequence, at);
+    hide_unseen(scores, sequence, tile, unmasked, at);
+    pause();
+    return softmax_.speculate(scores, scales.softmax, rescale, keep);
   }
 
   // Gives the factors that turn the accumulated rows into the output; 0 for an empty row. Of the
@@ -87,6 +95,15 @@ class RowState {
   }
 
  private:
+  TW_INLINE static void modify(Scores& scores, const TypedProblem<Real>& problem,
+                               const ScoreScales<Real>& scales, const Sequence& sequence,
+                               Corner at) {
+    if constexpr (kModified) {
+      cap_scores(scores, scales, [](Real, int, int) TW_LAMBDA {});
+      modify_scores<Element>(scores, problem, scales, sequence.q_offset, at);
+    }
+  }
+
   OnlineSoftmax<Scores, Element> softmax_;
 };
 

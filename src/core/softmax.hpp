@@ -6,6 +6,7 @@
 // needs no exact maximum, no exchange between threads and no rescaling of the output.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 
 #include "core/fragment.hpp"
@@ -62,7 +63,11 @@ class OnlineSoftmax {
       });
       moves = TW_RARELY(Scores::any(!stays));
     }
-    if (moves) move_references<kFirstTile>(scores, to_log2, shift, rescale);
+    if (moves) {
+      move_references<kFirstTile>(scores, to_log2, shift, rescale, [&](int r, Real top) TW_LAMBDA {
+        return reference_holds(r, top, to_log2);
+      });
+    }
 
     (pause(), ...);
 
@@ -74,6 +79,43 @@ class OnlineSoftmax {
         score = Math::exp2(score * to_log2 + shift[r]);
         tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
       });
+    }
+    for_each_row<Scores>([&](int r) TW_LAMBDA { sum_[r] += tile_sum[r]; });
+    return moves;
+  }
+
+  // As absorb, for a tile after the first, but with no search for high scores. The weights go to
+  // keep(weights) at once, and their sums show afterwards whether any passed the ceiling. If so it
+  // is all done again, so the scores must stay in their registers until then.
+  template <class Keep>
+  TW_INLINE bool speculate(Scores& scores, Real scale, Rows& rescale, Keep keep) {
+    static_assert(Scores::kLazyRescale && !kNarrow);
+    constexpr Real kCeiling = 1 << static_cast<int>(kCeilingLog2);
+    const Real to_log2 = scale * kLog2E<Real>;
+    Rows shift;
+    Rows tile_sum;
+    const auto weigh = [&]() TW_LAMBDA {
+      Scores weights = scores;
+      for_each_element(weights, [&](Real& x, int r, int c) TW_LAMBDA {
+        // Fused by name, or the compiler would keep the products for the second call.
+        x = Math::exp2(std::fma(x, to_log2, shift[r]));
+        tile_sum[r] = c == 0 ? x : tile_sum[r] + x;
+      });
+      keep(weights);
+    };
+    const auto fits = [&](int r, Real sum) TW_LAMBDA {
+      return (sum <= kCeiling) & (Math::abs(shift[r]) <= kLargestFusedShift);
+    };
+    for_each_row<Scores>([&](int r) TW_LAMBDA { shift[r] = shift_for(reference_[r], to_log2); });
+    weigh();
+    bool stays = true;
+    for_each_row<Scores>([&](int r) TW_LAMBDA { stays &= fits(r, tile_sum[r]); });
+    const bool moves = TW_RARELY(Scores::any(!stays));
+    if (moves) {
+      move_references<false>(scores, to_log2, shift, rescale, [&](int r, Real) TW_LAMBDA {
+        return fits(r, Scores::max_across_row(tile_sum[r]));
+      });
+      weigh();
     }
     for_each_row<Scores>([&](int r) TW_LAMBDA { sum_[r] += tile_sum[r]; });
     return moves;
@@ -145,16 +187,16 @@ class OnlineSoftmax {
     return Scores::kLazyRescale & has_headroom & can_fuse;
   }
 
-  // Raises to the true maximum the references that do not hold. The others stay, so that a row's
-  // bits never depend on the rows that it votes with.
-  template <bool kFirstTile>
-  TW_INLINE void move_references(Scores& scores, Real to_log2, Rows& shift, Rows& rescale) {
+  // Raises each reference to the true maximum, unless it holds(r, maximum). So a row's bits never
+  // depend on the rows that it votes with.
+  template <bool kFirstTile, class Holds>
+  TW_INLINE void move_references(Scores& scores, Real to_log2, Rows& shift, Rows& rescale,
+                                 Holds holds) {
     Rows top = maxima(scores);
     bool any_unfused = !Scores::kLazyRescale;
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       const Real maximum = Scores::max_across_row(top[r]);
-      const Real moved =
-          !kFirstTile && reference_holds(r, maximum, to_log2) ? reference_[r] : maximum;
+      const Real moved = !kFirstTile && holds(r, maximum) ? reference_[r] : maximum;
       const Real base = moved == -kInfinity<Real> ? 0 : moved;  // Nothing seen: avoid inf - inf.
       rescale[r] = kFirstTile ? 0 : Math::exp2((reference_[r] - base) * to_log2);
       reference_[r] = moved;

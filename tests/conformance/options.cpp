@@ -1,5 +1,6 @@
 // Each part of the contract by itself, at sizes that cross tile boundaries.
 
+#include <cmath>
 #include <set>
 #include <string>
 
@@ -18,6 +19,21 @@ Case capped_in_tall_tiles(Case spec) {
   spec.softcap = 3;
   spec.batch_invariant = true;
   return spec;
+}
+
+// Adds a ramp along the keys to random scores: up in some rows, down in others, and by up to 2^12
+// in 64 keys. So a warp's rows outgrow their references at different tiles.
+void verify_with_ramp(const Case& spec) {
+  support::Attention attention(spec);
+  const auto set_first_column = [](support::Array& array, auto value_of_row) {
+    array.generate([&](const support::Index& i) {
+      return i[3] == 0 ? value_of_row(static_cast<double>(i[1])) : array.get(i);
+    });
+  };
+  set_first_column(attention.q,
+                   [&](double row) { return (2 - std::fmod(row, 5)) / spec.score_scale() / 4; });
+  set_first_column(attention.k, [](double key) { return key / 4; });
+  verify(attention);
 }
 
 }  // namespace
@@ -62,6 +78,17 @@ TEST_CASE("Every kernel takes ragged tails", "[sample]") {
   }
 }
 
+TEST_CASE("Scores outgrow their references at every head size") {
+  for (const tw_dtype type : target().types) {
+    for (const int head_size : {96, 128, 256})
+      verify_with_ramp({.type = type, .queries = 70, .keys = 450, .head_size = head_size});
+    Case capped =
+        capped_in_tall_tiles({.type = type, .queries = 70, .keys = 450, .head_size = 128});
+    capped.softcap = 50;
+    verify_with_ramp(capped);
+  }
+}
+
 TEST_CASE("Each length gets its own tiles at head size 64", "[sample]") {
   std::set<std::string> kernels;
   for (const int length : {30, 120, 250, 380}) {
@@ -72,6 +99,7 @@ TEST_CASE("Each length gets its own tiles at head size 64", "[sample]") {
     if (target().on_gpu() && length == 30) spec.heads *= 2;
     support::Attention whole(spec);
     verify(whole);
+    verify_with_ramp(spec);
     const std::string name(whole.plan().kernel);
     kernels.insert(name.substr(name.find("16_") + 1));
 

@@ -1,7 +1,8 @@
 // The sm_90 forward kernel: one persistent block on each multiprocessor.
 //
-//   warpgroup 0      claims query tiles, longest first; moves Q, K, V and O by TMA
-//   warpgroups 1...  64 rows each: S = Q K, softmax, O += P V, by wgmma
+//   warpgroup 0        claims query tiles, longest first; moves Q, K, V and O by TMA
+//   warpgroups 1...    64 rows each: S = Q K, softmax, O += P V, by wgmma
+//   one more, in fp8   transposes V
 //
 // They meet only at the rings in ForwardShared.
 #pragma once
@@ -12,6 +13,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm90/forward_consumer.cuh"
 #include "cuda/sm90/forward_producer.cuh"
+#include "cuda/sm90/forward_transposer.cuh"
 #include "cuda/sm90/launch.hpp"
 
 namespace tw::sm90 {
@@ -33,9 +35,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   if (warp < kGroupWarps) {
     ptx::shrink_registers<Config::kProducerRegisters>();
     Producer<Config>(arguments, shared).run(warp);
-  } else {
+  } else if (!Config::kFp8 || warp / kGroupWarps <= Config::kConsumers) {
     ptx::grow_registers<Config::kConsumerRegisters>();
     Consumer<Config>(arguments, shared, warp / kGroupWarps - 1).run();
+  } else if constexpr (Config::kFp8) {
+    ptx::shrink_registers<Config::kTransposerRegisters>();
+    transpose_values(shared, warp % kGroupWarps);
   }
 }
 

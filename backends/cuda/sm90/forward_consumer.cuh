@@ -9,11 +9,13 @@
 // The next warpgroup's products run under the rest of that work. (ptxas lifts the wait for P V
 // above the exponentials. Forcing it below them measured 2% slower.)
 //
+// Where the softmax is the limit, a step speculates: it takes the exponentials without looking for
+// a high score first, and in the rare case that there was one it takes them again.
+//
 // The series does not drain between jobs. The step that opens a job carries the last P V of the job
 // before, and writes that output where another step would rescale it.
 //
-// In fp8, a step also transposes its share of V(j), and now and then carries the leading bits of O
-// out of the accumulator.
+// In fp8, a step now and then carries the leading bits of O out of the accumulator.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -62,17 +64,20 @@ class Consumer {
   static constexpr int kHeadSteps = Config::kHeadSize / kDepth;
   static constexpr int kKeySteps = Config::kKeyTile / kDepth;
   static constexpr bool kSharesOutput = Config::kOutputBuffers < Config::kConsumers;
+  // Whether there are registers to do the extra work of fp8 beside a tile of scores.
+  static constexpr bool kHasRoom = Config::kConsumers == 2 && Config::kValueSize <= 128;
   enum Step : std::uint8_t { kInterior, kMiddle, kBetweenJobs };
 
   // Each branch that a step skips costs as much as a dozen instructions, and keeps the work on its
   // two sides from being interleaved. So the usual options have a loop of their own, for the tiles
-  // that every row sees whole.
+  // that every row sees whole. Plain scores skip so few that it pays only with four consumers.
   TW_DEVICE void middle_steps() {
-    if constexpr (!Config::kModified && !Config::kFp8) {
+    constexpr bool kPlain = !Config::kModified && !Config::kFp8;
+    if constexpr (kPlain && Config::kConsumers < 4) {
       while (tiles_left_ > 0) middle_step();
-    } else if constexpr (Config::kOnlySoftcap) {
+    } else if constexpr (kPlain || Config::kOnlySoftcap) {
       for (;; middle_step()) {
-        interior_steps<kCapStep>();
+        interior_steps<kPlain ? 0 : kCapStep>();
         if (tiles_left_ == 0) return;
       }
     } else {
@@ -119,11 +124,18 @@ class Consumer {
     issue_both_products<kBetweenJobs>();
     Rows factors = finish(finished);
     collect_scores<1>();
-    weigh_first_tile([&]() TW_LAMBDA {
+    const auto take_output = [&]() TW_LAMBDA {
       collect_output();
       prepare_output(finished, factors);
-    });
-    stage_output(finished, factors);
+    };
+    if constexpr (Config::kFp8 && !kHasRoom) {
+      take_output();
+      stage_output(finished, factors);
+      weigh_first_tile([]() TW_LAMBDA {});
+    } else {
+      weigh_first_tile(take_output);
+      stage_output(finished, factors);
+    }
   }
 
   TW_DEVICE void first_step() {
@@ -131,7 +143,6 @@ class Consumer {
     wait_turn(group_);
     issue_scores();
     pass_turn(group_, Config::kConsumers);
-    if constexpr (Config::kFp8) transpose_values();
     collect_scores<0>();
     weigh_first_tile([]() TW_LAMBDA {});
   }
@@ -196,16 +207,16 @@ class Consumer {
 
   template <Step kStep>
   TW_DEVICE void issue_both_products() {
-    // The extra work of fp8 is done while Q K runs, if there are registers for both.
-    constexpr bool kHasRoom = Config::kConsumers == 2 && Config::kValueSize <= 128;
-    if constexpr (Config::kFp8 && !kHasRoom) prepare_fp8_product<kStep>();
+    // A carry is made while Q K runs, if there are registers for both.
+    constexpr bool kMayCarry = Config::kFp8 && kStep != kBetweenJobs;
+    if constexpr (kMayCarry && !kHasRoom) carry_if_due();
     shared_.k_pipeline.wait(key_slot_);
     wait_turn(group_);
     issue_scores();
     // The second product could not start yet anyway.
     if (Config::kModified && !Config::kOnlySoftcap && kStep != kInterior && tiles_left_ > 1)
       cuda::prefetch_entries<Scores>(problem_, corner(job_at(job_slot_)));
-    if constexpr (Config::kFp8 && kHasRoom) prepare_fp8_product<kStep>();
+    if constexpr (kMayCarry && kHasRoom) carry_if_due();
     issue_output();
     pass_turn(group_, Config::kConsumers);
   }
@@ -283,10 +294,17 @@ class Consumer {
   TW_DEVICE bool weigh(const ScoreScales<float>& scales, Interval keys, Interval unmasked,
                        Rows& rescale, Pause pause) {
     const Job& job = job_at(job_slot_);
-    const bool moved = state_.template weigh<kFirstTile>(
-        scores_, problem_, scales, job.sequence, keys, unmasked, corner(job), rescale, pause);
+    const auto keep = [&](const Scores& weights) TW_LAMBDA { round_weights(weights); };
+    bool moved = false;
+    if constexpr (Config::kSpeculates && !kFirstTile) {
+      moved = state_.speculate(scores_, problem_, scales, job.sequence, keys, unmasked, corner(job),
+                               rescale, pause, keep);
+    } else {
+      moved = state_.template weigh<kFirstTile>(scores_, problem_, scales, job.sequence, keys,
+                                                unmasked, corner(job), rescale, pause);
+      keep(scores_);
+    }
     first_key_ += Config::kAscends ? Config::kKeyTile : -Config::kKeyTile;
-    round_weights();
     return moved;
   }
 
@@ -310,42 +328,28 @@ class Consumer {
     output_started_ = true;
   }
 
-  TW_DEVICE void round_weights() {
+  TW_DEVICE void round_weights(const Scores& weights) {
     TW_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
       if constexpr (Config::kFp8) {
-        weights_[step] = Fp8Values::weights(scores_, step);
+        weights_[step] = Fp8Values::weights(weights, step);
       } else {
-        weights_[step] = scores_.template packed<Element>(0, step);
+        weights_[step] = weights.template packed<Element>(0, step);
       }
     }
     ptx::pin(weights_);
-  }
-
-  // ---- What fp8 adds ----
-
-  template <Step kStep>
-  TW_DEVICE void prepare_fp8_product() {
-    transpose_values();
-    if (kStep == kBetweenJobs || !carried_.is_due()) return;
-    if (carried_.is_empty()) wait_for_output_buffer(job_slot_);
-    carried_.carry(output_, output_block());
-  }
-
-  // Those that go with the current keys: a step before any warpgroup needs them.
-  TW_DEVICE void transpose_values() {
-    if (Config::kConsumers > 2 && group_ * kGroupWarps >= Fp8Values::kWarps) return;
-    shared_.v_pipeline.wait(key_slot_);
-    Fp8Values::transpose(shared_.v, key_slot_.stage, threadIdx.x / cuda::kWarpSize - kGroupWarps);
-    ptx::fence_async_proxy();
-    __syncwarp();
-    shared_.v_transposed[key_slot_.stage].warp_arrive();
   }
 
   // ---- The output ----
 
   TW_DEVICE std::uint32_t output_block() const {
     return warp_block(shared_.out[group_ % Config::kOutputBuffers]);
+  }
+
+  TW_DEVICE void carry_if_due() {
+    if (!carried_.is_due()) return;
+    if (carried_.is_empty()) wait_for_output_buffer(job_slot_);
+    carried_.carry(output_, output_block());
   }
 
   // Jobs take ring slots in order, so a slot's parity is its job's.

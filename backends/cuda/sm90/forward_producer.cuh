@@ -110,7 +110,7 @@ class Producer {
   // early enough for its first tiles to arrive in time.
   TW_DEVICE void load_keys() {
     Cursor<Config::kStages> slot;
-    for_each_job([&](const Job& job) TW_LAMBDA {
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       CacheReader<Config> keys(arguments_, arguments_.k, job);
       const int asking = smaller(job.key_tiles, 2);
       for (int left = job.key_tiles; left > 0; --left, slot.advance()) {
@@ -125,7 +125,7 @@ class Producer {
   TW_DEVICE void load_values() {
     Cursor<Config::kStages> slot;
     std::uint32_t ragged_parity = 0;
-    for_each_job([&](const Job& job) TW_LAMBDA {
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       CacheReader<Config> values(arguments_, arguments_.v, job);
       for (int left = job.key_tiles; left > 0; --left, slot.advance()) {
         const int key = values.key();
@@ -160,7 +160,7 @@ class Producer {
                                      {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x),
                                       cuda::lane_index(), cuda::kWarpSize});
     std::uint32_t parity = 0;
-    for_each_job([&](const Job& job) TW_LAMBDA {
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       for (int group = 0; group < Config::kConsumers; ++group) {
         shared_.output_staged[group].wait(parity);
         ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
@@ -193,18 +193,6 @@ class Producer {
       reinterpret_cast<uint4*>(
           problem.out.at<std::uint16_t>(job.batch, job.head, corner.row + row))[chunk] =
           *reinterpret_cast<const uint4*>(tile.bytes + Tile::offset(row, chunk));
-    }
-  }
-
-  template <class Body>
-  TW_DEVICE void for_each_job(Body body) {
-    for (Cursor<kJobStages> slot;; slot.advance()) {
-      shared_.job_pipeline.wait(slot);
-      const Job& job = shared_.jobs[slot.stage];
-      if (job.key_tiles == 0) return;
-      body(job);
-      __syncwarp();
-      shared_.job_pipeline.release(slot);
     }
   }
 

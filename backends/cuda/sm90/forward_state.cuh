@@ -21,6 +21,7 @@ struct ForwardConfig {
   static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
   static constexpr bool kModified = kTiles.modified;
   static constexpr bool kOnlySoftcap = kTiles.only_softcap;
+  static constexpr bool kSpeculates = kTiles.speculates;
   static constexpr int kHeadSize = kTiles.head_size;
   static constexpr int kValueSize = kTiles.value_size;
   static constexpr int kConsumers = kTiles.consumers;
@@ -33,12 +34,15 @@ struct ForwardConfig {
   static constexpr bool kAscends = kTiles.ascends;
   static constexpr int kTeraflops = kTiles.teraflops;
 
-  static constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
-  // What the launch gave each thread, a multiple of 8; and the consumers' share of the rest.
+  static constexpr int kGroups = 1 + kConsumers + (kFp8 ? 1 : 0);
+  static constexpr int kThreads = kGroups * kGroupThreads;
+  static constexpr int kProducerRegisters = kGroups == 3 || kFp8 ? 24 : 32;
+  static constexpr int kTransposerRegisters = smaller(kKeyTile, kValueSize) > 64 ? 40 : 24;
+  // The launch gave each thread a multiple of 8. The consumers share what the others give up.
   static constexpr int kEvenRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
-      kEvenRegisters + (kEvenRegisters - kProducerRegisters) / kConsumers;
+      (kEvenRegisters * kGroups - kProducerRegisters - (kFp8 ? kTransposerRegisters : 0)) /
+      kConsumers;
 
   // Tiles and tensor maps count 16-bit columns, so to them an fp8 row is half as long.
   static constexpr int kPerColumn = kFp8 ? 2 : 1;
@@ -48,6 +52,7 @@ struct ForwardConfig {
   using OutputTile = cuda::SharedTile<kGroupRows, kValueSize>;
   using Fp8Values = sm90::Fp8Values<ValueTile, kValueSize>;
   static_assert(!(kFp8 && kTiles.shared_output), "CarriedSums keeps its sums in the output buffer");
+  static_assert(!kSpeculates || !kModified || kOnlySoftcap, "RowState::speculate has no dropout");
   static_assert(!(kModified && kAscends), "prefetch_entries looks at the tile before");
 };
 
@@ -113,15 +118,28 @@ struct ForwardShared {
   ptx::MBarrier ragged_v_landed;  // A V tile is in, but still has rows that must be zeroed.
   ptx::MBarrier v_transposed[Config::kStages];  // In fp8, the consumers wait for this instead.
 
+  // For a warp that moves data: calls body(job) for each job that is posted.
+  template <class Body>
+  TW_DEVICE void for_each_job(Body body) {
+    for (Cursor<kJobStages> slot;; slot.advance()) {
+      job_pipeline.wait(slot);
+      const Job& job = jobs[slot.stage];
+      if (job.key_tiles == 0) return;
+      body(job);
+      __syncwarp();
+      job_pipeline.release(slot);
+    }
+  }
+
   TW_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
-    job_pipeline.init(kConsumerWarps + kGroupWarps - 1);
+    job_pipeline.init(Config::kGroups * kGroupWarps - 1);
     job_wanted.init(1);
     k_pipeline.init(kConsumerWarps);
     v_pipeline.init(kConsumerWarps);
     ragged_v_landed.init(1);
     if constexpr (Config::kFp8) {
-      for (ptx::MBarrier& barrier : v_transposed) barrier.init(Config::Fp8Values::kWarps);
+      for (ptx::MBarrier& barrier : v_transposed) barrier.init(kGroupWarps);
     }
     for (int group = 0; group < Config::kConsumers; ++group) {
       q_pipeline[group].init(kGroupWarps);

@@ -9,6 +9,7 @@
 #include "cuda/common/accumulator.cuh"
 #include "cuda/common/swizzle.hpp"
 #include "cuda/ptx/float8.cuh"
+#include "cuda/sm90/warpgroup.cuh"
 
 namespace tw::sm90 {
 
@@ -17,7 +18,6 @@ class Fp8Values {
  public:
   static constexpr int kSide = smaller(smaller(Tile::kRows, kValueSize), cuda::kPanelRowBytes);
   static constexpr int kAcross = kValueSize / kSide;
-  static constexpr int kWarps = 8;  // That share the transposing.
 
   // The B operand for 32 keys and one square's columns.
   TW_INLINE static constexpr std::uint32_t operand(int key, int square) {
@@ -36,22 +36,21 @@ class Fp8Values {
     return result;
   }
 
-  // One warp's share of tiles[stage]. Offsets count from the first tile, or the compiler would keep
-  // them all in registers from step to step.
-  TW_DEVICE static void transpose(Tile* tiles, int stage, unsigned warp) {
-    constexpr int kTasks = Tile::kRows / kSide * kAcross * kBlocks;
-    static_assert(Tile::kRows % kSide == 0 && kValueSize % kSide == 0 && kTasks % kWarps == 0);
+  // The share of one of a warpgroup's warps.
+  TW_DEVICE static void transpose(Tile& tile, unsigned warp) {
+    constexpr unsigned kTasks = Tile::kRows / kSide * kAcross * kBlocks;
+    static_assert(Tile::kRows % kSide == 0 && kValueSize % kSide == 0);
     const int lane = cuda::lane_index();
     const int half = lane / 16;
     const std::uint32_t from = Tile::offset(lane, half);
     const std::uint32_t to = Tile::offset(16 * half + column_of(lane % 8, lane / 8), half);
-    const auto diagonal = static_cast<int>(warp % kBlocks);
-    TW_UNROLL
-    for (int pass = 0; pass < kTasks / kWarps; ++pass) {
-      const auto square = static_cast<int>((pass * kWarps + warp % kWarps) / kBlocks);
+    TW_NO_UNROLL
+    for (unsigned task = warp; task < kTasks; task += kGroupWarps) {
+      const auto diagonal = static_cast<int>(task % kBlocks);
+      const auto square = static_cast<int>(task / kBlocks);
       const std::uint32_t corner = operand(square / kAcross * kSide, square % kAcross);
-      mirror(tiles, (corner ^ from ^ Tile::offset(0, diagonal)) + stage * Tile::kBytes,
-             (corner ^ to ^ Tile::offset(16 * diagonal, 0)) + stage * Tile::kBytes);
+      mirror(tile, corner ^ from ^ Tile::offset(0, diagonal),
+             corner ^ to ^ Tile::offset(16 * diagonal, 0));
     }
   }
 
@@ -66,9 +65,9 @@ class Fp8Values {
 
   // The blocks (i, i ^ d) are one another's mirror images, so a warp can swap them through its
   // registers. Each instruction moves two, and the offsets are this lane's for i < 2.
-  TW_DEVICE static void mirror(Tile* tiles, std::uint32_t from, std::uint32_t to) {
+  TW_DEVICE static void mirror(Tile& tile, std::uint32_t from, std::uint32_t to) {
     const auto moved = [&](std::uint32_t offset, int pair) TW_LAMBDA {
-      return ptx::shared_address(tiles) + (offset ^ Tile::offset(32 * pair, 2 * pair));
+      return ptx::shared_address(&tile) + (offset ^ Tile::offset(32 * pair, 2 * pair));
     };
     ptx::Matrices blocks[kBlocks / 2];
     TW_UNROLL

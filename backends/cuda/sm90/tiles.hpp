@@ -18,27 +18,28 @@ struct Tiles {
   // Visiting keys first to last lets the blocks of a head share their first loads. The other way
   // meets ALiBi's largest scores first, and so rescales less.
   bool ascends;
-  int teraflops;  // Its rough rate on an H100, by which the planner weighs it against the others.
+  bool speculates;  // Whether it does without the search for high scores: OnlineSoftmax::speculate.
+  int teraflops;    // Its rough rate on an H100, by which the planner weighs it against the others.
   bool only_softcap = false;
 };
 
 namespace tiles {
 
 // clang-format off
-//                                    modified head value WGs keys  stages  Q in   shared ascends
-//                                                                  KV  Q   regs   output
-inline constexpr Tiles d64_short_plain{false,   64,  64,  2,   64,  8,  4,  true,  false, true,  450};
-inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, true,  640};
-inline constexpr Tiles d64_tall_plain {false,   64,  64,  4,   64,  6,  2,  false, false, true,  595};
-inline constexpr Tiles d96_plain      {false,   96,  96,  3,   96,  2,  1,  false, false, true,  720};
-inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  2,  1,  true,  false, true,  795};
-inline constexpr Tiles d192_plain     {false,  192, 128,  2,   96,  2,  1,  true,  false, true,  795};
-inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  2,  1,  false, true,  false, 840};
-inline constexpr Tiles d64_modified   {true,    64,  64,  2,  128,  4,  2,  false, false, false, 350};
-inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  2,  2,  false, false, false, 550};
-inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  2,  1,  false, true,  false, 700};
+//                                    modified head value WGs keys  stages  Q in   shared ascends specu-
+//                                                                  KV  Q   regs   output         lates
+inline constexpr Tiles d64_short_plain{false,   64,  64,  2,   64,  8,  4,  true,  false, true,  true,  465};
+inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, true,  true,  670};
+inline constexpr Tiles d64_tall_plain {false,   64,  64,  4,   64,  6,  2,  false, false, true,  true,  640};
+inline constexpr Tiles d96_plain      {false,   96,  96,  3,   96,  2,  1,  false, false, true,  true,  750};
+inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  2,  1,  true,  false, true,  false, 795};
+inline constexpr Tiles d192_plain     {false,  192, 128,  2,   96,  2,  1,  true,  false, true,  false, 795};
+inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  2,  1,  false, true,  false, false, 840};
+inline constexpr Tiles d64_modified   {true,    64,  64,  2,  128,  4,  2,  false, false, false, false, 350};
+inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  2,  2,  false, false, false, false, 550};
+inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  2,  1,  false, true,  false, false, 700};
 // A softcap doubles the special-function unit's work, and a third warpgroup keeps that unit busier.
-inline constexpr Tiles d128_softcap   {true,   128, 128,  3,   64,  3,  1,  false, false, false, 630, true};
+inline constexpr Tiles d128_softcap   {true,   128, 128,  3,   64,  3,  1,  false, false, false, true,  665, true};
 
 //                                             modified head warps rows keys  Q in registers  blocks
 inline constexpr cuda::MmaTiles d64_tiny_plain{false,   64,   2,   16,  32,   true,   8,   240};
@@ -51,13 +52,13 @@ inline constexpr cuda::MmaTiles d64_tiny_plain{false,   64,   2,   16,  32,   tr
 namespace fp8_tiles {
 
 // clang-format off
-//                                    modified head value WGs keys  stages  Q in   shared ascends
-//                                                                  KV  Q   regs   output
-inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, false, 610};
-inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  4,  1,  true,  false, false, 850};
-inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  4,  1,  false, false, false, 1030};
-inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  4,  2,  false, false, false, 650};
-inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  4,  1,  false, false, false, 800};
+//                                    modified head value WGs keys  stages  Q in   shared ascends specu-
+//                                                                  KV  Q   regs   output         lates
+inline constexpr Tiles d64_plain      {false,   64,  64,  3,  128,  4,  2,  false, false, false, false, 660};
+inline constexpr Tiles d128_plain     {false,  128, 128,  2,  128,  4,  1,  true,  false, false, false, 905};
+inline constexpr Tiles d256_plain     {false,  256, 256,  2,   64,  4,  1,  false, false, false, false, 1080};
+inline constexpr Tiles d128_modified  {true,   128, 128,  2,  128,  4,  2,  false, false, false, false, 680};
+inline constexpr Tiles d256_modified  {true,   256, 256,  2,   64,  4,  1,  false, false, false, false, 845};
 // clang-format on
 
 }  // namespace fp8_tiles
