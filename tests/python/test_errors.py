@@ -45,7 +45,11 @@ WIDE = torch.ones(1, 1, 1, 600)
         ({"kv_lengths": [1]}, ValueError, "kv_lengths has shape (1)"),
         ({"out_dtype": torch.float16}, TypeError, "out_dtype is float16"),
         ({"alibi_slopes": [1.0]}, ValueError, "alibi_slopes has shape (1)"),
-        ({"sinks": ["a"] * 4}, TypeError, "sinks is not an array of numbers"),
+        ({"sinks": ["a"] * 4}, TypeError, "sinks[0] is 'a'"),
+        ({"sinks": list(torch.ones(4, requires_grad=True))}, TypeError, "sinks[0] is tensor"),
+        ({"sinks": torch.ones(4) * 1j}, TypeError, "sinks has type complex64"),
+        ({"k_scale": 1e60}, ValueError, "k_scale is 1e+60; expected a value that fits in float32"),
+        ({"seed": 2**64}, ValueError, f"seed is {2**64}; expected a value that fits in 64 bits"),
         ({"bias": torch.ones(2, 3)}, ValueError, "bias has shape (2, 3)"),
         ({"mask": torch.ones(3)}, ValueError, "mask is float32; expected bool"),
         ({"dropout": 1}, ValueError, "dropout is 1"),
@@ -57,6 +61,13 @@ WIDE = torch.ones(1, 1, 1, 600)
 def test_malformed_arguments(function, arguments, error, start):
     with pytest.raises(error, match=f"^{re.escape(start)}"):
         function(**{"q": X, "k": X, "v": X, **arguments})
+
+
+@pytest.mark.parametrize("slopes", [[None] * 4, ["1"] * 4, np.array(["1"] * 4)])
+def test_what_numpy_would_turn_into_numbers_is_refused(slopes):
+    x = X.numpy()
+    with pytest.raises(TypeError, match=r"^alibi_slopes"):
+        tilewise.attention(x, x, x, alibi_slopes=slopes)
 
 
 @pytest.mark.parametrize(

@@ -163,8 +163,47 @@ def test_packed_queries_with_pages(device, dropout):
     assert_close(found, fa.flash_attn_varlen_func(q, k, v, *tail), q.dtype)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast_leaves_a_16_bit_query_its_type(device, compiled):
+    def both(x):
+        return fa.flash_attn_func(x, x, x), fa.flash_attn_with_kvcache(x, x, x)
+
+    x = torch.full((B, S, H, D), 2.0**17, dtype=torch.bfloat16, device=device)  # Too much for fp16.
+    run = torch.compile(both, fullgraph=True, backend="eager") if compiled else both
+    with torch.autocast(device, torch.float16):
+        found = run(x)
+        assert fa.flash_attn_func(*[x.float()] * 3).dtype == torch.float16
+    assert [out.dtype for out in found] == [x.dtype] * 2
+    assert_close(found, (x, x))
+
+
+def test_a_tensor_with_no_axes_is_a_number(device):
+    (x,) = normal((S, H, D), device=device)
+    cu = torch.tensor([0, S], device=device).int()
+    longest, scale = cu.diff().max(), torch.tensor(0.5)
+    found = fa.flash_attn_varlen_func(x, x, x, cu, cu, longest, longest, softmax_scale=scale)
+    assert_close(found[None], unfused(*[x[None]] * 3, scale=0.5)[0])
+
+
+def test_s_dmask_of_a_packed_batch_with_no_keys():
+    (q,) = normal((S, H, D))
+    cu = torch.tensor([0, S]).int()
+    *_, signed = fa.flash_attn_varlen_func(
+        q, q[:0], q[:0], cu, 0 * cu, S, 3, 0.5, return_attn_probs=True
+    )
+    assert signed.shape == (1, H, S, 3)
+    assert_close(signed, torch.zeros_like(signed))
+
+
+def test_unchecked_lengths_stay_within_the_rotary_tables():
+    x, angles = torch.randn(2, 1, H, D), torch.rand(9, 4)
+    found = fa._rotated(x, torch.tensor([[-20], [20]]), angles.cos(), angles.sin(), True)
+    assert_close(found, turned(x, torch.tensor([[0], [8]]), angles.double(), True))
+
+
 X = torch.ones(B, 2, H, D)
 TABLE = torch.ones(9, 4)
+ONE = {"k": X[:, :1], "v": X[:, :1], "rotary_cos": TABLE, "rotary_sin": TABLE, "cache_seqlens": 8}
 PAGES = torch.zeros(B, 2).int()
 
 
@@ -183,6 +222,15 @@ PAGES = torch.zeros(B, 2).int()
             "rotary_cos is given but k is not",
         ),
         ({"window_size": (1,)}, ValueError, "window_size is"),
+        ({"window_size": (None, 0)}, ValueError, "window_size is"),
+        ({"softcap": None}, TypeError, "softcap is None"),
+        ({"alibi_slopes": [1.0] * H}, TypeError, "alibi_slopes is a list"),
+        ({"block_table": [[0], [1]]}, TypeError, "block_table is a list"),
+        ({"cache_seqlens": 1.5}, TypeError, "cache_seqlens is 1.5"),
+        ({"cache_seqlens": torch.tensor(1)}, ValueError, "cache_seqlens has shape"),
+        (ONE | {"causal": True}, ValueError, "cache_seqlens is 8; expected 0 to 7"),
+        (ONE | {"rotary_cos": TABLE[1:], "rotary_sin": TABLE[1:]}, ValueError, ".*at least 9"),
+        (ONE | {"rotary_cos": TABLE[0], "rotary_sin": TABLE[0]}, ValueError, "rotary_cos and"),
     ],
 )
 def test_a_refused_cache_call_writes_nothing(options, error, start):

@@ -46,6 +46,21 @@ def test_the_self_check_passes_and_names_every_backend():
     assert all(f"  {backend.name} " in printed for backend in tilewise.backends())
 
 
+def test_the_self_check_takes_no_arguments():
+    command = [sys.executable, "-m", "tilewise", "--quick"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+
+
+def test_the_package_offers_no_function_by_accident():
+    ours = {
+        name
+        for name, x in vars(tilewise).items()
+        if not name.startswith("_") and getattr(x, "__module__", "").startswith("tilewise")
+    }
+    assert ours - {"sdpa"} == set(tilewise.__all__)
+
+
 def test_the_self_check_can_fail(monkeypatch, capsys):
     monkeypatch.setattr(self_check, "VALUE_ROWS", self_check.VALUE_ROWS[::-1])
     assert self_check.main() == 1

@@ -177,6 +177,15 @@ def test_autocast(device, compiled):
     assert [x.dtype for x in grad(out.sum(), (q, bias))] == [torch.float32] * 2
 
 
+@pytest.mark.parametrize(
+    ("own", "lower"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)]
+)
+def test_under_autocast_the_lowest_bias_still_hides(own, lower):
+    bias = torch.full((3,), torch.finfo(own).min, dtype=own)
+    with torch.autocast("cpu", lower):
+        assert not tilewise.attention(*operands(3, "cpu", own), bias=bias).any()
+
+
 def test_autocast_leaves_float64_alone():
     with torch.autocast("cpu"):
         assert tilewise.attention(*operands(3, "cpu", torch.float64)).dtype == torch.float64
@@ -204,6 +213,17 @@ def test_meta_and_fake_tensors_give_shapes():
         assert tilewise.attention(x, x, x).shape == x.shape
 
 
+def test_one_meta_tensor_among_real_ones_is_refused():
+    q, k, v = operands(9, "cpu")
+    lse, new = torch.zeros(2, 3, 9), k.detach()
+    with pytest.raises(tilewise.Unsupported, match=r"^alibi_slopes is on meta"):
+        tilewise.attention(q, k, v, alibi_slopes=torch.ones(3, device="meta"))
+    with pytest.raises(tilewise.Unsupported, match=r"^lses\[1\] is on meta"):
+        tilewise.merge([q, k], [lse, lse.to("meta")])
+    with pytest.raises(tilewise.Unsupported, match=r"^k is on meta"):
+        tilewise.append(new.to("meta"), new, new.clone(), new.clone(), [9, 9])
+
+
 def test_a_trace_records_the_call():
     def attend(x):
         return tilewise.attention(x, x, x)
@@ -211,6 +231,15 @@ def test_a_trace_records_the_call():
     graph = torch.fx.experimental.proxy_tensor.make_fx(attend)(torch.randn(1, 4, 2, 8))
     x = torch.randn(1, 4, 2, 8, dtype=torch.float64)
     assert_close(graph(x), unfused(x, x, x)[0])
+
+
+def test_a_trace_takes_a_scale_that_comes_from_a_symbolic_size():
+    def attend(x):
+        return tilewise.attention(x, x, x, scale=1 / x.shape[3])
+
+    x = torch.randn(1, 4, 2, 8)
+    graph = torch.fx.experimental.proxy_tensor.make_fx(attend, tracing_mode="symbolic")(x)
+    assert_close(graph(x), unfused(x, x, x, scale=0.125)[0])
 
 
 def test_a_cuda_graph_holds_both_passes(gpu_backend):

@@ -134,3 +134,28 @@ def test_nested_tensors_go_to_pytorch():
 def test_malformed_arguments(key, error, start):
     with pytest.raises(error, match=f"^{start}"):
         tilewise.sdpa(torch.ones(1, 4, 3, 8), key, key)
+
+
+X = torch.ones(2, 3, 4, 5, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "start"),
+    [
+        ({"attn_mask": [True]}, TypeError, "attn_mask is a list"),
+        ({"attn_mask": torch.ones(2, 4, 5, 5)}, ValueError, "attn_mask has shape"),
+        ({"attn_mask": torch.ones(1, 1, 1, 1, 5, 5)}, ValueError, "attn_mask has shape"),
+        ({"dropout_p": None}, TypeError, "dropout_p is None"),
+        ({"scale": torch.ones((), requires_grad=True)}, TypeError, "scale is tensor"),
+        ({"key": X[:, :, :0], "enable_gqa": True}, ValueError, "query, key and value have"),
+    ],
+)
+def test_malformed_options(change, error, start):
+    with pytest.raises(error, match=f"^{start}"):
+        tilewise.sdpa(**{"query": X, "key": X, "value": X} | change)
+
+
+def test_a_tensor_with_no_axes_is_a_number():
+    inputs = leaves(*[(1, 2, 3, 8)] * 3)
+    found = tilewise.sdpa(*inputs, dropout_p=torch.tensor(0.0), scale=torch.tensor(0.25))
+    assert_close(found, pytorch(*inputs, scale=0.25))

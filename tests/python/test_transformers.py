@@ -1,12 +1,17 @@
 """Models give what they give with eager attention."""
 
 import copy
+import types
 
 import pytest
 import torch
 import transformers
 from torch._dynamo.testing import CompileCounter
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
+from transformers.models.inkling2.modeling_inkling2 import (
+    eager_attention_forward as inkling_attention,
+)
+from unfused import assert_close, assert_same_function, leaves, unfused
 
 import tilewise
 import tilewise.transformers
@@ -148,13 +153,25 @@ def test_documents_packed_by_their_positions(device, name):
     assert_matches_eager(tiny(name), device, **inputs)
 
 
-def test_documents_packed_by_the_flattening_collator():
+@pytest.mark.parametrize("compiled", [False, True])  # Compiled, the window is a boolean mask.
+def test_documents_packed_by_the_flattening_collator(compiled):
     model = tiny("mistral")
+    ours = on_tilewise(model)
+    if compiled:
+        ours = torch.compile(ours, fullgraph=True, backend="eager")
     documents = [{"input_ids": torch.randint(2, 64, (n,)).tolist()} for n in (3, 9, 1)]
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     expected = torch.cat([model(torch.tensor([d["input_ids"]])).logits for d in documents], 1)
-    found = on_tilewise(model)(**collator(documents)).logits
+    found = ours(**collator(documents)).logits
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("padding", ["left", "holes"])
+def test_offsets_that_leave_out_the_padding_are_not_documents(padding):
+    inputs = batch(padding)
+    real = inputs["attention_mask"]
+    inputs["cu_seq_lens_q"] = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+    assert_matches_eager(tiny("llama"), "cpu", real.bool(), **inputs)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -191,6 +208,25 @@ def test_other_kinds_of_attention(name, settings):
     if name == "t5":
         inputs["decoder_input_ids"] = inputs["input_ids"]
     assert_matches_eager(tiny(name, AutoModel, **settings), "cpu", real, **inputs)
+
+
+@pytest.mark.filterwarnings("ignore:Tilewise passes")
+@pytest.mark.parametrize("head_size", [8, 600])
+def test_a_sink_for_each_token(head_size):
+    *inputs, sinks = leaves(*[(2, 3, 5, head_size)] * 3, (2, 3, 5, 1), dtype=torch.float32)
+    layer = types.SimpleNamespace(num_key_value_groups=1, training=False)
+    found, expected = (
+        attend(layer, *inputs, None, scaling=0.1, sinks=sinks)[0]
+        for attend in (transformers.AttentionInterface()["tilewise"], inkling_attention)
+    )
+    assert_same_function(found, expected, [*inputs, sinks])
+
+
+def test_a_layer_that_does_not_say_it_is_causal_is_not():
+    """Such as Mllama's cross-attention, when it is given no mask."""
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    out, _ = transformers.AttentionInterface()["tilewise"](torch.nn.Module(), q, k, v, None)
+    assert_close(out, unfused(*(x.transpose(1, 2) for x in (q, k, v)))[0])
 
 
 def test_a_mask_that_a_model_edits_becomes_an_ordinary_one():

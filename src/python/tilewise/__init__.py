@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._abi import Unsupported, version
+from . import _abi
+from ._abi import Unsupported
 from ._append import append
 from ._attention import attention, attention_paged, attention_varlen
 from ._inspect import Backend, Explanation, backends, explain
@@ -24,7 +25,7 @@ __all__ = [
     "explain",
     "merge",
 ]
-__version__ = version()
+__version__ = _abi.version()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
-"""python -m tilewise: what is built, the devices, and a quick check of each backend on each."""
+"""Lists what is built and the devices, and runs a quick check of each backend on each."""
 
+import argparse
 import ctypes
 import importlib.util
 import math
@@ -83,4 +84,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m tilewise", description=__doc__).parse_args()
     raise SystemExit(main())

@@ -90,6 +90,6 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])
     # A sink too low to matter gives a row that sees nothing its zeros.
     sinks = options.get("sinks", scores.new_tensor(torch.finfo(scores.dtype).min))
-    sinks = sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)
+    sinks = (sinks if sinks.ndim == 4 else sinks.view(-1, 1, 1)).expand(*scores.shape[:3], 1)
     weights = torch.cat([scores + bias, sinks], -1).softmax(-1)[..., :-1]
     return (torch.dropout(weights, dropout, True).to(v.dtype) @ v).transpose(1, 2).contiguous()

@@ -4,8 +4,10 @@ The library checks shapes, types and values. Only what would not survive the tri
 here. torch.compile traces all of this.
 """
 
+import math
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from ._abi import FLOAT8, Unsupported
@@ -19,29 +21,40 @@ PACKED = "T", "H", "D"
 PAGED = "N", "page_size", "H", "D"
 
 _INT32_MAX = 2**31 - 1
+_FLOAT32_MAX = (2 - 2**-23) * 2**127
+_RANGES = {"int32": (-(2**31), 2**31), "int64": (-(2**63), 2**63), "64 bits": (-(2**63), 2**64)}
 
 
-def _integer(framework: Framework, name: str, value: Any, bits: int = 64) -> Any:
+def integer(framework: Framework, name: str, value: Any, room: str = "int64") -> Any:
     if framework.is_symbolic(value):
         return value
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} is {value!r}; expected an integer")
         value = operator.index(value)
-    if not -(1 << bits - 1) <= value < 1 << bits - 1:
-        raise ValueError(f"{name} is {value}; expected a value that fits in int{bits}")
+    least, end = _RANGES[room]
+    if not least <= value < end:
+        raise ValueError(f"{name} is {value}; expected a value that fits in {room}")
     return value
 
 
-def _real(name: str, value: Any) -> float:
+def real(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    symbolic = type(value).__name__ in ("SymFloat", "SymInt")
+    if isinstance(value, bool) or not (symbolic or isinstance(value, numbers.Real)):
         raise TypeError(f"{name} is {value!r}; expected a number")
     try:
         return float(value)
     except OverflowError as error:
         raise ValueError(f"{name} is too large for a float") from error
+
+
+def _float32(name: str, value: Any) -> float:
+    number = real(name, value)
+    if _FLOAT32_MAX < abs(number) < math.inf:
+        raise ValueError(f"{name} is {number}; expected a value that fits in float32")
+    return number
 
 
 def flag(name: str, value: Any) -> bool:
@@ -63,10 +76,10 @@ def _expect_array_or_list(framework: Framework, name: str, values: Any) -> None:
         raise TypeError(f"{name} is a {type(values).__name__}; expected {framework.kind} or a list")
 
 
-def _listed_integers(framework: Framework, name: str, values: Any) -> Any:
+def _listed(read: Callable[[str, Any], Any], name: str, values: Any) -> Any:
     if not isinstance(values, (list, tuple)):
-        return _integer(framework, name, values, 32)
-    rows = [_listed_integers(framework, f"{name}[{i}]", x) for i, x in enumerate(values)]
+        return read(name, values)
+    rows = [_listed(read, f"{name}[{i}]", x) for i, x in enumerate(values)]
     if len({len(row) if isinstance(row, list) else None for row in rows}) > 1:
         raise ValueError(f"{name} has rows of different lengths; expected equal ones")
     return rows
@@ -75,7 +88,7 @@ def _listed_integers(framework: Framework, name: str, values: Any) -> Any:
 def integers(framework: Framework, q: Any, name: str, values: Any) -> Any:
     _expect_array_or_list(framework, name, values)
     if isinstance(values, (list, tuple)):
-        values = _listed_integers(framework, name, values)
+        values = _listed(lambda label, x: integer(framework, label, x, "int32"), name, values)
     else:
         dtype = framework.dtype_name(values.dtype)
         if dtype == "int32":
@@ -89,10 +102,13 @@ def integers(framework: Framework, q: Any, name: str, values: Any) -> Any:
 
 def _floats(framework: Framework, q: Any, name: str, values: Any) -> Any:
     _expect_array_or_list(framework, name, values)
-    try:
-        return framework.convert(q, values, "float32")
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} is not an array of numbers: {error}") from error
+    if isinstance(values, (list, tuple)):
+        values = _listed(_float32, name, values)
+    else:
+        dtype = framework.dtype_name(values.dtype)
+        if "float" not in dtype and "int" not in dtype:
+            raise TypeError(f"{name} has type {dtype}; expected real numbers")
+    return framework.convert(q, values, "float32")
 
 
 def expect_no_gradient(framework: Framework, name: str, value: Any, advice: str) -> None:
@@ -104,7 +120,7 @@ def read_scales(framework: Framework, q: Any, **scales: Any) -> Given:
     given = {}
     for name, value in scales.items():
         if isinstance(value, numbers.Real):
-            given[name] = framework.convert(q, _real(name, value), "float32")
+            given[name] = framework.convert(q, _float32(name, value), "float32")
         elif value is not None:
             given[name] = _floats(framework, q, name, value)
             expect_no_gradient(framework, name, given[name], "detach it")
@@ -116,20 +132,20 @@ def _window(framework: Framework, window: Any) -> Given:
         raise TypeError(f"window is {window!r}; expected (left, right)")
     given = {}
     if window[0] is not None:
-        given["window_left"] = _integer(framework, "window[0]", window[0])
+        given["window_left"] = integer(framework, "window[0]", window[0])
     if window[1] is not None:
-        given["window_right"] = _integer(framework, "window[1]", window[1])
+        given["window_right"] = integer(framework, "window[1]", window[1])
     return given
 
 
 def _dropout(framework: Framework, q: Any, rate: Any, seed: Any) -> Given:
-    given: Given = {"dropout": _real("dropout", rate)}
+    given: Given = {"dropout": real("dropout", rate)}
     if seed is None and rate > 0:
         seed = framework.fresh_seed(q)
     if isinstance(seed, framework.array_type):
         given["device_seed"] = seed
     elif seed is not None:
-        seed = _integer(framework, "seed", seed, 65) % 2**64
+        seed = integer(framework, "seed", seed, "64 bits") % 2**64
         given["seed"] = seed if seed < 2**63 else seed - 2**64  # An operator's ints are signed.
     return given
 
@@ -157,7 +173,7 @@ def read_packing(framework: Framework, like: Any, side: str, starts: Any, longes
     starts_name, longest_name = f"cu_seqlens{side}", f"max_seqlen{side}"
     return {
         starts_name: integers(framework, like, starts_name, starts),
-        longest_name: _integer(framework, longest_name, longest),
+        longest_name: integer(framework, longest_name, longest),
     }
 
 
@@ -203,10 +219,10 @@ def read_options(
     if window is not None:
         given.update(_window(framework, window))
     if scale is not None:
-        given["scale"] = _real("scale", scale)
+        given["scale"] = real("scale", scale)
     if q_offset is not None:
         if isinstance(q_offset, (int, numbers.Number)) or framework.is_symbolic(q_offset):
-            given["q_offset"] = _integer(framework, "q_offset", q_offset)
+            given["q_offset"] = integer(framework, "q_offset", q_offset)
         else:
             given["q_offsets"] = integers(framework, q, "q_offset", q_offset)
     if q_lengths is not None:
@@ -218,10 +234,11 @@ def read_options(
     if out_dtype is not None:
         wanted, own = framework.dtype_name(out_dtype), usual_result_dtype(framework, q)
         if wanted not in (own, "float32"):
-            raise TypeError(f"out_dtype is {wanted}; expected {own} or float32")
+            expected = own if own == "float32" else f"{own} or float32"
+            raise TypeError(f"out_dtype is {wanted}; expected {expected}")
         given["float32_results"] = wanted != own
     if softcap is not None:
-        given["softcap"] = _real("softcap", softcap)
+        given["softcap"] = real("softcap", softcap)
     if alibi_slopes is not None:
         given["alibi_slopes"] = _floats(framework, q, "alibi_slopes", alibi_slopes)
         expect_no_gradient(framework, "alibi_slopes", given["alibi_slopes"], "learn a bias instead")

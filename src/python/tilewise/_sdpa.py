@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from . import Unsupported, _call, _fallback, _torch, attention
-from ._options import array, read_options
+from ._options import array, read_options, real
 
 
 def sdpa(
@@ -38,6 +38,10 @@ def sdpa(
     Returns:
         (..., H, L, Ev).
     """
+    if type(dropout_p) is not float:
+        dropout_p = real("dropout_p", _torch.unwrapped(dropout_p))
+    if scale is not None:
+        scale = _torch.unwrapped(scale)
     if attn_mask is None and dropout_p == 0 and _is_ordinary(query, key, value, enable_gqa):
         given = read_options(_torch, query, is_causal, None, scale, 0 if is_causal else None)
         try:
@@ -49,6 +53,8 @@ def sdpa(
     for name, x in (("query", query), ("key", key), ("value", value)):
         if array(_torch, name, x, "query").ndim < 2:
             raise ValueError(f"{name} has shape {tuple(x.shape)}; expected (..., rows, columns)")
+    if attn_mask is not None:
+        array(_torch, "attn_mask", attn_mask, "query")
     nothing_to_do = dropout_p == 1 or query.numel() == 0 or value.numel() == 0
     modified = attn_mask is not None or dropout_p > 0
     if nothing_to_do or _fallback.is_needed(query, key, value, modified, attn_mask):
@@ -62,10 +68,7 @@ def sdpa(
         top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[union-attr]
         options = {"causal": True, "q_offset": 0 if top_left else None}
     elif attn_mask is not None:
-        mask = array(_torch, "attn_mask", attn_mask, "query")
-        if mask.ndim > 3 and len(shape) > 2:
-            mask = mask.expand(*shape[:-1], -1, -1, -1).flatten(0, -4)
-        options["mask" if mask.dtype == torch.bool else "bias"] = mask
+        options["mask" if attn_mask.dtype == torch.bool else "bias"] = _one_batch(attn_mask, shape)
 
     q, k, v = (_four_axes(x, shape) for x in (query, key, value))
     heads = shape[-1] if shape else 1
@@ -96,7 +99,7 @@ def _is_ordinary(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
     """The result's axes up to the heads."""
     shapes = [tuple(x.shape[:-2]) for x in (query, key, value)]
-    if enable_gqa and all(shapes):
+    if enable_gqa and all(s and s[-1] != 0 for s in shapes):
         shapes = [(*s[:-1], shapes[0][-1]) if shapes[0][-1] % s[-1] == 0 else s for s in shapes]
     if shapes[0] == shapes[1] == shapes[2]:
         return shapes[0]
@@ -108,6 +111,21 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
             f"{tuple(value.shape)}; expected leading axes that broadcast, or with enable_gqa, "
             "head counts that divide query's"
         ) from None
+
+
+def _one_batch(mask: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """With the axes before the heads made into one."""
+    if mask.ndim <= 3 or len(leading) <= 2:
+        return mask
+    own, batch = mask.shape[:-3], leading[:-1]
+    if len(own) > len(batch) or any(
+        m != 1 and m != n for m, n in zip(reversed(own), reversed(batch), strict=False)
+    ):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}; expected leading axes that broadcast to "
+            f"{leading}"
+        )
+    return mask.expand(*batch, -1, -1, -1).flatten(0, -4)
 
 
 def _four_axes(x: Tensor, leading: tuple[int, ...]) -> Tensor:

@@ -60,6 +60,13 @@ def is_symbolic(value: Any) -> bool:
     return isinstance(value, torch.SymInt) or (type(value) is int and is_compiling())
 
 
+def unwrapped(value: Any) -> Any:
+    """PyTorch's operators, and so flash-attn's, take a tensor with no axes for a number."""
+    if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad:
+        return value.item()
+    return value
+
+
 def describe(name: str, array: Any, copies: list[Any]) -> Description:
     if array.is_neg():
         copies.append(array := array.resolve_neg())
@@ -135,6 +142,9 @@ def autocast(q: Any, k: Any, v: Any, bias: Any, paged: bool = False) -> tuple[An
             array.to(lower) if isinstance(array, torch.Tensor) and array.dtype in types else array
         )
 
+    if isinstance(bias, torch.Tensor) and bias.dtype == torch.float16 != lower:
+        # In another type it would not be the lowest value, and would hide nothing.
+        bias = bias.masked_fill(bias == torch.finfo(bias.dtype).min, -torch.inf)
     if not paged:
         k, v = cast(k, *_CASTABLE), cast(v, *_CASTABLE)
     return cast(q, *_CASTABLE), k, v, cast(bias, torch.float16, torch.bfloat16)

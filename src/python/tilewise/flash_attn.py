@@ -3,6 +3,7 @@
 docs/pytorch.md lists the differences.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import append, attention, attention_paged, attention_varlen
+from . import _torch, append, attention, attention_paged, attention_varlen
+from ._options import DENSE, array, expect_axes, integer, real
 
 __all__ = [
     "flash_attn_func",
@@ -24,16 +26,33 @@ __all__ = [
 ]
 
 
+def _expect_tensors(**optional: Any) -> None:
+    for name, x in optional.items():
+        if x is not None:
+            array(_torch, name, x)
+
+
+def _in_own_type(q: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """flash-attn ignores autocast, so callers pick a 16-bit type by hand, and expect it back."""
+    if q.dtype in (torch.float16, torch.bfloat16) and not q.is_meta:
+        device = q.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != q.dtype:
+            return torch.autocast(device, q.dtype)
+    return contextlib.nullcontext()
+
+
 def _options(
     scale: float | None, causal: bool, window: Sequence[Any], softcap: float, slopes: Tensor | None
 ) -> dict[str, Any]:
-    if len(window) != 2:
-        raise ValueError(f"window_size is {window!r}; expected (left, right)")
+    if window is None or len(window) != 2 or window[0] is None or window[1] is None:
+        raise ValueError(f"window_size is {window!r}; expected (left, right), with -1 for no bound")
+    softcap = real("softcap", _torch.unwrapped(softcap))
+    _expect_tensors(alibi_slopes=slopes)
     return {
-        "scale": scale,
+        "scale": _torch.unwrapped(scale),
         "causal": bool(causal),
         "window": tuple(int(side) if side >= 0 else None for side in window),
-        "softcap": softcap if softcap > 0 else None,
+        "softcap": None if softcap <= 0 else softcap,
         "alibi_slopes": None if slopes is None else slopes.detach(),
     }
 
@@ -56,14 +75,19 @@ def _attend(
     if block_table is not None:
         function = functools.partial(_varlen_paged, block_table)
     options = _options(*scores)
+    dropout_p = real("dropout_p", _torch.unwrapped(dropout_p))
     options.update(dropout=dropout_p, deterministic=bool(deterministic))
-    if not return_attn_probs:
-        return function(q, k, v, *packing, **options)
-    if dropout_p > 0:
-        options["seed"] = torch.randint(2**63 - 1, (), device=q.device)
-    out, lse = function(q, k, v, *packing, return_lse=True, **options)
-    if dropout_p > 0:
-        return out, _their_lse(lse), _signed_weights(q, k, packing, block_table, options)
+    if packing:
+        _expect_tensors(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1], block_table=block_table)
+        packing = *packing[:2], _torch.unwrapped(packing[2]), _torch.unwrapped(packing[3])
+    with _in_own_type(array(_torch, "q", q)):
+        if not return_attn_probs:
+            return function(q, k, v, *packing, **options)
+        if dropout_p > 0:
+            options["seed"] = torch.randint(2**63 - 1, (), device=q.device)
+        out, lse = function(q, k, v, *packing, return_lse=True, **options)
+        if dropout_p > 0:
+            return out, _their_lse(lse), _signed_weights(q, k, packing, block_table, options)
     return out, _their_lse(lse), q.new_empty(0)
 
 
@@ -106,10 +130,14 @@ def _signed_weights(
 
 
 def _unpacked(x: Tensor, starts: Tensor, longest: int) -> Tensor:
+    if len(x) == 0:
+        return x.new_zeros(len(starts) - 1, longest, *x.shape[1:])
     return x[(starts[:-1, None] + torch.arange(longest, device=x.device)).clamp(max=len(x) - 1)]
 
 
 def _unbound(name: str, packed: Tensor, rank: int) -> Sequence[Tensor]:
+    if not isinstance(packed, Tensor):
+        raise TypeError(f"{name} is a {type(packed).__name__}; expected {_torch.kind}")
     if packed.ndim != rank or packed.shape[-3] != len(name):
         rows = "B, S" if rank == 5 else "T"
         expected = f"({rows}, {len(name)}, H, D)"
@@ -240,13 +268,17 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(operands, packing, dropout_p, scores, deterministic, return_attn_probs)
 
 
-def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    pairs = cos.shape[1]
-    if cos.shape != sin.shape or 2 * pairs > x.shape[3]:
+def _expect_tables(cos: Tensor, sin: Tensor, capacity: int, size: int) -> None:
+    if cos.shape != sin.shape or cos.ndim != 2 or len(cos) < capacity or 2 * cos.shape[1] > size:
         raise ValueError(
             f"rotary_cos and rotary_sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}; "
-            f"expected both to be (positions, at most {x.shape[3] // 2})"
+            f"expected both to be (at least {capacity}, at most {size // 2})"
         )
+
+
+def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    pairs = cos.shape[1]
+    positions = positions.clamp(0, len(cos) - 1)  # On a GPU nothing has checked them.
     wide = torch.promote_types(x.dtype, torch.float32)
     cos, sin = (table[positions][:, :, None].to(wide) for table in (cos, sin))
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
@@ -257,15 +289,19 @@ def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved
     return result
 
 
-def _expect_room(cache_seqlens: int | Tensor, new: int, capacity: int) -> None:
+def _expect_lengths(cache_seqlens: Any, batch: int, most: int) -> None:
     if isinstance(cache_seqlens, Tensor):
+        if cache_seqlens.shape != (batch,):
+            raise ValueError(
+                f"cache_seqlens has shape {tuple(cache_seqlens.shape)}; expected (B) = ({batch})"
+            )
         if not cache_seqlens.is_cpu or torch.compiler.is_compiling():
             return  # Reading them would synchronise.
         lengths = cache_seqlens.tolist()
     else:
-        lengths = [cache_seqlens]
-    if not all(0 <= length <= capacity - new for length in lengths):
-        raise ValueError(f"cache_seqlens is {cache_seqlens}; expected 0 to {capacity - new}")
+        lengths = [integer(_torch, "cache_seqlens", cache_seqlens)]
+    if not all(0 <= length <= most for length in lengths):
+        raise ValueError(f"cache_seqlens is {cache_seqlens}; expected 0 to {most}")
 
 
 @torch.no_grad()
@@ -301,6 +337,12 @@ def flash_attn_with_kvcache(
         raise ValueError("k is given but cache_seqlens is not; expected where to write it")
     if k is None and rotary_cos is not None:
         raise ValueError("rotary_cos is given but k is not; expected new keys to rotate")
+    for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+        expect_axes(_torch, name, x, DENSE)
+    if k is not None:
+        expect_axes(_torch, "k", k, DENSE)
+    _expect_tensors(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    _expect_tensors(cache_batch_idx=cache_batch_idx, block_table=block_table)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     batch = len(q)
     # A cache's rows are pages too, one for each sequence.
@@ -309,17 +351,20 @@ def flash_attn_with_kvcache(
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     capacity = k_cache.shape[1] * (1 if table is None else table.shape[-1])
     lengths = capacity if cache_seqlens is None else cache_seqlens
-    _expect_room(lengths, 0 if k is None else k.shape[1], capacity)
+    most = capacity - (0 if k is None else k.shape[1])
+    # Unless their order matters, all queries turn by the first one's angle.
+    turns = q.shape[1] if causal or options["window"] != (None, None) else 1
+    if rotary_cos is not None and rotary_sin is not None:
+        _expect_tables(rotary_cos, rotary_sin, capacity, q.shape[3])
+        most = min(most, len(rotary_cos) - turns)
+    _expect_lengths(lengths, batch, most)
     if not isinstance(lengths, Tensor):
         lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
 
     if k is not None and v is not None:
         if rotary_cos is not None and rotary_sin is not None:
             slots = lengths[:, None] + torch.arange(k.shape[1], device=q.device)
-            ordered = causal or options["window"] != (None, None)
-            positions = lengths[:, None] + torch.arange(
-                q.shape[1] if ordered else 1, device=q.device
-            )
+            positions = lengths[:, None] + torch.arange(turns, device=q.device)
             q = _rotated(q, positions, rotary_cos, rotary_sin, rotary_interleaved)
             k = _rotated(k, slots, rotary_cos, rotary_sin, rotary_interleaved)
         lengths = lengths + k.shape[1]
@@ -329,8 +374,9 @@ def flash_attn_with_kvcache(
         # A GPU needs these head sizes padded, which pages never are.
         k_cache, v_cache, table = k_cache[cache_batch_idx], v_cache[cache_batch_idx], None
     options.update(kv_starts=cache_leftpad, return_lse=bool(return_softmax_lse))
-    if table is None:
-        result = attention(q, k_cache, v_cache, kv_lengths=lengths, **options)
-    else:
-        result = attention_paged(q, k_cache, v_cache, table, lengths, **options)
+    with _in_own_type(q):
+        if table is None:
+            result = attention(q, k_cache, v_cache, kv_lengths=lengths, **options)
+        else:
+            result = attention_paged(q, k_cache, v_cache, table, lengths, **options)
     return (result[0], _their_lse(result[1])) if return_softmax_lse else result

@@ -80,6 +80,13 @@ def _refuse_tangents(*tensors: Any) -> None:
         raise Unsupported("Tilewise has no forward-mode derivatives")
 
 
+def _refuse_meta(written: Tensor, arguments: Given) -> None:
+    """One meta tensor sends a call to its fake kernel, which would leave real results unwritten."""
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and x.is_meta and not written.is_meta:
+            _torch.device_of(name, x.device)
+
+
 def _given(options: Sequence[Any], names: Iterable[str] = _OPTIONS) -> Given:
     return {name: x for name, x in zip(names, options, strict=False) if x is not None}
 
@@ -100,7 +107,9 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, 
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_result_dtype(q, _given(options)))
+    given = _given(options)
+    _refuse_meta(q, {"k": k, "v": v, **given})
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_result_dtype(q, given))
     return out, _torch.empty(q, _call.lse_shape(q.shape), _call.lse_dtype(_torch, q))
 
 
@@ -183,10 +192,16 @@ def append(given: Given) -> None:
     torch.ops.tilewise.append.default(**given)
 
 
+def _fake_append(*arguments: Any) -> None:
+    given = _given(arguments, _APPEND_ARGUMENTS)
+    for cache in ("k_cache", "v_cache"):
+        _refuse_meta(given[cache], given)
+
+
 _define(
     f"append({_APPEND_SCHEMA}) -> ()",
     lambda *arguments: _append.write(_torch, _given(arguments, _APPEND_ARGUMENTS)),
-    lambda *arguments: None,
+    _fake_append,
     backward=None,
 )
 
@@ -202,8 +217,10 @@ def _merge_parts(outs: list[Tensor], lses: list[Tensor], widen: bool) -> tuple[T
 
 
 def _fake_merge(outs: list[Tensor], lses: list[Tensor], widen: bool) -> tuple[Tensor, Tensor]:
+    parts = {f"outs[{i}]": x for i, x in enumerate(outs)}
+    _refuse_meta(outs[0], parts | {f"lses[{i}]": x for i, x in enumerate(lses)})
     out = _torch.empty(outs[0], outs[0].shape, "float32" if widen else None)
-    return out, lses[0].new_empty(lses[0].shape)
+    return out, out.new_empty(lses[0].shape, dtype=lses[0].dtype)
 
 
 def _save_merge(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

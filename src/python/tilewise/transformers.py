@@ -31,7 +31,7 @@ def _visibility(module: Any, q: Tensor, mask: Tensor | None, kwargs: Any) -> dic
         return {"bias": mask if mask.dtype == q.dtype else mask.float()}
 
     causal = kwargs.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
+    causal = getattr(module, "is_causal", False) if causal is None else causal
     options: dict[str, Any] = {"causal": True, "q_offset": 0} if causal and q.shape[1] > 1 else {}
     window = kwargs.get("sliding_window")
     if window is not None:
@@ -67,20 +67,35 @@ def _attend(
         options["bias"] = bias if bias.dtype == q.dtype else bias.float()
 
     packing = options.pop("packing", None)
-    padded = "mask" in options or "kv_lengths" in options
+    padded = "kv_lengths" in options
     if kwargs.get("cu_seq_lens_q") is not None and q.shape[1] == k.shape[1] and not padded:
         packing = kwargs["cu_seq_lens_q"], int(kwargs.get("max_length_q") or q.shape[1])
     modified = any(name in options for name in ("mask", "bias", "softcap", "dropout"))
     falls_back = _fallback.is_needed(q, k, v, modified, options.get("bias"), options.get("sinks"))
+    sinks_vary = "sinks" in options and options["sinks"].ndim == 4
     if packing is not None:
         starts, longest = packing
-        if not falls_back and "bias" not in options:
+        if not (falls_back or sinks_vary or "bias" in options or "mask" in options):
             options.pop("q_offset", None)
             q, k, v = (x.flatten(0, 1) for x in (q, k, v))
             out = attention_varlen(q, k, v, starts, starts, longest, longest, **options)
             return out.unflatten(0, (len(value), -1)), None
         tokens = torch.arange(len(q) * q.shape[1], device=q.device).view(len(q), 1, -1)
         documents = torch.bucketize(tokens, starts, right=True)
-        options["mask"] = documents[..., None] == documents[..., None, :]
-    function: Any = _fallback.attention if falls_back else attention
+        together = documents[..., None] == documents[..., None, :]
+        if "mask" in options:
+            # Offsets that stop short leave out padding, and so do not count these tokens.
+            together = options["mask"] & (together | (starts[-1] != tokens.numel()))
+        options["mask"] = together
+    if falls_back:
+        return _fallback.attention(q, k, v, **options), None
+    function: Any = _with_a_sink_for_each_row if sinks_vary else attention
     return function(q, k, v, **options), None
+
+
+def _with_a_sink_for_each_row(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, **options: Any
+) -> Tensor:
+    """`sinks` is (B, H, Sq, 1). A sink only takes its share of the row's weight."""
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype)
