@@ -8,9 +8,6 @@ import torch
 import transformers
 from torch._dynamo.testing import CompileCounter
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
-from transformers.models.inkling2.modeling_inkling2 import (
-    eager_attention_forward as inkling_attention,
-)
 from unfused import assert_close, assert_same_function, leaves, unfused
 
 import tilewise
@@ -215,9 +212,10 @@ def test_other_kinds_of_attention(name, settings):
 def test_a_sink_for_each_token(head_size):
     *inputs, sinks = leaves(*[(2, 3, 5, head_size)] * 3, (2, 3, 5, 1), dtype=torch.float32)
     layer = types.SimpleNamespace(num_key_value_groups=1, training=False)
+    eager = transformers.models.inkling2.modeling_inkling2.eager_attention_forward
     found, expected = (
         attend(layer, *inputs, None, scaling=0.1, sinks=sinks)[0]
-        for attend in (transformers.AttentionInterface()["tilewise"], inkling_attention)
+        for attend in (transformers.AttentionInterface()["tilewise"], eager)
     )
     assert_same_function(found, expected, [*inputs, sinks])
 
