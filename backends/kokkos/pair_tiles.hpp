@@ -55,22 +55,32 @@ class SimdWeighing<float, Shape> {
   template <int kRows>
   using Scores = PairScores<kRows>;
 
-  TW_INLINE static void prepare_values(Matrix<float> values, int keys, int size) {
-    prepare(values, keys, size);
-    Moves::transpose(columns_of(values), values, keys / 2, size);
+  template <class T>
+  TW_INLINE static void load_values(Matrix<float> to, const View& tensor, const Block& block,
+                                    Interval keys, int size) {
+    load<T>(to, tensor, block, keys, size);
+    Moves::transpose(columns_of(to), to, keys.size() / 2, size);
   }
 
   template <int kRows>
   TW_INLINE static void add_values(Lines<float, kRows> output, Lines<float, kRows> weights,
                                    Matrix<float> values, int first, const float* keep) {
     if (std::count(keep, keep + kRows, 1.0F) < kRows) scale_rows(output, keep);
-    prepare(weights.matrix(), weights.count, kRows);
+    pair_lines(weights.matrix(), weights.matrix(), weights.count, kRows);
     Product::template multiply<true>(output.matrix(), columns_of(values).from(0, first / 2),
                                      weights.matrix(), {output.count, kRows, weights.count / 2});
   }
 
-  TW_INLINE static void prepare(Matrix<float> operand, int lines, int size) {
-    pair_lines(operand, operand, lines, size);
+  // For the next two.
+  template <class T>
+  TW_INLINE static void load(Matrix<float> to, const View& tensor, const Block& block,
+                             Interval rows, int size) {
+    if (std::is_same_v<T, BFloat16> && tensor.column_stride == 1) {
+      load_paired_lines(to, tensor, block, rows, size);
+    } else {
+      Moves::template load<T>(to, tensor, block, rows, size);
+      pair_lines(to, to, rows.size(), size);
+    }
   }
 
   template <int kRows>
@@ -88,7 +98,7 @@ class SimdWeighing<float, Shape> {
                                  Matrix<float> keys, int first, int row_count, int size) {
     alignas(kCacheLineBytes) float room[kRows * kGradientKeys / 2];
     const Matrix<float> by_row{room, kGradientKeys / 2};
-    prepare(weights.matrix(), weights.count, kRows);
+    pair_lines(weights.matrix(), weights.matrix(), weights.count, kRows);
     Moves::transpose(by_row, weights.matrix(), weights.count / 2, row_count);
     Product::template multiply<true>(sums, by_row, keys.from(first / 2),
                                      {row_count, size, weights.count / 2});

@@ -185,9 +185,7 @@ class SimdGradientTiles {
   // After Dots::load, whose result serves unless it is in pairs.
   TW_INLINE static void load_for_weighing(Matrix<Real> to, const View& tensor, const Block& block,
                                           Interval rows, int size) {
-    if (!Dots::kInPairs) return;
-    Moves::template load<Element>(to, tensor, block, rows, size);
-    Weighing::prepare(to, rows.size(), size);
+    if constexpr (Dots::kInPairs) Weighing::template load<Element>(to, tensor, block, rows, size);
   }
 
   [[nodiscard]] TW_INLINE Scores dot(const Side& side, Interval keys) const {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <utility>
 
 #include "core/math.hpp"
@@ -71,6 +72,15 @@ struct Lines {
   TW_INLINE static bool any(bool flag) { return flag; }
 };
 
+// A head's rows are often a page or more apart, and the processor's own prefetcher stops there.
+template <class T>
+TW_INLINE void prefetch_ahead(const View& tensor, const Block& block, int row, int columns) {
+  constexpr int kRowsAhead = 8;
+  if (!block.is_live(row + kRowsAhead) || tensor.column_stride != 1) return;
+  const T* first = block.row<const T>(tensor, row + kRowsAhead);
+  for (int c = 0; c < columns; c += kCacheLineBytes / sizeof(T)) __builtin_prefetch(first + c);
+}
+
 template <class Real, class Shape>
 class SimdMoves {
  public:
@@ -85,16 +95,20 @@ class SimdMoves {
       constexpr int kPerVector = Shape::kVectorBytes / sizeof(Kept);
       const int padded = ceil_div(columns, kPerVector) * kPerVector;
       for (int row = rows.begin; row < rows.end; ++row) {
-        prefetch<T>(tensor, block, row + kRowsAhead, columns);
+        prefetch_ahead<T>(tensor, block, row, columns);
         auto* __restrict line = reinterpret_cast<Entry*>(to[row - rows.begin]);
         const int count = block.is_live(row) ? columns : 0;
         const T* source = count == 0 ? nullptr : block.row<const T>(tensor, row);
         int first = 0;
-        if constexpr (std::is_same_v<Kept, Real> && requires { Shape::widen(to.data, source); }) {
-          for (; tensor.column_stride == 1 && first + kLanes <= count; first += kLanes)
-            Shape::widen(line + first, source + first);
-          if (first == padded) continue;
+        const int in_vectors = tensor.column_stride == 1 ? count - count % kPerVector : 0;
+        if constexpr (std::is_same_v<Kept, T>) {
+          for (; first < in_vectors; first += kPerVector)
+            std::memcpy(line + first, source + first, Shape::kVectorBytes);
+        } else if constexpr (std::is_same_v<Kept, Real> &&
+                             requires { Shape::widen(to.data, source); }) {
+          for (; first < in_vectors; first += kLanes) Shape::widen(line + first, source + first);
         }
+        if (first == padded) continue;
         for (int c = first; c < count; ++c) {
           if constexpr (std::is_same_v<Kept, Real>) {
             line[c] = widen(source[c * tensor.column_stride]);
@@ -141,16 +155,6 @@ class SimdMoves {
 
  private:
   using Vector [[gnu::vector_size(Shape::kVectorBytes), gnu::may_alias]] = Real;
-
-  static constexpr int kRowsAhead = 8;
-
-  // A head's rows are often a page or more apart, and the processor's own prefetcher stops there.
-  template <class T>
-  TW_INLINE static void prefetch(const View& tensor, const Block& block, int row, int columns) {
-    if (!block.is_live(row) || tensor.column_stride != 1) return;
-    const T* first = block.row<const T>(tensor, row);
-    for (int c = 0; c < columns; c += kCacheLineBytes / sizeof(T)) __builtin_prefetch(first + c);
-  }
 
   // A perfect shuffle rotates the bits of an element's index by one. Half a turn swaps the bits of
   // its line with those of its column.

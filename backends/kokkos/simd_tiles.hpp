@@ -76,9 +76,8 @@ class SimdTiles {
     first_staged_ = span.begin;
     with_cache_type<Element>(problem_.kv_type, [&]<class T>(T) TW_LAMBDA {
       Dots::template load<T>(k_, problem_.k, all_keys, span, problem_.head_size);
-      Moves::template load<T>(v_, problem_.v, all_keys, span, problem_.value_size);
+      Weighing::template load_values<T>(v_, problem_.v, all_keys, span, problem_.value_size);
     });
-    Weighing::prepare_values(v_, span.size(), problem_.value_size);
   }
 
   [[nodiscard]] TW_INLINE Scores multiply_keys(int block, Interval keys) const {

@@ -1,6 +1,5 @@
 // The products that have weights for an operand: P V, and those for dV, dK and dQ. Weights have a
-// line for each key. The other operand is loaded by SimdMoves, and then prepared here, which leaves
-// work only for pair_tiles.hpp.
+// line for each key. pair_tiles.hpp has another form of them, and of the other operand.
 #pragma once
 
 #include "kokkos/simd_product.hpp"
@@ -18,7 +17,11 @@ class SimdWeighing {
   using Scores = Lines<Real, kRows>;
 
   // For up to kValueLines.
-  TW_INLINE static void prepare_values(Matrix<Real> /*values*/, int /*keys*/, int /*size*/) {}
+  template <class T>
+  TW_INLINE static void load_values(Matrix<Real> to, const View& tensor, const Block& block,
+                                    Interval keys, int size) {
+    SimdMoves<Real, Shape>::template load<T>(to, tensor, block, keys, size);
+  }
 
   // output[column][row] = that times keep[row], plus the row's weighted values, from line `first`.
   template <int kRows>
@@ -27,9 +30,6 @@ class SimdWeighing {
     Product::multiply(output.matrix(), transposed(values.from(first)), weights.matrix(),
                       {output.count, kRows, weights.count}, keep);
   }
-
-  // For the next two.
-  TW_INLINE static void prepare(Matrix<Real> /*operand*/, int /*lines*/, int /*size*/) {}
 
   // sums[key] += the key's weighted rows
   template <int kRows>
