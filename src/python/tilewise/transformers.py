@@ -98,4 +98,5 @@ def _with_a_sink_for_each_row(
 ) -> Tensor:
     """`sinks` is (B, H, Sq, 1). A sink only takes its share of the row's weight."""
     out, lse = attention(q, k, v, return_lse=True, **options)
-    return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype)
+    kept: Tensor = out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)
+    return kept.to(out.dtype)
