@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewise
-from tilewise import _call
+from tilewise._native import call
 
 USABLE = [
     (b.name, device)
@@ -46,8 +46,8 @@ def any_layout_device(request, monkeypatch):
     if request.param == "cuda" and not GPU_BACKENDS:
         without_gpu()
     if "copying" in request.param:
-        monkeypatch.setattr(_call, "_has_tuned_kernels", lambda device, dtype: True)
-        monkeypatch.setattr(_call, "_precedents", {})
+        monkeypatch.setattr(call, "_has_tuned_kernels", lambda device, dtype: True)
+        monkeypatch.setattr(call, "_precedents", {})
     return request.param.partition(",")[0]
 
 

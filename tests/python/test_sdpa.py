@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from unfused import assert_close, assert_same_function, leaves
 
 import tilewise
-from tilewise import _fallback
+from tilewise._pytorch import fallback as _fallback
 
 
 def pytorch(*arguments, **options):

@@ -53,7 +53,9 @@ def test_an_unaligned_query_is_copied_but_pages_are_not(any_layout_device):
     assert_close(tilewise.attention_paged(q, *pages.arguments), unfused(q, k, v)[0])
 
     odd = (x[..., :7] for x in (q, pages.k, pages.v))
-    call = tilewise._call.Call(tilewise._torch, *odd, {"page_table": pages.table})
+    call = tilewise._native.call.Call(
+        tilewise._frameworks.torch_tensors, *odd, {"page_table": pages.table}
+    )
     assert (call.args.k.data, call.args.v.data) == (pages.k.data_ptr(), pages.v.data_ptr())
 
 

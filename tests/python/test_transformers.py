@@ -12,7 +12,7 @@ from unfused import assert_close, assert_same_function, leaves, unfused
 
 import tilewise
 import tilewise.transformers
-from tilewise import _fallback
+from tilewise._pytorch import fallback as _fallback
 
 tilewise.transformers.register()
 

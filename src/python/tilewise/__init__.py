@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _abi
-from ._abi import Unsupported
 from ._append import append
 from ._attention import attention, attention_paged, attention_varlen
 from ._inspect import Backend, Explanation, backends, explain
 from ._merge import merge
+from ._native import abi as _abi
+from ._native.abi import Unsupported
 
 if TYPE_CHECKING:
-    from ._sdpa import sdpa as sdpa
+    from ._pytorch.sdpa import sdpa as sdpa
 
 __all__ = [
     "Backend",
@@ -31,7 +31,7 @@ __version__ = _abi.version()
 def __getattr__(name: str) -> Any:
     """What needs PyTorch is imported on first use."""
     if name == "sdpa":
-        return globals().setdefault(name, importlib.import_module("._sdpa", __name__).sdpa)
+        return globals().setdefault(name, importlib.import_module("._pytorch.sdpa", __name__).sdpa)
     if name in ("distributed", "flash_attn", "ops", "transformers"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

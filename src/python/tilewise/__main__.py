@@ -9,7 +9,7 @@ from typing import Any
 
 import tilewise
 
-from . import _abi
+from ._native import abi
 
 KEYS, HEAD_SIZE = 200, 64
 # Key j scores j / 32 against every query and has the value j / 256. Both are exact in fp16.
@@ -30,14 +30,12 @@ def _on_the_cpu(backend: str) -> list[float]:
         ctypes.create_string_buffer(layout.pack(*(x for row in rows for x in row)))
         for rows in (QUERY_ROWS, KEY_ROWS, VALUE_ROWS, QUERY_ROWS)
     ]
-    form = _abi.CPU, _abi.DTYPES["float16"], 4, (1, KEYS, 1, HEAD_SIZE), (0, HEAD_SIZE, 0, 1)
-    tensors = (_abi.Tensor(ctypes.addressof(buffer), *form) for buffer in buffers)
-    args = _abi.Args(
-        ctypes.sizeof(_abi.Args), *tensors, backend=backend.encode(), flags=_abi.CAUSAL
-    )
-    context = _abi.context(_abi.CPU)
-    workspace = ctypes.create_string_buffer(_abi.plan(context, args).workspace_bytes)
-    _abi.check(_abi.library.tw_attention_forward(context, args, workspace, len(workspace), None))
+    form = abi.CPU, abi.DTYPES["float16"], 4, (1, KEYS, 1, HEAD_SIZE), (0, HEAD_SIZE, 0, 1)
+    tensors = (abi.Tensor(ctypes.addressof(buffer), *form) for buffer in buffers)
+    args = abi.Args(ctypes.sizeof(abi.Args), *tensors, backend=backend.encode(), flags=abi.CAUSAL)
+    context = abi.context(abi.CPU)
+    workspace = ctypes.create_string_buffer(abi.plan(context, args).workspace_bytes)
+    abi.check(abi.library.tw_attention_forward(context, args, workspace, len(workspace), None))
     return list(layout.unpack_from(buffers[3]))
 
 
@@ -68,8 +66,8 @@ def _check(backend: str, device: str) -> str:
 
 def main() -> int:
     print(f"Tilewise {tilewise.__version__}\n\nDevices")
-    for device in _abi.devices():
-        name = _abi.library.tw_context_device_name(_abi.context(device)).decode()
+    for device in abi.devices():
+        name = abi.library.tw_context_device_name(abi.context(device)).decode()
         print(f"  {device!s:8}{name}")
     print("\nBackends, fastest first")
     failed = False

@@ -1,17 +1,13 @@
 """Writes new keys and values into a cache."""
 
-import ctypes
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from . import _abi
-from ._call import ALWAYS, context_and_stream, describe_cache, pack
-from ._frameworks import Framework, framework_of
-from ._options import (
+from ._frameworks import framework_of
+from ._keywords import (
     DENSE,
     PACKED,
     PAGED,
-    Given,
     expect_axes,
     expect_no_gradient,
     flag,
@@ -19,11 +15,10 @@ from ._options import (
     read_packing,
     read_scales,
 )
+from ._native.append import CACHES, write
+from ._native.framework import Given
 
 Array = TypeVar("Array")
-
-_CACHES = "k_cache", "v_cache"
-_OFFSETS = _abi.tensor_offsets(_abi.AppendArgs)
 
 
 def append(
@@ -62,7 +57,7 @@ def append(
     given: Given = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
     token_axes, cache_axes = PACKED if packed else DENSE, DENSE if page_table is None else PAGED
     for name, operand in given.items():
-        expect_axes(framework, name, operand, cache_axes if name in _CACHES else token_axes, "k")
+        expect_axes(framework, name, operand, cache_axes if name in CACHES else token_axes, "k")
         expect_no_gradient(framework, name, operand, "append under torch.no_grad()")
     given["kv_lengths"] = integers(framework, k, "kv_lengths", kv_lengths)
     if page_table is not None:
@@ -79,23 +74,3 @@ def append(
         from . import ops
 
         ops.append(given)
-
-
-def write(framework: Framework, given: dict[str, Any]) -> None:
-    args = _abi.AppendArgs(ctypes.sizeof(_abi.AppendArgs))
-    args.flags = _abi.CHECK_LENGTHS if given.get("check_lengths") else ALWAYS
-    args.max_seqlen = given.get("max_seqlen", 0)
-    copies: list[Any] = []
-    descriptions = {
-        name: describe_cache(framework, name, x)
-        if name in _CACHES
-        else framework.describe(name, x, copies)
-        for name, x in given.items()
-        if name in _OFFSETS
-    }
-    for name, description in descriptions.items():
-        pack(args, _OFFSETS[name], name, description)
-    for name in _CACHES:
-        framework.will_write(name, given[name])
-    context, stream = context_and_stream(framework, descriptions["k"][1])
-    _abi.check(_abi.library.tw_cache_append(context, args, stream))

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
-from ._call import forward
-from ._frameworks import Framework, framework_of
-from ._options import (
+from ._frameworks import framework_of
+from ._keywords import (
     DENSE,
     PACKED,
     PAGED,
-    Given,
     expect_operands,
     flag,
     integers,
     read_options,
     read_packing,
 )
+from ._native.call import forward
+from ._native.framework import Framework, Given
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

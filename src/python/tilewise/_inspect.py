@@ -5,11 +5,12 @@ import dataclasses
 import math
 from typing import Any
 
-from . import _abi
 from ._attention import prepare
-from ._call import Call, context_and_stream
 from ._frameworks import framework_of
-from ._options import DENSE, PACKED, PAGED, Given, expect_operands, flag, integers, read_packing
+from ._keywords import DENSE, PACKED, PAGED, expect_operands, flag, integers, read_packing
+from ._native import abi
+from ._native.call import Call, context_and_stream
+from ._native.framework import Given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +42,13 @@ class Explanation:
         return "\n".join([verdict, *(f"{name}: {why}" for name, why in self.reasons.items())])
 
 
-def _unallocated(device: _abi.Device, dtype: int, *shape: int) -> _abi.Tensor:
+def _unallocated(device: abi.Device, dtype: int, *shape: int) -> abi.Tensor:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return _abi.Tensor(None, device, dtype, len(shape), shape, strides)
+    return abi.Tensor(None, device, dtype, len(shape), shape, strides)
 
 
 def refusal(
-    device: _abi.Device,
+    device: abi.Device,
     dtype: str,
     head_size: int = 8,
     value_size: int = 8,
@@ -58,31 +59,31 @@ def refusal(
 ) -> str | None:
     """Why nothing takes problems of this kind, or None. `modified` scores have a mask, a bias,
     dropout or the like, and kernels of their own."""
-    code = _abi.DTYPES[dtype]
+    code = abi.DTYPES[dtype]
     qk, vo = (_unallocated(device, code, 1, 1, 1, n + -n % 8) for n in (head_size, value_size))
-    lse = _unallocated(device, _abi.DTYPES["float64" if dtype == "float64" else "float32"], 1, 1, 1)
-    args = _abi.Args(ctypes.sizeof(_abi.Args), qk, qk, vo, vo, lse, backend.encode())
+    lse = _unallocated(device, abi.DTYPES["float64" if dtype == "float64" else "float32"], 1, 1, 1)
+    args = abi.Args(ctypes.sizeof(abi.Args), qk, qk, vo, vo, lse, backend.encode())
     args.softcap = modified
     try:
-        _abi.plan(_abi.context(device), args)
+        abi.plan(abi.context(device), args)
         if backward:
-            gradients = _abi.Gradients(ctypes.sizeof(_abi.Gradients), vo, qk, qk, vo)
-            _abi.plan(_abi.context(device), args, gradients)
-    except _abi.Unsupported as error:
+            gradients = abi.Gradients(ctypes.sizeof(abi.Gradients), vo, qk, qk, vo)
+            abi.plan(abi.context(device), args, gradients)
+    except abi.Unsupported as error:
         return str(error)
     return None
 
 
-def _runs_on(name: str, device: _abi.Device) -> bool:
+def _runs_on(name: str, device: abi.Device) -> bool:
     return any(refusal(device, dtype, backend=name) is None for dtype in ("float16", "bfloat16"))
 
 
 def backends() -> list[Backend]:
     """The backends in this build, fastest first, each with the devices that it can use here."""
-    devices = _abi.devices()
+    devices = abi.devices()
     return [
         Backend(name, tuple(str(device) for device in devices if _runs_on(name, device)))
-        for name in _abi.backend_names()
+        for name in abi.backend_names()
     ]
 
 
@@ -106,18 +107,18 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
         options["seed"] = 0  # Explaining must not advance the random generator.
     _, q, k, v, given = prepare(framework, q, k, v, places, options)
     call = Call(framework, q, k, v, given)
-    dtype = _abi.DTYPES[call.result_dtype] if call.result_dtype else call.args.q.dtype
+    dtype = abi.DTYPES[call.result_dtype] if call.result_dtype else call.args.q.dtype
     call.args.out = _unallocated(call.device, dtype, *q.shape[:-1], call.args.v.shape[v.ndim - 1])
 
     context, _ = context_and_stream(framework, call.device)
     asked = given.get("backend", "auto")
     chosen = None
     reasons = {}
-    for name in dict.fromkeys(_abi.backend_names() + [asked] * (asked != "auto")):
+    for name in dict.fromkeys(abi.backend_names() + [asked] * (asked != "auto")):
         call.args.backend = name.encode()
         try:
-            plan = _abi.plan(context, call.args)
-        except _abi.Unsupported as error:
+            plan = abi.plan(context, call.args)
+        except abi.Unsupported as error:
             reasons[name] = str(error).removeprefix(f"{name}: ")
             continue
         if asked not in ("auto", name):

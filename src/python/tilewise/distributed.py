@@ -13,8 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _torch, attention, explain, merge, ops  # noqa: F401  ops registers an operator.
-from ._options import DENSE, expect_operands, read_options
+from . import ops  # noqa: F401  It registers the backward operator.
+from ._attention import attention
+from ._frameworks import torch_tensors
+from ._inspect import explain
+from ._keywords import DENSE, expect_operands, read_options
+from ._merge import merge
 
 __all__ = ["gather", "ring_attention", "shard"]
 
@@ -133,7 +137,7 @@ class _RingAttention(torch.autograd.Function):
             shares = []
             for rows, keys, options in pairs:
                 operands = q[:, rows], k_block[:, keys], v_block[:, keys]
-                given = read_options(_torch, q, out_dtype=wide, **options)
+                given = read_options(torch_tensors, q, out_dtype=wide, **options)
                 gradients = torch.ops.tilewise.attention_backward(
                     d_out[:, rows], None, *operands, out[:, rows], lse[..., rows], False, **given
                 )
@@ -173,13 +177,13 @@ def ring_attention(
     pass. It returns the rank's shard of the output. The gradient of `sinks` is the rank's share, to
     be summed over the group like any other parameter's.
     """
-    expect_operands(_torch, q, k, v, DENSE, DENSE)
+    expect_operands(torch_tensors, q, k, v, DENSE, DENSE)
     if not q.shape[1] == k.shape[1] == v.shape[1] or q.shape[1] % 2 or q.shape[1] == 0:
         raise ValueError(
             f"q, k and v have lengths {q.shape[1]}, {k.shape[1]} and {v.shape[1]}; "
             "expected one that is even and not 0, as shard() gives"
         )
-    q, k, v, _ = _torch.autocast(q, k, v, None)
+    q, k, v, _ = torch_tensors.autocast(q, k, v, None)
     options: dict[str, Any] = {
         "causal": causal,
         "window": window,

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch, append, attention, attention_paged, attention_varlen
-from ._options import DENSE, array, expect_axes, integer, real
+from ._append import append
+from ._attention import attention, attention_paged, attention_varlen
+from ._frameworks import torch_tensors
+from ._keywords import DENSE, array, expect_axes, integer, real
 
 __all__ = [
     "flash_attn_func",
@@ -29,7 +31,7 @@ __all__ = [
 def _expect_tensors(**optional: Any) -> None:
     for name, x in optional.items():
         if x is not None:
-            array(_torch, name, x)
+            array(torch_tensors, name, x)
 
 
 def _in_own_type(q: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -46,10 +48,10 @@ def _options(
 ) -> dict[str, Any]:
     if window is None or len(window) != 2 or window[0] is None or window[1] is None:
         raise ValueError(f"window_size is {window!r}; expected (left, right), with -1 for no bound")
-    softcap = real("softcap", _torch.unwrapped(softcap))
+    softcap = real("softcap", torch_tensors.unwrapped(softcap))
     _expect_tensors(alibi_slopes=slopes)
     return {
-        "scale": _torch.unwrapped(scale),
+        "scale": torch_tensors.unwrapped(scale),
         "causal": bool(causal),
         "window": tuple(int(side) if side >= 0 else None for side in window),
         "softcap": None if softcap <= 0 else softcap,
@@ -75,12 +77,16 @@ def _attend(
     if block_table is not None:
         function = functools.partial(_varlen_paged, block_table)
     options = _options(*scores)
-    dropout_p = real("dropout_p", _torch.unwrapped(dropout_p))
+    dropout_p = real("dropout_p", torch_tensors.unwrapped(dropout_p))
     options.update(dropout=dropout_p, deterministic=bool(deterministic))
     if packing:
         _expect_tensors(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1], block_table=block_table)
-        packing = *packing[:2], _torch.unwrapped(packing[2]), _torch.unwrapped(packing[3])
-    with _in_own_type(array(_torch, "q", q)):
+        packing = (
+            *packing[:2],
+            torch_tensors.unwrapped(packing[2]),
+            torch_tensors.unwrapped(packing[3]),
+        )
+    with _in_own_type(array(torch_tensors, "q", q)):
         if not return_attn_probs:
             return function(q, k, v, *packing, **options)
         if dropout_p > 0:
@@ -137,7 +143,7 @@ def _unpacked(x: Tensor, starts: Tensor, longest: int) -> Tensor:
 
 def _unbound(name: str, packed: Tensor, rank: int) -> Sequence[Tensor]:
     if not isinstance(packed, Tensor):
-        raise TypeError(f"{name} is a {type(packed).__name__}; expected {_torch.kind}")
+        raise TypeError(f"{name} is a {type(packed).__name__}; expected {torch_tensors.kind}")
     if packed.ndim != rank or packed.shape[-3] != len(name):
         rows = "B, S" if rank == 5 else "T"
         expected = f"({rows}, {len(name)}, H, D)"
@@ -299,7 +305,7 @@ def _expect_lengths(cache_seqlens: Any, batch: int, most: int) -> None:
             return  # Reading them would synchronise.
         lengths = cache_seqlens.tolist()
     else:
-        lengths = [integer(_torch, "cache_seqlens", cache_seqlens)]
+        lengths = [integer(torch_tensors, "cache_seqlens", cache_seqlens)]
     if not all(0 <= length <= most for length in lengths):
         raise ValueError(f"cache_seqlens is {cache_seqlens}; expected 0 to {most}")
 
@@ -338,9 +344,9 @@ def flash_attn_with_kvcache(
     if k is None and rotary_cos is not None:
         raise ValueError("rotary_cos is given but k is not; expected new keys to rotate")
     for name, x in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
-        expect_axes(_torch, name, x, DENSE)
+        expect_axes(torch_tensors, name, x, DENSE)
     if k is not None:
-        expect_axes(_torch, "k", k, DENSE)
+        expect_axes(torch_tensors, "k", k, DENSE)
     _expect_tensors(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
     _expect_tensors(cache_batch_idx=cache_batch_idx, block_table=block_table)
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _append, _call, _merge, _torch
-from ._abi import Unsupported
-from ._options import Given
+from ._frameworks import torch_tensors
+from ._native import append as native_append
+from ._native import call
+from ._native import merge as native_merge
+from ._native.abi import Unsupported
+from ._native.framework import Given
 
 __all__: list[str] = []
 
@@ -84,7 +87,7 @@ def _refuse_meta(written: Tensor, arguments: Given) -> None:
     """One meta tensor sends a call to its fake kernel, which would leave real results unwritten."""
     for name, x in arguments.items():
         if isinstance(x, Tensor) and x.is_meta and not written.is_meta:
-            _torch.device_of(name, x.device)
+            torch_tensors.device_of(name, x.device)
 
 
 def _given(options: Sequence[Any], names: Iterable[str] = _OPTIONS) -> Given:
@@ -103,14 +106,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, given: Given) -> Any:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    return _call.forward(_torch, q, k, v, _given(options))
+    return call.forward(torch_tensors, q, k, v, _given(options))
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     given = _given(options)
     _refuse_meta(q, {"k": k, "v": v, **given})
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_result_dtype(q, given))
-    return out, _torch.empty(q, _call.lse_shape(q.shape), _call.lse_dtype(_torch, q))
+    return out, torch_tensors.empty(q, call.lse_shape(q.shape), call.lse_dtype(torch_tensors, q))
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -138,7 +141,7 @@ def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | Non
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors = dict(zip(("d_out", "d_lse", "q", "k", "v", "out", "lse"), arguments, strict=False))
-    results = _call.backward(_torch, tensors, _given(arguments[8:]), with_bias=arguments[7])
+    results = call.backward(torch_tensors, tensors, _given(arguments[8:]), with_bias=arguments[7])
     return tuple(results[n] if n in results else tensors["q"].new_empty(0) for n in _GRADIENTS)
 
 
@@ -200,7 +203,7 @@ def _fake_append(*arguments: Any) -> None:
 
 _define(
     f"append({_APPEND_SCHEMA}) -> ()",
-    lambda *arguments: _append.write(_torch, _given(arguments, _APPEND_ARGUMENTS)),
+    lambda *arguments: native_append.write(torch_tensors, _given(arguments, _APPEND_ARGUMENTS)),
     _fake_append,
     backward=None,
 )
@@ -213,13 +216,13 @@ def merge(outs: list[Tensor], lses: list[Tensor], float32_result: bool) -> tuple
 
 
 def _merge_parts(outs: list[Tensor], lses: list[Tensor], widen: bool) -> tuple[Tensor, Tensor]:
-    return _merge.forward(_torch, outs, lses, "float32" if widen else None)
+    return native_merge.forward(torch_tensors, outs, lses, "float32" if widen else None)
 
 
 def _fake_merge(outs: list[Tensor], lses: list[Tensor], widen: bool) -> tuple[Tensor, Tensor]:
     parts = {f"outs[{i}]": x for i, x in enumerate(outs)}
     _refuse_meta(outs[0], parts | {f"lses[{i}]": x for i, x in enumerate(lses)})
-    out = _torch.empty(outs[0], outs[0].shape, "float32" if widen else None)
+    out = torch_tensors.empty(outs[0], outs[0].shape, "float32" if widen else None)
     return out, out.new_empty(lses[0].shape, dtype=lses[0].dtype)
 
 
@@ -247,6 +250,6 @@ _define(
 _define(
     "merge_backward(Tensor d_out, Tensor d_lse, Tensor[] outs, Tensor[] lses) -> "
     "(Tensor[] d_outs, Tensor[] d_lses)",
-    functools.partial(_merge.backward, _torch),
+    functools.partial(native_merge.backward, torch_tensors),
     _fake_merge_backward,
 )

@@ -6,8 +6,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from . import Unsupported, _fallback, attention, attention_varlen
+from ._attention import attention, attention_varlen
 from ._masks import dense, make_mask
+from ._native.abi import Unsupported
+from ._pytorch import fallback as _fallback
 
 __all__ = ["register"]
 

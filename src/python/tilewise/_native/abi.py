@@ -152,7 +152,7 @@ def tensor_offsets(owner: type[ctypes.Structure]) -> dict[str, int]:
 
 
 def _load() -> ctypes.CDLL:
-    path = Path(__file__).with_name("libtilewise.so")
+    path = Path(__file__).parents[1] / "libtilewise.so"
     try:
         loaded = ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,17 +1,19 @@
-"""What the package needs from PyTorch and from NumPy. Neither is imported unless the caller has."""
+"""What the package needs from PyTorch and from NumPy."""
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
-from ._abi import Device
+from .abi import Device
+
+# The arguments that differ from their defaults, by their names in tw_attention_args.
+Given = dict[str, Any]
 
 # Address, device, tw_dtype, shape, and strides in elements.
 Description = tuple[int, Device, int, Sequence[int], Sequence[int]]
 
 
 class Framework(Protocol):
-    """The modules _torch and _numpy. Types go by the names in _abi.DTYPES."""
+    """The modules in _frameworks. Types go by the names in abi.DTYPES."""
 
     @property
     def kind(self) -> str: ...
@@ -56,19 +58,3 @@ class Framework(Protocol):
     def threads(self) -> int: ...
 
     def stream(self, ordinal: int) -> int: ...
-
-
-def framework_of(name: str, array: object) -> Framework:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        import tilewise._torch
-
-        return tilewise._torch
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and isinstance(array, numpy.ndarray):
-        import tilewise._numpy
-
-        return tilewise._numpy
-    raise TypeError(
-        f"{name} is a {type(array).__name__}; expected a PyTorch tensor or a NumPy array"
-    )

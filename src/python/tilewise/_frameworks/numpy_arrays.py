@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._abi import CPU, DTYPES
-from ._frameworks import Description
+from .._native.abi import CPU, DTYPES
+from .._native.framework import Description
 
 kind = "a NumPy array"
 array_type = np.ndarray

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import _abi, _inspect, _torch
+from .. import _inspect
+from .._frameworks import torch_tensors
+from .._native import abi
 
 
 @functools.cache
@@ -23,13 +25,13 @@ def _warn_once(reason: str) -> None:
 def _refusal(
     device: torch.device, dtype: torch.dtype, d: int, dv: int, modified: bool, backward: bool
 ) -> str | None:
-    name = _torch.dtype_name(dtype)
-    if device.type == "meta" or name not in _abi.DTYPES:
+    name = torch_tensors.dtype_name(dtype)
+    if device.type == "meta" or name not in abi.DTYPES:
         return None
     try:
-        own = _torch.device_of("q", device)
+        own = torch_tensors.device_of("q", device)
         return _inspect.refusal(own, name, d, dv, modified=modified, backward=backward)
-    except _abi.Unsupported as error:
+    except abi.Unsupported as error:
         return str(error)
 
 
@@ -50,7 +52,7 @@ def is_needed(q: Tensor, k: Tensor, v: Tensor, modified: bool, *learned: Tensor 
     if dtype != torch.float64 and q.device.type in ("cpu", "cuda"):  # noqa: SIM102
         if torch.is_autocast_enabled(q.device.type):
             dtype = torch.get_autocast_dtype(q.device.type)
-    backward = any(x is not None and _torch.needs_gradient(x) for x in (q, k, v, *learned))
+    backward = any(x is not None and torch_tensors.needs_gradient(x) for x in (q, k, v, *learned))
     # These turn the compiler's symbols into values.
     d, dv = operator.index(q.size(-1)), operator.index(v.size(-1))
     modified = True if modified else False  # noqa: SIM210

@@ -13,8 +13,8 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ._abi import CPU, DTYPES, Device, DeviceType, Unsupported
-from ._frameworks import Description
+from .._native.abi import CPU, DTYPES, Device, DeviceType, Unsupported
+from .._native.framework import Description
 
 kind = "a PyTorch tensor"
 array_type = torch.Tensor

@@ -7,51 +7,50 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import _abi
-from ._frameworks import Description, Framework
-from ._options import Given
+from . import abi
+from .framework import Description, Framework, Given
 
 # A tw_tensor of each rank in one step. Setting its fields through ctypes takes ten times as long.
 _PACKERS = [
-    struct.Struct(f"Piiii{rank}q{8 * (_abi.MAX_RANK - rank)}x{rank}q").pack_into
-    for rank in range(_abi.MAX_RANK + 1)
+    struct.Struct(f"Piiii{rank}q{8 * (abi.MAX_RANK - rank)}x{rank}q").pack_into
+    for rank in range(abi.MAX_RANK + 1)
 ]
-_TENSOR_OFFSETS = _abi.tensor_offsets(_abi.Args) | _abi.tensor_offsets(_abi.Gradients)
+_TENSOR_OFFSETS = abi.tensor_offsets(abi.Args) | abi.tensor_offsets(abi.Gradients)
 _ADDRESS_WORDS = {name: offset // 8 for name, offset in _TENSOR_OFFSETS.items()}
 _Q, _K, _V, _OUT, _LSE = (_ADDRESS_WORDS[name] for name in ("q", "k", "v", "out", "lse"))
 _SWITCHES = {
-    "causal": _abi.CAUSAL,
-    "deterministic": _abi.DETERMINISTIC,
-    "batch_invariant": _abi.BATCH_INVARIANT,
-    "check_lengths": _abi.CHECK_LENGTHS,
+    "causal": abi.CAUSAL,
+    "deterministic": abi.DETERMINISTIC,
+    "batch_invariant": abi.BATCH_INVARIANT,
+    "check_lengths": abi.CHECK_LENGTHS,
     "float32_results": 0,
 }
 _PRESENCE_FLAGS = {
-    "scale": _abi.HAS_SCALE,
-    "window_left": _abi.HAS_WINDOW_LEFT,
-    "window_right": _abi.HAS_WINDOW_RIGHT,
-    "q_offset": _abi.HAS_Q_OFFSET,
+    "scale": abi.HAS_SCALE,
+    "window_left": abi.HAS_WINDOW_LEFT,
+    "window_right": abi.HAS_WINDOW_RIGHT,
+    "q_offset": abi.HAS_Q_OFFSET,
 }
-ALWAYS = _abi.CHECK_LENGTHS if os.environ.get("TILEWISE_CHECK_LENGTHS") == "1" else 0
-_forward = _abi.library.tw_attention_forward
-_ARGS_SIZE = ctypes.sizeof(_abi.Args)
-_FLOAT8 = _abi.DTYPES[_abi.FLOAT8]
-_TUNED_TYPES = _abi.DTYPES["float16"], _abi.DTYPES["bfloat16"], _FLOAT8
+ALWAYS = abi.CHECK_LENGTHS if os.environ.get("TILEWISE_CHECK_LENGTHS") == "1" else 0
+_forward = abi.library.tw_attention_forward
+_ARGS_SIZE = ctypes.sizeof(abi.Args)
+_FLOAT8 = abi.DTYPES[abi.FLOAT8]
+_TUNED_TYPES = abi.DTYPES["float16"], abi.DTYPES["bfloat16"], _FLOAT8
 
 
 def pack(into: Any, offset: int, name: str, description: Description) -> None:
     """Writes a tw_tensor."""
     address, (kind, ordinal), dtype, shape, strides = description
     rank = len(shape)
-    if rank > _abi.MAX_RANK:
+    if rank > abi.MAX_RANK:
         raise ValueError(f"{name} has shape {tuple(shape)}; expected at most four axes")
     _PACKERS[rank](into, offset, address, kind, ordinal, dtype, rank, *shape, *strides)
 
 
-def context_and_stream(framework: Framework, device: _abi.Device) -> tuple[ctypes.c_void_p, int]:
-    if device is _abi.CPU:
-        return _abi.context(device, framework.threads()), 0
-    return _abi.context(device), framework.stream(device[1])
+def context_and_stream(framework: Framework, device: abi.Device) -> tuple[ctypes.c_void_p, int]:
+    if device is abi.CPU:
+        return abi.context(device, framework.threads()), 0
+    return abi.context(device), framework.stream(device[1])
 
 
 def lse_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -64,8 +63,8 @@ def lse_dtype(framework: Framework, q: Any) -> str:
     return "float64" if framework.dtype_name(q.dtype) == "float64" else "float32"
 
 
-def _has_tuned_kernels(device: _abi.Device, dtype: int) -> bool:
-    return device is not _abi.CPU and dtype in _TUNED_TYPES
+def _has_tuned_kernels(device: abi.Device, dtype: int) -> bool:
+    return device is not abi.CPU and dtype in _TUNED_TYPES
 
 
 def _in_16_bytes(dtype: int) -> int:
@@ -98,7 +97,7 @@ class Call:
     def __init__(self, framework: Framework, q: Any, k: Any, v: Any, given: Given) -> None:
         self.framework = framework
         self.q = q
-        self.args = args = _abi.Args(_ARGS_SIZE)
+        self.args = args = abi.Args(_ARGS_SIZE)
         self.copies: list[Any] = []
         queries = framework.describe("q", q, self.copies)
         paged = "page_table" in given
@@ -164,9 +163,9 @@ def _run(call: Call, function: Any, *structs: Any) -> int:
     """Returns the size of the workspace."""
     framework = call.framework
     context, stream = context_and_stream(framework, call.device)
-    size = _abi.plan(context, *structs).workspace_bytes
+    size = abi.plan(context, *structs).workspace_bytes
     workspace = framework.empty(call.q, (size,), "uint8")
-    _abi.check(function(context, *structs, framework.address(workspace), size, stream))
+    abi.check(function(context, *structs, framework.address(workspace), size, stream))
     return int(size)
 
 
@@ -180,8 +179,8 @@ def _unpadded(array: Any, size: int) -> Any:
 class _Precedent(NamedTuple):
     """A forward call that succeeded on its arrays as they lay."""
 
-    args: _abi.Args  # It owns the backend's name.
-    device: _abi.Device
+    args: abi.Args  # It owns the backend's name.
+    device: abi.Device
     aligns: bool
     workspace: tuple[int] | None
     out: tuple[tuple[int, ...], str | None]
@@ -220,7 +219,7 @@ def forward(
     if aligns and (q_address | k_address | v_address) % 16:
         return _first_forward(framework, q, k, v, given, with_lse, heads_first, key)
 
-    args = _abi.Args.from_buffer_copy(template)
+    args = abi.Args.from_buffer_copy(template)
     words = memoryview(args).cast("B").cast("P")
     words[_Q], words[_K], words[_V] = q_address, k_address, v_address
     for word, tensor in tensors:
@@ -236,10 +235,10 @@ def forward(
     else:
         workspace = framework.empty(q, workspace_shape, "uint8")
         status = _forward(context, args, address(workspace), workspace_shape[0], stream)
-    if status == _abi.WORKSPACE_TOO_SMALL:  # With more threads, say.
+    if status == abi.WORKSPACE_TOO_SMALL:  # With more threads, say.
         return _first_forward(framework, q, k, v, given, with_lse, heads_first, key)
     if status:
-        _abi.check(status)
+        abi.check(status)
     return out, lse
 
 
@@ -275,11 +274,11 @@ def backward(
 ) -> dict[str, Any]:
     """From q, k, v, out, lse, d_out and perhaps d_lse, the gradients by their names in C."""
     if "page_table" in given:
-        raise _abi.Unsupported("A paged cache has no gradients; attention_paged is forward only")
-    if framework.dtype_name(tensors["k"].dtype) == _abi.FLOAT8:
-        raise _abi.Unsupported("k is float8_e4m3fn, for which attention has no gradients")
+        raise abi.Unsupported("A paged cache has no gradients; attention_paged is forward only")
+    if framework.dtype_name(tensors["k"].dtype) == abi.FLOAT8:
+        raise abi.Unsupported("k is float8_e4m3fn, for which attention has no gradients")
     call = Call(framework, tensors["q"], tensors["k"], tensors["v"], given)
-    gradients = _abi.Gradients(ctypes.sizeof(_abi.Gradients))
+    gradients = abi.Gradients(ctypes.sizeof(abi.Gradients))
     out, d_out = tensors["out"], tensors["d_out"].to(call.q.dtype)
     if call.aligns and 0 in d_out.stride():  # A bulk copy cannot read an expanded tensor.
         d_out = d_out.contiguous()
@@ -296,7 +295,7 @@ def backward(
         if name in given:
             gradient = framework.empty(given[name], given[name].shape)
             results[f"d_{name}"] = call.set(gradients, f"d_{name}", gradient)
-    _run(call, _abi.library.tw_attention_backward, call.args, gradients)
+    _run(call, abi.library.tw_attention_backward, call.args, gradients)
     for name in "qkv":
         results[f"d_{name}"] = _unpadded(results[f"d_{name}"], tensors[name].shape[-1])
     return results

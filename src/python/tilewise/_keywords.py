@@ -1,4 +1,4 @@
-"""From a user's keywords to the arguments of the operators, which _call hands to C.
+"""From a user's keywords to the arguments of the operators, which _native hands to C.
 
 The library checks shapes, types and values. Only what would not survive the trip to C is checked
 here. torch.compile traces all of this.
@@ -10,11 +10,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ._abi import FLOAT8, Unsupported
-from ._frameworks import Framework
-
-# The arguments that differ from their defaults, by their names in tw_attention_args.
-Given = dict[str, Any]
+from ._native.abi import FLOAT8, Unsupported
+from ._native.framework import Framework, Given
 
 DENSE = "B", "S", "H", "D"
 PACKED = "T", "H", "D"
