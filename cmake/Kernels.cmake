@@ -29,7 +29,8 @@ set(tilewise_hip_forward_tiles
   d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
 set(tilewise_hip_backward_tiles ${tilewise_hip_forward_tiles})
 
-# Gives each kernel a translation unit of its own, and the backend a table of them: kernels().
+# Instantiates a backend's kernels, and writes the table of them, kernels(). The kernels of one pass
+# and type share a translation unit, because parsing the headers takes longer than most kernels do.
 function(tilewise_generate_kernels backend folder extension)
   set(element_f16 Half)
   set(element_bf16 BFloat16)
@@ -45,28 +46,31 @@ function(tilewise_generate_kernels backend folder extension)
     foreach(type IN LISTS tilewise_${backend}_types ITEMS e4m3)
       set(listed ${tilewise_${backend}_${pass}_tiles})
       set(policies ${policies_${pass}})
-      if(type STREQUAL e4m3)  # It has lists and policies of its own.
+      if(type STREQUAL e4m3)  # fp8 has its own lists and policies.
         set(listed ${tilewise_${backend}_${pass}_e4m3_tiles})
         set(policies fp8_${policies})
       endif()
+      set(unit ${backend}_${pass}_${type})
+      set(definitions "")
       foreach(tiles IN LISTS listed)
-        set(name ${backend}_${pass}_${type}_${tiles})
-        if(NOT name MATCHES "${TILEWISE_KERNELS}")
-          continue()
+        set(name ${unit}_${tiles})
+        if(name MATCHES "${TILEWISE_KERNELS}")
+          string(APPEND definitions "extern const Kernel ${name} = "
+            "${pass}<${element_${type}}, ${policies}::${tiles}>(\"${name}\");\n")
+          string(APPEND declarations "extern const Kernel ${name};\n")
+          string(APPEND entries "      &${name},\n")
+          math(EXPR count "${count} + 1")
         endif()
-        set(element ${element_${type}})
-        file(CONFIGURE OUTPUT ${generated}/${name}.${extension} @ONLY CONTENT [[
+      endforeach()
+      if(definitions)
+        file(CONFIGURE OUTPUT ${generated}/${unit}.${extension} @ONLY CONTENT [[
 #include "@folder@/@pass@.cuh"
 
 namespace tw::@backend@ {
-extern const Kernel @name@ = @pass@<@element@, @policies@::@tiles@>("@name@");
-}
+@definitions@}
 ]])
-        target_sources(tilewise_${backend} PRIVATE ${generated}/${name}.${extension})
-        string(APPEND declarations "extern const Kernel ${name};\n")
-        string(APPEND entries "      &${name},\n")
-        math(EXPR count "${count} + 1")
-      endforeach()
+        target_sources(tilewise_${backend} PRIVATE ${generated}/${unit}.${extension})
+      endif()
     endforeach()
   endforeach()
   file(CONFIGURE OUTPUT ${generated}/${backend}_table.cpp @ONLY CONTENT [[

@@ -6,74 +6,74 @@ import re
 import resource
 import shlex
 import shutil
-import subprocess
-import sysconfig
 import tempfile
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
 from . import files
+from .cuda_objects import cuobjdump, kernels_of
 from .files import BadInput
+from .programs import output_of
 from .record import new_run
 from .recorder.build import cache_entry
 
-KERNEL_OBJECTS = "backends/**/kernels/*.cu.o"
-# One source stands for each backend, since compiling them all again would take minutes.
-TIMED_SOURCES = re.compile(r"/(\w+_forward_f16_d128_plain\.\w+|kokkos/host_forward\.cpp)$")
+# One kernel stands for each backend, since compiling them all again would take minutes.
+TIMED_SOURCES = re.compile(r"/(\w+_forward_f16\.\w+|kokkos/(?:\w+/)?host_forward\.cpp)$")
+TIMED_POLICY = "d128_plain"
 
 
-def output_of(*command: str | Path, folder: Path | None = None) -> str:
-    try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    except OSError as error:
-        raise BadInput(f"{command[0]} cannot run: {error.strerror}") from error
-    if done.returncode:
-        raise BadInput(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
-
-
-def resource_usage(report: str) -> dict[str, tuple[int, int]]:
-    """Registers and stack bytes for each architecture in a report of cuobjdump -res-usage.
+def resource_usage(report: str) -> dict[str, dict[str, tuple[int, int]]]:
+    """Registers and stack bytes, by architecture and function, from cuobjdump -res-usage.
 
     Spills go to the stack, and these kernels keep nothing else there.
     """
     usage = {}
     for section in report.split("Fatbin ")[1:]:
         architecture = re.search(r"^arch = (\w+)", section, re.MULTILINE)
-        functions = re.findall(r"REG:(\d+) STACK:(\d+)", section)
+        functions = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", section)
         if architecture and functions:
-            registers, stack = (max(map(int, column)) for column in zip(*functions, strict=True))
-            usage[architecture[1]] = (registers, stack)
+            usage[architecture[1]] = {
+                symbol: (int(registers), int(stack)) for symbol, registers, stack in functions
+            }
     return usage
 
 
-def cuda_kernels(build: Path) -> list[dict[str, Any]]:
-    objects = sorted(build.glob(KERNEL_OBJECTS))
-    if not objects:
-        return []
-    wheel = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin/cuobjdump")
-    cuobjdump = wheel if wheel.exists() else "cuobjdump"
-    # The shared memory is dynamic, so only the library knows its size.
-    table = build / "tests/kernel_table"
-    rows = json.loads(output_of(table)) if table.exists() else []
-    shared = {row["kernel"]: row["shared_bytes"] for row in rows}
-    current = (build / "build.ninja").read_text()  # Objects of removed kernels stay on disk.
-    return [
-        {
-            "backend": name.partition("_")[0],
-            "kernel": name,
-            "architecture": architecture,
-            "registers": registers,
-            "spill_bytes": stack,
-            "shared_bytes": shared.get(name),
-            "code_bytes": path.stat().st_size,
+def code_sizes(unit: Path) -> dict[str, dict[str, int]]:
+    """Bytes of machine code, by architecture and function."""
+    with tempfile.TemporaryDirectory() as scratch:
+        cuobjdump("-xelf", "all", unit, folder=Path(scratch))
+        listings = {
+            cubin.suffixes[-2][1:]: output_of("readelf", "--symbols", "--wide", cubin)
+            for cubin in Path(scratch).iterdir()
         }
-        for path in objects
-        if path.name in current and (name := path.name.partition(".")[0])
-        for architecture, (registers, stack) in resource_usage(
-            output_of(cuobjdump, "-res-usage", path)
-        ).items()
-    ]
+    return {
+        architecture: {
+            symbol: int(size, 0)
+            for size, symbol in re.findall(r"(\w+) FUNC .* (\w+)$", listing, re.MULTILINE)
+        }
+        for architecture, listing in listings.items()
+    }
+
+
+def cuda_kernels(build: Path) -> list[dict[str, Any]]:
+    rows = []
+    for unit, kernels in groupby(kernels_of(build), key=lambda kernel: kernel.unit):
+        usage, sizes = resource_usage(cuobjdump("-res-usage", unit)), code_sizes(unit)
+        for kernel, (architecture, functions) in product(kernels, usage.items()):
+            symbols = list(filter(kernel.owns, functions))
+            rows.append(
+                {
+                    "backend": kernel.backend,
+                    "kernel": kernel.name,
+                    "architecture": architecture,
+                    "registers": max(functions[symbol][0] for symbol in symbols),
+                    "spill_bytes": max(functions[symbol][1] for symbol in symbols),
+                    "shared_bytes": kernel.shared_bytes,
+                    "code_bytes": sum(sizes[architecture][symbol] for symbol in symbols),
+                }
+            )
+    return rows
 
 
 def job_seconds(ninja_log: str) -> float:
@@ -99,14 +99,27 @@ def compile_seconds(build: Path) -> dict[str, float]:
     database = build / "compile_commands.json"  # Its commands have no launcher, so no cache.
     seconds = {}
     for entry in json.loads(database.read_text()) if database.exists() else ():
-        if found := TIMED_SOURCES.search(entry["file"]):
-            command = shlex.split(entry["command"])
-            with tempfile.TemporaryDirectory() as scratch:
-                command[command.index("-o") + 1] = str(Path(scratch, "timed.o"))
-                before = _children_seconds()
-                output_of(*command, folder=Path(entry["directory"]))
-            seconds[found[1]] = round(_children_seconds() - before, 2)
+        if not TIMED_SOURCES.search(entry["file"]):
+            continue
+        source, command = Path(entry["file"]), shlex.split(entry["command"])
+        with tempfile.TemporaryDirectory() as scratch:
+            name = f"kokkos/{source.name}"
+            if source.parent.name == "kernels":
+                source = _timed_kernel_alone(source, Path(scratch))
+                name = source.name
+            command[command.index("-c") + 1] = str(source)
+            command[command.index("-o") + 1] = str(Path(scratch, "timed.o"))
+            before = _children_seconds()
+            output_of(*command, folder=Path(entry["directory"]))
+        seconds[name] = round(_children_seconds() - before, 2)
     return seconds
+
+
+def _timed_kernel_alone(unit: Path, folder: Path) -> Path:
+    """A copy of a generated unit, without its other kernels."""
+    copy = folder / f"{unit.stem}_{TIMED_POLICY}{unit.suffix}"
+    copy.write_text(re.sub(rf"extern const Kernel (?!{copy.stem} ).*\n", "", unit.read_text()))
+    return copy
 
 
 def _children_seconds() -> float:
@@ -114,7 +127,7 @@ def _children_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def gather(build: Path) -> dict[str, Any]:
+def gather(build: Path, time_compiles: bool) -> dict[str, Any]:
     run = new_run(build, {"kind": "none", "name": "Build figures"})
     library = build / "libtilewise.so"
     if not library.exists():
@@ -124,7 +137,7 @@ def gather(build: Path) -> dict[str, Any]:
         "library_bytes": library.stat().st_size,
         "kernels": cuda_kernels(build) + (json.loads(hip.read_text()) if hip.exists() else []),
         "build_seconds": build_seconds(build),
-        "compile_seconds": compile_seconds(build),
+        "compile_seconds": compile_seconds(build) if time_compiles else {},
     }
     return run
 
@@ -135,9 +148,13 @@ def main() -> None:
     parser.add_argument(
         "--output", type=Path, default=files.RESULTS, help="a folder, or a new .json file"
     )
+    parser.add_argument(
+        "--quick", action="store_true", help="do not compile sources again to time them"
+    )
     arguments = parser.parse_args()
     try:
-        print(f"Wrote {files.write_run(gather(arguments.build), arguments.output)}")
+        run = gather(arguments.build, time_compiles=not arguments.quick)
+        print(f"Wrote {files.write_run(run, arguments.output)}")
     except (BadInput, OSError) as error:
         parser.error(str(error))
 

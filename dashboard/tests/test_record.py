@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dashboard import figures, load, pack
+from dashboard.cuda_objects import Kernel
 
 BUILD = Path(__file__).resolve().parents[2] / "build/full"
 FULL, CAUSAL = (f"cpu/fp32/b1_s512_h8_d64/{mask}" for mask in ("full", "causal"))
@@ -108,7 +109,16 @@ def test_resource_usage_is_read_for_each_architecture():
         "Fatbin elf code:\narch = sm_90a\n Function b:\n  REG:168 STACK:0 SHARED:1024\n"
         "Fatbin ptx code:\narch = sm_80\n"
     )
-    assert figures.resource_usage(report) == {"sm_80": (255, 24), "sm_90a": (168, 0)}
+    assert figures.resource_usage(report) == {
+        "sm_80": {"a": (40, 0), "b": (255, 24)},
+        "sm_90a": {"b": (168, 0)},
+    }
+
+
+def test_a_kernel_owns_only_the_functions_of_its_own_policy():
+    kernel = Kernel("sm90_decode_bf16_d128", Path(), None)
+    assert kernel.owns("_ZN2tw4cuda13decode_kernelIL_ZNS0_12decode_tiles4d128EEEEv")
+    assert not kernel.owns("_ZN2tw4cuda13decode_kernelIL_ZNS0_12decode_tiles8d128_fp8EEEEv")
 
 
 def test_build_time_counts_the_latest_job_of_each_library_object():

@@ -81,7 +81,7 @@ function kernelTable(state, run, kernels) {
       tone: (k) => k.spill_bytes > 0 && "warn",
     },
     number("Shared memory", "shared_bytes", format.bytes, "bytes"),
-    number("Object size", "code_bytes", format.bytes, "bytes"),
+    number("Code size", "code_bytes", format.bytes, "bytes"),
     number("Waves", "occupancy_waves"),
     number("Loop: matrix instructions", "main_loop_matrix_instructions"),
     number("Loop: others", "main_loop_other_instructions"),
