@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(tilewise VERSION 0.1.0 DESCRIPTION "Exact attention in linear memory" LANGUAGES C CXX)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Options)
+include(Backends)
 include(Kernels)
 
 add_library(tilewise SHARED
@@ -21,7 +22,8 @@ target_include_directories(tilewise PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(tilewise PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tilewise PRIVATE tilewise_internal)
-target_link_options(tilewise PRIVATE
+# Idle OpenMP threads and Kokkos's exit handler outlive a dlclose, so the library stays mapped.
+target_link_options(tilewise PRIVATE LINKER:-z,nodelete
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--as-needed)
 set_target_properties(tilewise PROPERTIES
   VERSION ${PROJECT_VERSION}
@@ -35,11 +37,7 @@ add_subdirectory(backends/hip)
 add_subdirectory(backends/kokkos)
 
 get_property(TILEWISE_BACKENDS GLOBAL PROPERTY TILEWISE_BACKENDS)
-if(NOT TILEWISE_BACKENDS)
-  message(FATAL_ERROR "Tilewise needs Kokkos or a GPU toolkit, and found neither. "
-    "On Debian or Ubuntu: apt-get install --no-install-recommends libtrilinos-kokkos-dev")
-endif()
-message(STATUS "Tilewise backends: ${TILEWISE_BACKENDS}")
+tilewise_report_backends()
 
 include(Install)
 

@@ -57,9 +57,11 @@ Cflags: -I${includedir}
 install(FILES ${PROJECT_BINARY_DIR}/tilewise.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 if(PROJECT_IS_TOP_LEVEL)
+  # Unchanged files are left alone, so a rebuild does not disturb a program that is importing them.
   set(staged ${PROJECT_BINARY_DIR}/python/tilewise)
   add_custom_target(tilewise_python ALL
-    COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/src/python/tilewise ${staged}
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${staged}
+    COMMAND cp -ru ${PROJECT_SOURCE_DIR}/src/python/tilewise/. ${staged}
     COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:tilewise> ${staged}/libtilewise.so
     COMMENT "Staging the Python package")
 endif()

@@ -28,8 +28,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_program(TILEWISE_CCACHE ccache)
 if(TILEWISE_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # With paths relative to the sources, build folders at one depth share their objects. The depend
-  # mode spares each miss a run of the preprocessor.
+  # CCACHE_BASEDIR makes paths relative, so build folders at the same depth share their objects.
+  # CCACHE_DEPEND saves a run of the preprocessor on every cache miss.
   set(CMAKE_CXX_COMPILER_LAUNCHER
     ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_DEPEND=1 ${TILEWISE_CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
@@ -40,8 +40,8 @@ target_compile_options(tilewise_warnings INTERFACE
   "$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
   "$<$<AND:$<BOOL:${TILEWISE_STRICT}>,$<COMPILE_LANGUAGE:C,CXX>>:-Werror>")
 
-# For the library, and the tests that include its code. The oracle and the conformance suite only
-# call it, and stay as they are in any other build: ASan still bounds the memory that they allocate.
+# Instruments the library, and the tests that include its code. The oracle and the conformance suite
+# only call the library, so they are not instrumented; ASan still guards the memory they allocate.
 add_library(tilewise_sanitizers INTERFACE)
 if(TILEWISE_SANITIZE)
   target_compile_options(tilewise_sanitizers INTERFACE
@@ -53,28 +53,3 @@ add_library(tilewise_internal INTERFACE)
 target_include_directories(tilewise_internal INTERFACE
   ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/backends)
 target_link_libraries(tilewise_internal INTERFACE tilewise_warnings tilewise_sanitizers)
-
-# Only dispatch.cpp learns what the build has, so that ccache shares the rest between presets.
-function(tilewise_announce name)
-  string(TOUPPER ${name} upper)
-  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/runtime/dispatch.cpp TARGET_DIRECTORY tilewise
-    APPEND PROPERTY COMPILE_DEFINITIONS TILEWISE_HAS_${upper})
-endfunction()
-
-# Links the object library tilewise_<name> into the library, and tells dispatch.cpp.
-function(tilewise_add_backend name)
-  target_link_libraries(tilewise_${name} PRIVATE tilewise_internal)
-  target_link_libraries(tilewise PRIVATE tilewise_${name})
-  tilewise_announce(${name})
-  set_property(GLOBAL APPEND PROPERTY TILEWISE_BACKENDS ${name})
-endfunction()
-
-# Leaves the calling directory when a toolchain is missing, unless the user insisted on it.
-macro(tilewise_skip_unless toolchain found)
-  if(NOT ${found})
-    if(NOT TILEWISE_${toolchain} STREQUAL "AUTO")
-      message(FATAL_ERROR "TILEWISE_${toolchain} is on, but no usable ${toolchain} was found")
-    endif()
-    return()
-  endif()
-endmacro()

@@ -1,14 +1,9 @@
-if(NOT TILEWISE_CUDA)
-  return()
-endif()
-include(CheckLanguage)
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
-  find_package(CUDAToolkit 12.5 QUIET)
-endif()
-tilewise_skip_unless(CUDA CUDAToolkit_FOUND)
+tilewise_skip_if_off(CUDA)
+find_package(UsableCUDA)
+tilewise_skip_unless(CUDA UsableCUDA_FOUND "${UsableCUDA_OBSTACLE}")
 
 enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED QUIET)
 macro(tilewise_configure_cuda)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each target names its own.
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -23,8 +18,36 @@ if(TILEWISE_STRICT)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
 endif()
 
+# sm75 and sm80 ship machine code for their own cards, and PTX that the driver compiles for a newer
+# card on first use. A driver older than the toolkit refuses that PTX, so sm80 also ships machine
+# code for Blackwell, which has no backend of its own.
+set(TILEWISE_CUDA_PRECOMPILE "" CACHE STRING
+  "More architectures, such as 90;110, for which to compile sm75 and sm80 to machine code")
+set(blackwell 100 120)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  set(blackwell "")
+  message(NOTICE "Tilewise has only PTX for Blackwell cards: machine code needs CUDA 12.8 or later")
+endif()
+
+# Sets <result> to the targets for PTX of compute_<virtual>, and for machine code compiled from it.
+function(tilewise_ptx_and_machine_code result virtual)
+  set(codes ${virtual} ${ARGN})
+  list(REMOVE_DUPLICATES codes)
+  list(TRANSFORM codes PREPEND arch=compute_${virtual},code=sm_)
+  set(${result} arch=compute_${virtual},code=compute_${virtual} ${codes} PARENT_SCOPE)
+endfunction()
+
+tilewise_ptx_and_machine_code(sm75_codes 75 ${TILEWISE_CUDA_PRECOMPILE})
+tilewise_ptx_and_machine_code(sm80_codes 80 ${TILEWISE_CUDA_PRECOMPILE} ${blackwell})
+
+# The kernels that all three backends share. For sm_90 they are compiled from its own PTX, which has
+# the instructions for programmatic dependent launch.
+set(shared_codes ${sm80_codes})
+list(FILTER shared_codes EXCLUDE REGEX sm_90)
+list(APPEND shared_codes arch=compute_75,code=sm_75 arch=compute_90,code=sm_90)
+
 function(tilewise_compile_for target)
-  # ccache takes the short form, -gencode, for a debug flag, and then shares nothing between folders.
+  # ccache mistakes the short form, -gencode, for a debug flag, and then misses across build folders.
   list(TRANSFORM ARGN PREPEND --generate-code= OUTPUT_VARIABLE codes)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:${codes};-Xfatbin=-compress-all>"
@@ -34,8 +57,7 @@ endfunction()
 # The runtime is linked statically and the driver found at run time, so the library loads anywhere.
 add_library(tilewise_cuda OBJECT
   common/backward_rows.cu common/bias_gradient.cu common/platform.cpp common/tasks.cu)
-tilewise_compile_for(tilewise_cuda arch=compute_75,code=sm_75 arch=compute_80,code=sm_80
-  arch=compute_90,code=sm_90 arch=compute_80,code=compute_80)
+tilewise_compile_for(tilewise_cuda ${shared_codes})
 target_link_libraries(tilewise_cuda PRIVATE tilewise_internal CUDA::cudart_static)
 target_link_libraries(tilewise PRIVATE tilewise_cuda)
 tilewise_announce(cuda)
@@ -52,16 +74,5 @@ endfunction()
 tilewise_add_cuda_backend(sm90
   SOURCES sm90/agenda.cu sm90/backend.cpp sm90/launch.cu
   GENCODE arch=compute_90a,code=sm_90a)
-
-# The older backends ship machine code for their own cards, and PTX that the driver compiles for
-# any newer one on first use.
-set(TILEWISE_CUDA_PRECOMPILE "" CACHE STRING
-  "Newer architectures, such as 90;120, for which to compile sm75 and sm80 ahead of time")
-foreach(architecture 80 75)
-  set(codes compute_${architecture} sm_${architecture})
-  foreach(newer IN LISTS TILEWISE_CUDA_PRECOMPILE)
-    list(APPEND codes sm_${newer})
-  endforeach()
-  list(TRANSFORM codes PREPEND arch=compute_${architecture},code=)
-  tilewise_add_cuda_backend(sm${architecture} SOURCES sm${architecture}/backend.cpp GENCODE ${codes})
-endforeach()
+tilewise_add_cuda_backend(sm80 SOURCES sm80/backend.cpp GENCODE ${sm80_codes})
+tilewise_add_cuda_backend(sm75 SOURCES sm75/backend.cpp GENCODE ${sm75_codes})
