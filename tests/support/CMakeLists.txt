@@ -1,6 +1,10 @@
 # Problems, device memory and the fp64 oracle: shared by the tests, the benchmarks and the demo.
 add_library(tilewise_support STATIC
-  array.cpp attention.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp sums.cpp)
+  array.cpp attention.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp reference.cpp
+  statistics.cpp sums.cpp)
+# Most of a conformance run on the CPU is spent in these, and -O1 neither unrolls nor vectorises.
+set_source_files_properties(array.cpp gradient_oracle.cpp oracle.cpp reference.cpp sums.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)
 target_include_directories(tilewise_support PUBLIC ..)
 find_package(Threads REQUIRED)
 target_link_libraries(tilewise_support PUBLIC tilewise::tilewise tilewise_warnings Threads::Threads)

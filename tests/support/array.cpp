@@ -259,6 +259,7 @@ void Array::set(const Index& index, double value) {
 }
 
 void Array::fill(double value) {
+  is_random_ = false;
   for_each_row([&](const Index& index) { fill_row(index, value); });
 }
 
@@ -269,6 +270,7 @@ void Array::fill_row(const Index& index, double value) {
 }
 
 void Array::randomise(std::uint64_t seed, double deviation) {
+  is_random_ = true;
   const std::byte* pool = normal_pool(type(), deviation).data();
   constexpr std::uint64_t kMultiplier = 0xD1342543DE82EF95U;
   const auto mix = [](std::uint64_t hash, std::int64_t i) {
@@ -307,6 +309,7 @@ void Array::reload(const Array& other) {
   if (type() != other.type() || shape_ != other.shape_ || stride_bytes_ != other.stride_bytes_)
     throw std::logic_error("an array can be reloaded only from one of its type and layout");
   bytes_ = other.bytes_;
+  is_random_ = other.is_random_;
   if (mirror_.data() != nullptr) mirror_.write(0, bytes_.data(), bytes_.size());
 }
 

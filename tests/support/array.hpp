@@ -76,12 +76,15 @@ class Array {
 
   template <class Value>
   void generate(Value value_at) {
+    is_random_ = false;
     for_each([&](const Index& index) { set(index, value_at(index)); });
   }
 
   void fill(double value);
   // Normal random values that depend on the seed and the index, and not on the layout or shape.
   void randomise(std::uint64_t seed, double deviation = 1);
+  // Whether the last call to write the whole array was `randomise`.
+  [[nodiscard]] bool is_random() const { return is_random_; }
 
   // Copies the bits along the last axis, from an array of the same type.
   void copy_row(const Index& index, const Array& source, const Index& source_index);
@@ -105,6 +108,7 @@ class Array {
   Index stride_bytes_{};
   std::int64_t origin_ = 0;
   std::vector<std::byte> bytes_;
+  bool is_random_ = false;
   Buffer mirror_;
 };
 

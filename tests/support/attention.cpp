@@ -155,6 +155,7 @@ std::string Case::describe() const {
   value("d_sinks", d_sinks);
   value("float_gradients", float_gradients);
   value("deterministic", deterministic);
+  value("worst_case_dots", worst_case_dots);
   if (gradient_layouts != decltype(layouts){}) list("gradient_layouts", gradient_layouts);
   return text.str();
 }

@@ -85,6 +85,9 @@ struct Case {
   bool deterministic = false;
   std::array<Layout, 4> gradient_layouts{};  // Of d_q, d_k, d_v and d_out.
 
+  // The terms of q.k do not cancel, so the checks allow the worst case of a dot product's rounding.
+  bool worst_case_dots = false;
+
   // The same with sequences of these lengths end to end. A side with no list stays dense.
   [[nodiscard]] Case packed(const std::vector<int>& query_counts,
                             const std::vector<int>& key_counts) const;
@@ -142,7 +145,7 @@ class Attention {
   Case spec;
   Array q, k, v, alibi_slopes, sinks, bias, mask;
   Array q_scale, k_scale, v_scale;
-  Pages pages;  // k and v stay dense, for the oracle. Uploading deals them out to these.
+  Pages pages;  // k and v stay dense, for the oracle. Uploading scatters them into these.
   Array out, lse;
   Array d_out, d_lse;
   Array d_q, d_k, d_v, d_bias, d_sinks;

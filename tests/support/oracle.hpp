@@ -3,23 +3,32 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "support/attention.hpp"
 
 namespace support {
+
+// How close a check came to failing, which it does at a ratio above 1.
+struct Margin {
+  std::string check;
+  double ratio;  // Of the error to its limit.
+};
 
 struct Accuracy {
   double error = 0;           // The largest in out.
   double baseline_error = 0;  // The same for unfused attention in the input type.
   std::int64_t rows = 0;      // How many were checked.
   std::string violation;      // The first breach of the rule, or empty.
+  std::vector<Margin> margins;
 };
 
 // Results that meet the floor alone pass without the baseline, which costs more than the oracle.
 enum class Baseline : std::uint8_t { kIfNeeded, kAlways };
 
 // Checks out and lse: every row if that takes at most `budget` multiply-adds, and otherwise the
-// corners and a seeded sample.
+// corners and a seeded sample. Each element must meet its worst-case bound. If the operands are
+// random, out must also pass the RMS and bias checks of statistics.hpp.
 Accuracy check_accuracy(const Attention& attention, double budget = 2e7,
                         Baseline baseline = Baseline::kAlways);
 

@@ -1,18 +1,16 @@
-// What the oracles of the two passes share. Each is a template over Sum, the type of its sums, and
-// rounds every step's result to a given type: with fp64 that is the oracle itself, and with the
-// input's type it is the unfused baseline.
+// What the oracles of the two passes share. Each rounds every step's result to a given type: with
+// fp64 that is the oracle itself, and with the input's type it is the unfused baseline.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
-#include <optional>
 #include <vector>
 
 #include "support/attention.hpp"
+#include "support/statistics.hpp"
 #include "support/sums.hpp"
 
 namespace support::reference {
-
-using Values = std::vector<double>;
 
 struct RowId {
   int batch, head, row;
@@ -32,78 +30,75 @@ inline double scale_of(const Array& scales, int batch, int kv_head) {
   return scales ? scales.get({0, 0, batch, kv_head}) : 1;
 }
 
-// Consecutive rows of one head, as doubles.
-class Matrix {
- public:
-  void load(const Array& array, int batch, int head, Rows rows, int columns, double scale = 1) {
-    columns_ = columns;
-    if (values_.size() < columns_ * rows.count) values_.resize(columns_ * rows.count);
-    for (int row = 0; row < rows.count; ++row) {
-      const std::span values(&values_[row * columns_], columns_);
-      array.get_row({batch, rows.first + row, head}, values);
-      if (scale == 1) continue;
-      for (double& value : values) value *= scale;
-    }
-  }
-  Span operator[](int row) const { return {&values_[row * columns_], columns_}; }
-
- private:
-  std::size_t columns_ = 0;
-  Values values_;
-};
-
-// Most calls are the oracle's own, which this spares.
+// The test for fp64 is inline because the oracle itself makes nearly every call.
 inline double rounded_to(tw_dtype type, double x) {
   return type == TW_FLOAT64 ? x : round_to(type, x);
 }
 
 struct Logit {
-  int key;
   double value;
-  double terms;
-  double cap_slope;  // The derivative of the softcap.
+  double capped;      // The scaled q.k after the softcap, before ALiBi and the bias.
+  double magnitudes;  // The sum of the magnitudes of its terms.
+  double cap_slope;   // The derivative of the softcap.
 };
 
-// The logits of one row.
-template <class Sum>
+// The logits of one row, over the keys that it sees.
 class Logits {
  public:
-  Logits(const Attention& attention, RowId id, Span q, tw_dtype type)
-      : a_(attention), id_(id), q_(q), type_(type) {}
+  Logits(const Attention& attention, tw_dtype type) : a_(attention), type_(type) {}
 
-  // Nothing, if the key is hidden.
-  [[nodiscard]] std::optional<Logit> of(int key, Span k) const {
-    if (!reach_.has(key)) return {};
-    const Index at{id_.batch, id_.head, id_.row, key};
-    const double bias = a_.bias ? a_.bias.get(at) : 0;
-    if ((a_.mask && a_.mask.get(at) == 0) || (bias < 0 && bias <= lowest_bias_)) return {};
+  // Looks only at `candidates`, which are rows of k.
+  void compute(RowId id, Span q, const Matrix& k, std::span<const int> candidates);
 
-    const auto rounded = [this](double x) { return rounded_to(type_, x); };
-    const Dot product = dot<Sum>(q_, k);
-    double s = rounded(rounded(product.value) * scale_);
-    double tanh = 0;
-    if (a_.spec.softcap != 0) {
-      tanh = rounded(std::tanh(rounded(s / a_.spec.softcap)));
-      s = rounded(a_.spec.softcap * tanh);
-    }
-    const double alibi = slope_ * static_cast<double>(std::abs(reach_.position - key));
-    return Logit{key, rounded(rounded(s - alibi) + bias),
-                 product.terms * std::abs(scale_) + std::abs(alibi) + std::abs(bias),
-                 1 - tanh * tanh};
-  }
+  std::vector<int> keys;
+  std::vector<Logit> logits;
+  double spread = 0;  // The standard deviation of the scaled q.k, if q and k are random.
 
  private:
   const Attention& a_;
-  RowId id_;
-  Span q_;
   tw_dtype type_;
-  Reach reach_ = a_.spec.reach(id_.batch, id_.row);
-  double scale_ = a_.spec.score_scale();
-  double slope_ = a_.alibi_slopes ? a_.alibi_slopes.get({0, 0, id_.batch, id_.head}) : 0;
-  double lowest_bias_ = lowest_of(a_.bias.type());
+  std::vector<Dot> products_;
+  Values biases_;
 };
 
-// The kept set of this release, as docs/semantics.md defines it.
+// The errors that docs/semantics.md allows a kernel in a weight, relative to that weight.
+class WeightErrors {
+ public:
+  explicit WeightErrors(const Attention& attention);
+
+  // 1 + T + |lse|. A weight is exp(logit - lse), so the rounding of that sum is its relative error.
+  static double exponent_terms(double magnitudes, double lse) {
+    return 1 + magnitudes + (std::isfinite(lse) ? std::abs(lse) : 0);
+  }
+  // What a dot product loses at worst, or 0 if the case is held to the bound for terms that cancel.
+  [[nodiscard]] double of_dot(int length, double magnitudes) const {
+    return worst_case_dots_ ? length * accumulator_epsilon * magnitudes : 0;
+  }
+  // What the accumulator of a sum of so many weighted rows loses.
+  [[nodiscard]] double of_accumulation(double terms, double spread) const;
+
+  // For the statistical checks. `arithmetic` is the error of the steps in the accumulator's type,
+  // and the weight is rounded to the type of the matrix product's operands `roundings` times.
+  [[nodiscard]] Noise noise(const Logit& logit, double weight, double spread, double arithmetic,
+                            int roundings) const {
+    const double systematic = square(arithmetic + tanh_error_ * (2 + std::abs(logit.capped)));
+    const double rounding = roundings * square(roundoff_);
+    // Equal weights round alike: those near 1, under equal logits and at a softcap's limit.
+    const bool repeats = weight > 0.9 || spread < 0.125 || logit.cap_slope < 0.1;
+    return {systematic + rounding, systematic + (repeats ? rounding : 0)};
+  }
+
+  double accumulator_epsilon;
+
+ private:
+  tw_dtype type_;
+  int head_size_;
+  bool worst_case_dots_;
+  double roundoff_;
+  double tanh_error_;
+};
+
+// Whether dropout keeps a weight, as docs/semantics.md defines it.
 inline bool is_kept(const Case& spec, RowId id, int key) {
   const auto mix = [](std::uint64_t z) {
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9U;

@@ -2,6 +2,7 @@
 
 #include "support/oracle.hpp"
 
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -75,8 +76,12 @@ Attention exactly(const support::Case& spec) {
   Attention attention(spec);
   if (attention.bias) attention.bias.fill(0);
   write_exact_outputs(attention);
-  write_exact_gradients(attention);
+  if (spec.backward) write_exact_gradients(attention);
   return attention;
+}
+
+void multiply(support::Array& array, double factor, const support::Array& source) {
+  array.generate([&](const Index& i) { return source.get(i) * factor; });
 }
 
 }  // namespace
@@ -94,6 +99,53 @@ TEST_CASE("The oracle rejects small errors, NaN and infinity") {
   support::Attention attention = solved();
   (attention.*member).fill((attention.*member).get({}) * factor);
   CHECK(check_accuracy(attention).violation.starts_with(name));
+}
+
+TEST_CASE("An output that is zeroed, or scaled by 1%, fails in every type") {
+  // Over this many keys the worst-case bound allows several percent in bf16, and any result in fp8.
+  const tw_dtype type = GENERATE(TW_FLOAT8_E4M3, TW_BFLOAT16, TW_FLOAT16, TW_FLOAT32);
+  const support::Case spec{.type = type, .queries = 128, .keys = 1024, .causal = true};
+  const Attention right = exactly(spec);
+  CHECK(check_accuracy(right).violation.empty());
+  for (const double factor : {0.0, 0.99, 1.01}) {
+    Attention wrong = right;
+    multiply(wrong.out, factor, right.out);
+    CAPTURE(spec.describe(), factor);
+    CHECK(check_accuracy(wrong, 2e7, support::Baseline::kIfNeeded).violation.starts_with("out"));
+  }
+}
+
+TEST_CASE("A gradient that is zeroed, or scaled by 1%, fails, also in a sample of rows") {
+  const tw_dtype type = GENERATE(TW_BFLOAT16, TW_FLOAT16);
+  const Attention right = exactly({.type = type, .queries = 400, .backward = true});
+  constexpr double kBudget = 1e6;
+  CHECK(check_gradients(right, kBudget).violation.empty());
+  for (const auto& [name, which] :
+       {std::pair{"d_q", &Attention::d_q}, {"d_k", &Attention::d_k}, {"d_v", &Attention::d_v}}) {
+    for (const double factor : {0.0, 0.99, 1.01}) {
+      Attention wrong = right;
+      multiply(wrong.*which, factor, right.*which);
+      CAPTURE(type, name, factor);
+      CHECK(check_gradients(wrong, kBudget).violation.starts_with(name));
+    }
+  }
+}
+
+TEST_CASE("The bias check catches truncation, and the RMS check unbiased noise") {
+  support::Case spec{.type = TW_BFLOAT16, .queries = 128, .keys = 1024};
+  Attention wrong = exactly(spec);
+  spec.float_out = true;
+  const support::Array unrounded = exactly(spec).out;
+
+  wrong.out.generate([&](const Index& i) {
+    const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(unrounded.get(i)));
+    return std::bit_cast<float>(bits & 0xFFFF0000U);
+  });
+  CHECK(check_accuracy(wrong).violation.starts_with("out has a relative bias"));
+
+  wrong.out.generate(
+      [&](const Index& i) { return unrounded.get(i) * (i[3] % 2 == 0 ? 0.99 : 1.01); });
+  CHECK(check_accuracy(wrong).violation.starts_with("out has a relative RMS error"));
 }
 
 TEST_CASE("The gradient oracle agrees with finite differences") {
@@ -200,7 +252,7 @@ TEST_CASE("The oracle multiplies each fp8 tensor by its scale") {
   CHECK(attention.lse.same_bytes(solved().lse));
 }
 
-TEST_CASE("Pages hold the keys in use, and are hostile elsewhere") {
+TEST_CASE("Test pages hold the keys in use, with NaN and bad page numbers elsewhere") {
   const Attention attention({.batch = 3,
                              .keys = 40,
                              .heads = 2,
@@ -226,7 +278,7 @@ TEST_CASE("Pages hold the keys in use, and are hostile elsewhere") {
   CHECK(std::isnan(pages.v.get({0, 0, 0, 0})));
 }
 
-TEST_CASE("A row of no sequence that is not empty is noticed") {
+TEST_CASE("A packed row outside cu_seqlens that is not empty is noticed") {
   Attention attention(support::Case{.spare_rows = 1, .backward = true}.packed({2}, {3}));
   for (support::Array* array : {&attention.out, &attention.d_q, &attention.d_k, &attention.d_v})
     array->generate([](const support::Index&) { return 0; });
