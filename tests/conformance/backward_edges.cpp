@@ -4,7 +4,6 @@
 
 #include "catch.hpp"
 #include "conformance/target.hpp"
-#include "support/oracle.hpp"
 
 namespace conformance {
 namespace {
@@ -13,8 +12,6 @@ using support::Array;
 using support::Attention;
 using support::Case;
 using support::Index;
-
-tw_dtype each_type() { return GENERATE(from_range(target().types)); }
 
 // How many elements of a row, or of every row, are not `wanted`.
 int count_other_than(double wanted, const Array& array, int row = -1) {
@@ -26,7 +23,7 @@ int count_other_than(double wanted, const Array& array, int row = -1) {
 
 }  // namespace
 
-TEST_CASE("A fully hidden row has no gradient, and gives none", "[backward]") {
+TEST_CASE("A fully masked row has d_q 0, and adds nothing to other gradients", "[backward]") {
   const tw_dtype type = each_type();
   Attention masked({.type = type, .queries = 2, .mask = {2, 2}, .backward = true, .d_lse = true});
   masked.mask.generate([](const Index& i) { return i[2]; });
@@ -111,7 +108,7 @@ TEST_CASE("The padding of a key tile stays out of the gradients", "[backward]") 
   }
 }
 
-TEST_CASE("The gradient of the LSE alone", "[backward]") {
+TEST_CASE("d_lse reaches d_q and d_k when d_out is 0", "[backward]") {
   // With q = 0 each key weighs 1/4, so d_q is the scale times the mean of k.
   Attention attention({.type = each_type(), .queries = 4, .backward = true, .d_lse = true});
   attention.d_out.fill(0);
@@ -124,7 +121,7 @@ TEST_CASE("The gradient of the LSE alone", "[backward]") {
   CHECK(count_other_than(0, attention.d_v) == 0);
 }
 
-TEST_CASE("d_out may be one row, or one element, expanded", "[backward]") {
+TEST_CASE("d_out may be broadcast from one row or one element", "[backward]") {
   const bool one_element = GENERATE(false, true);
   Attention attention(
       {.type = each_type(), .batch = 2, .queries = 5, .heads = 4, .kv_heads = 1, .backward = true});
@@ -159,7 +156,7 @@ TEST_CASE("A NaN in d_out propagates, and to no other row of d_q", "[backward]")
   CHECK(std::isnan(attention.d_v.get({0, 3, 0, 5})));
 }
 
-TEST_CASE("Gradients: offsets beyond 32 bits", "[backward]") {
+TEST_CASE("The backward pass addresses tensors of more than 2^32 elements", "[backward]") {
   // Five rows 2^30 elements apart, along the batch, row and head axes in turn. Each sees only
   // itself, with q.k = 0, a scale of 1 and a d_lse of 1. So d_q = k, d_k = q and d_v = d_out.
   constexpr std::int64_t kCount = 5;
@@ -212,8 +209,8 @@ TEST_CASE("Gradients: offsets beyond 32 bits", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: more than 65,535 sequences or heads", "[backward]") {
-  const int count = target().size(65536, 65536, 256);  // The model's grids are short to match.
+TEST_CASE("The backward pass takes more than 65,535 sequences or heads", "[backward]") {
+  const int count = target().size(65536, 65536, 256);  // A simulator has a lower grid limit.
   const auto [batch, heads] = GENERATE_COPY(std::pair{count, 1}, std::pair{1, count});
   Attention attention({.batch = batch,
                        .heads = heads,

@@ -24,7 +24,7 @@ tw_dtype type_in_turn(int turn) { return target().types[turn % target().types.si
 
 }  // namespace
 
-TEST_CASE("Every backward kernel takes ragged tails", "[backward][sample]") {
+TEST_CASE("Every backward kernel is right on partial tiles", "[backward][sample]") {
   const int head_size = GENERATE(64, 128, 256);
   Case spec{.batch = 2,
             .queries = target().size(203, 139, 139),
@@ -62,7 +62,8 @@ TEST_CASE("Every backward kernel gives d_bias and d_sinks", "[backward][sample]"
                               .deterministic = head_size == 128});
 }
 
-TEST_CASE("Gradients: the support table holds", "[backward]") {
+TEST_CASE("The backward pass takes exactly the types and head sizes of the support table",
+          "[backward]") {
   for (const tw_dtype type : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64})
     differentiate({.type = type, .queries = 70});
   for (int size = 8; size <= 264; size += 8) {
@@ -76,14 +77,14 @@ TEST_CASE("Gradients: the support table holds", "[backward]") {
     differentiate_in_each_type({.queries = 9, .keys = 40, .head_size = size});
 }
 
-TEST_CASE("Gradients: the head size of v may differ", "[backward]") {
+TEST_CASE("Gradients are right when v has a head size of its own", "[backward]") {
   const auto [head_size, value_size] =
       GENERATE(std::pair{192, 128}, std::pair{32, 64}, std::pair{8, 256}, std::pair{136, 24});
   differentiate_in_each_type({.queries = 4, .head_size = head_size, .value_size = value_size});
   differentiate({.queries = 140, .head_size = head_size, .value_size = value_size, .causal = true});
 }
 
-TEST_CASE("Gradients: lengths on and beside tile boundaries", "[backward]") {
+TEST_CASE("Gradients are right at lengths on and beside tile boundaries", "[backward]") {
   const int head_size = GENERATE(64, 128, 256);
   for (const int length : {1, 16, 17, 63, 64, 65, 80, 127, 128, 129, 193, 256}) {
     for (const bool causal : {false, true}) {
@@ -95,7 +96,7 @@ TEST_CASE("Gradients: lengths on and beside tile boundaries", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: grouped and multi-query heads", "[backward]") {
+TEST_CASE("With GQA and MQA, d_k and d_v sum over a group's query heads", "[backward]") {
   const int kv_heads = GENERATE(1, 2, 3, 6);
   for (const bool deterministic : {false, true}) {
     differentiate({.type = type_in_turn(kv_heads),
@@ -109,7 +110,7 @@ TEST_CASE("Gradients: grouped and multi-query heads", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: windows", "[backward]") {
+TEST_CASE("Gradients are right under sliding windows", "[backward]") {
   using Side = std::optional<std::int64_t>;
   const bool deterministic = GENERATE(false, true);
   for (const Side left : {Side{}, Side{0}, Side{37}, Side{200}}) {
@@ -126,7 +127,7 @@ TEST_CASE("Gradients: windows", "[backward]") {
       {.queries = 450, .keys = 300, .causal = true, .left = 100, .deterministic = deterministic});
 }
 
-TEST_CASE("Gradients: offsets", "[backward]") {
+TEST_CASE("Gradients are right under any q_offset", "[backward]") {
   for (const std::int64_t offset : {0, 77, -150, 1000, -1000, INT32_MAX, INT32_MIN}) {
     Case spec{.queries = 200, .keys = 260, .head_size = 16, .causal = true, .q_offset = offset};
     differentiate(spec);
@@ -139,7 +140,7 @@ TEST_CASE("Gradients: offsets", "[backward]") {
       {.batch = 3, .queries = 140, .causal = true, .q_offsets = {0, -70, 31}, .alibi = {1}});
 }
 
-TEST_CASE("Gradients: lengths and starts", "[backward]") {
+TEST_CASE("Gradients are right under q_lengths, kv_starts and kv_lengths", "[backward]") {
   const bool causal = GENERATE(false, true);
   for (const bool deterministic : {false, true}) {
     differentiate({.batch = 5,
@@ -156,14 +157,14 @@ TEST_CASE("Gradients: lengths and starts", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: scale and softcap", "[backward]") {
+TEST_CASE("Gradients are right at extreme scales and softcaps", "[backward]") {
   for (const double scale : {1.0, 0.01, -0.3, 0.0, 1e-12})
     differentiate_in_each_type({.queries = 70, .scale = scale});
   for (const double softcap : {0.5, 50.0})
     differentiate_in_each_type({.queries = 140, .scale = 0.5, .softcap = softcap});
 }
 
-TEST_CASE("Gradients: ALiBi and sinks", "[backward]") {
+TEST_CASE("Gradients are right with ALiBi, and with sinks", "[backward]") {
   const bool causal = GENERATE(false, true);
   for (const Shape& slopes : {Shape{3}, Shape{2, 3}}) {
     differentiate(
@@ -181,7 +182,7 @@ TEST_CASE("Gradients: ALiBi and sinks", "[backward]") {
   differentiate({.queries = 70, .causal = causal, .sinks = true});
 }
 
-TEST_CASE("Gradients: bias and mask broadcast along any axes", "[backward]") {
+TEST_CASE("Gradients are right when a bias or a mask broadcasts along any axes", "[backward]") {
   const Case base{.batch = 2, .queries = 70, .keys = 141, .heads = 2, .head_size = 16};
   for (int axes = 0; axes < 16; ++axes) {
     Shape shape{base.batch, base.heads, base.queries, base.keys};
@@ -219,7 +220,7 @@ TEST_CASE("d_bias is 0 wherever a key is hidden", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: dropout", "[backward]") {
+TEST_CASE("The backward pass drops the weights that the forward pass dropped", "[backward]") {
   const double rate = GENERATE(0.1, 0.9);
   differentiate_in_each_type({.batch = 2,
                               .queries = 70,
@@ -231,7 +232,7 @@ TEST_CASE("Gradients: dropout", "[backward]") {
                               .seed = 0xFEDCBA9876543210});
 }
 
-TEST_CASE("Gradients: float32 out, and float32 gradients", "[backward]") {
+TEST_CASE("The backward pass takes a float32 out, and gives float32 gradients", "[backward]") {
   const int head_size = GENERATE(40, 128, 256);
   for (const bool float_out : {false, true}) {
     differentiate_in_each_type({.queries = 70,
@@ -244,7 +245,7 @@ TEST_CASE("Gradients: float32 out, and float32 gradients", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: each tensor has a layout of its own", "[backward]") {
+TEST_CASE("In the backward pass, each tensor may have strides of its own", "[backward]") {
   for (int number = 1; number <= static_cast<int>(Layout::kReversed); ++number) {
     const auto layout = static_cast<Layout>(number);
     const Case base{.type = type_in_turn(number), .batch = 2, .queries = 5, .keys = 17, .heads = 3};
@@ -263,7 +264,7 @@ TEST_CASE("Gradients: each tensor has a layout of its own", "[backward]") {
   }
 }
 
-TEST_CASE("Gradients: many tiles for each multiprocessor", "[backward]") {
+TEST_CASE("The backward tile scheduler covers many tiles for each SM", "[backward]") {
   const int head_size = GENERATE(64, 128, 256);
   Case spec{.batch = 3,
             .queries = target().size(520, 140, 140) * (head_size == 256 ? 3 : 4) / 4,
@@ -278,7 +279,7 @@ TEST_CASE("Gradients: many tiles for each multiprocessor", "[backward]") {
 }
 
 // In fp16, whose floor is low enough to show one tile missing from a long sum.
-TEST_CASE("Gradients: long sequences", "[backward]") {
+TEST_CASE("Gradients are right on long sequences", "[backward]") {
   const bool causal = GENERATE(false, true);
   for (const int head_size : {64, 128, 256}) {
     differentiate({.queries = target().size(head_size == 64 ? 20000 : 4096, 900, 400),

@@ -4,7 +4,6 @@
 
 #include "catch.hpp"
 #include "conformance/target.hpp"
-#include "support/oracle.hpp"
 
 namespace conformance {
 namespace {
@@ -38,8 +37,8 @@ void expect_repeatable(Case spec) {
 
 }  // namespace
 
-TEST_CASE("Unused rows never affect a gradient", "[backward]") {
-  const tw_dtype type = GENERATE(from_range(target().types));
+TEST_CASE("Rows outside the lengths and the window change no bit of a gradient", "[backward]") {
+  const tw_dtype type = each_type();
   const std::vector<Case> cases{{.batch = 2, .keys = 128, .kv_lengths = {1, 3}},
                                 {.batch = 2,
                                  .queries = 150,
@@ -91,7 +90,7 @@ TEST_CASE("Deterministic gradients are bitwise repeatable", "[backward]") {
                      .float_gradients = true});
 }
 
-TEST_CASE("So are those of a broadcast bias and of the sinks", "[backward]") {
+TEST_CASE("Deterministic d_bias and d_sinks are bitwise repeatable", "[backward]") {
   const int queries = target().size(140, 70, 70);
   for (const support::Shape& shape : {support::Shape{queries, 270}, support::Shape{4, 1, 1}}) {
     expect_repeatable({.batch = target().size(3, 2, 1),
@@ -111,7 +110,8 @@ TEST_CASE("So are those of a broadcast bias and of the sinks", "[backward]") {
   }
 }
 
-TEST_CASE("Under batch_invariant, batch mates and capacity change no gradient", "[backward]") {
+TEST_CASE("Under batch_invariant, other sequences and capacity change no bit of a gradient",
+          "[backward]") {
   Case spec{.queries = 130,
             .keys = 333,
             .heads = 2,
@@ -139,7 +139,7 @@ TEST_CASE("Under batch_invariant, batch mates and capacity change no gradient", 
   CHECK(differing == 0);
 }
 
-TEST_CASE("The backward pass adds a seed on the device to the seed", "[backward]") {
+TEST_CASE("The backward pass adds device_seed to the host's seed", "[backward]") {
   Attention attention(
       {.queries = 70, .dropout = 0.5, .seed = 12, .backward = true, .deterministic = true});
   verify(attention);
@@ -157,7 +157,7 @@ TEST_CASE("The backward pass adds a seed on the device to the seed", "[backward]
 
 TEST_CASE("The gradients of shards of the keys add up to those of the whole", "[backward]") {
   // The first 101 rows see nothing of the second shard, which carries the sink.
-  const tw_dtype type = GENERATE(from_range(target().types));
+  const tw_dtype type = each_type();
   Attention attention({.type = type,
                        .queries = 150,
                        .keys = 200,

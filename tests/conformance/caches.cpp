@@ -67,7 +67,6 @@ void mixed_batch(Cache cache) {
 }
 
 void unused_slots(Cache cache) {
-  if (!is_covered(cache)) return;
   const int queries = few_or_many_queries();
   const std::vector<Case> cases{
       {.batch = 2, .queries = queries, .keys = 128, .kv_lengths = {1, 3}},
@@ -110,11 +109,11 @@ void conform_or_name_fp8(const Case& spec) {
 
 }  // namespace
 
-TEST_EACH_CACHE("Prefill and decoding take ragged tails", "[decode][sample]", ragged_tails)
-TEST_EACH_CACHE("Prefill, decoding and empty sequences mix", "[decode]", mixed_batch)
-TEST_EACH_CACHE("Unused slots never affect a result", "[decode]", unused_slots)
+TEST_EACH_CACHE("Prefill and decoding are right on partial tiles", "[decode][sample]", ragged_tails)
+TEST_EACH_CACHE("One batch may mix prefill, decoding and empty sequences", "[decode]", mixed_batch)
+TEST_EACH_CACHE("Unused cache slots change no bit of the output", "[decode]", unused_slots)
 
-TEST_CASE("Pages of any size", "[paged]") {
+TEST_CASE("A paged cache is right at any page size", "[paged]") {
   const int queries = few_or_many_queries();
   int variant = 0;
   for (const int page_size : {1, 3, 16, 48, 128, 256, 300}) {
@@ -146,7 +145,7 @@ TEST_CASE("Sequences may share pages", "[paged]") {
            .shared_pages = 5});
 }
 
-TEST_CASE("Pages and their table have layouts of their own", "[paged]") {
+TEST_CASE("Pages and the page table may have strides of their own", "[paged]") {
   const int queries = few_or_many_queries();
   for (int index = 1; index <= static_cast<int>(Layout::kReversed); ++index) {
     const auto layout = static_cast<Layout>(index);
@@ -171,7 +170,7 @@ TEST_CASE("Prefill over pages takes every option", "[paged]") {
   check({.queries = 70, .keys = 200, .bias = {70, 200}, .mask = {200}});
 }
 
-TEST_CASE("Over pages, whole tiles of queries may see no key", "[paged][sample]") {
+TEST_CASE("Over pages, a tile of queries that sees no key gives empty rows", "[paged][sample]") {
   for (const auto& [head_size, softcap] : {std::pair{64, 0.0}, {64, 9.0}, {256, 0.0}}) {
     for (const int page_size : {4, 64})
       conform({.queries = 290,
@@ -184,7 +183,7 @@ TEST_CASE("Over pages, whole tiles of queries may see no key", "[paged][sample]"
   }
 }
 
-TEST_CASE("Empty paged caches", "[paged]") {
+TEST_CASE("Paged calls with no sequences, no queries or no keys succeed", "[paged]") {
   const int queries = few_or_many_queries();
   conform({.batch = 2, .queries = queries, .keys = 0, .sinks = true, .page_size = 16});
   conform({.batch = 2, .queries = queries, .keys = 32, .kv_lengths = {0, 0}, .page_size = 16});
@@ -192,7 +191,7 @@ TEST_CASE("Empty paged caches", "[paged]") {
   conform({.queries = 0, .keys = 32, .page_size = 16});
 }
 
-TEST_CASE("More than 65,535 paged sequences", "[paged][decode]") {
+TEST_CASE("A paged call takes more than 65,535 sequences", "[paged][decode]") {
   const int count = target().size(65536, 65536, 256);
   Attention attention({.batch = count, .head_size = 8, .page_size = 1});
   run(attention);
@@ -203,7 +202,7 @@ TEST_CASE("More than 65,535 paged sequences", "[paged][decode]") {
   CHECK(packed.out.same_bytes(packed.v));
 }
 
-TEST_CASE("The support table holds: fp8 caches", "[fp8]") {
+TEST_CASE("An fp8 cache is taken, or refused by name, as the support table says", "[fp8]") {
   const int queries = few_or_many_queries();
   for (const tw_dtype type : {TW_FLOAT16, TW_BFLOAT16}) {
     if (!target().covers({.type = type})) continue;
@@ -219,7 +218,7 @@ TEST_CASE("The support table holds: fp8 caches", "[fp8]") {
         {.queries = queries, .keys = 90, .head_size = head_size, .fp8_cache = true});
 }
 
-TEST_CASE("The support table holds: fp8 queries", "[fp8][fp8q]") {
+TEST_CASE("fp8 queries are taken, or refused by name, as the support table says", "[fp8][fp8q]") {
   const int queries = few_or_many_queries();
   for (const int page_size : {0, 16}) {
     conform_or_name_fp8({.type = TW_FLOAT8_E4M3,
@@ -236,7 +235,8 @@ TEST_CASE("The support table holds: fp8 queries", "[fp8][fp8q]") {
   }
 }
 
-TEST_CASE("Scales broadcast, and may be zero or negative", "[fp8]") {
+TEST_CASE("An fp8 cache's scales broadcast, and may be zero or negative", "[fp8]") {
+  require_fp8_cache();
   const int queries = few_or_many_queries();
   const std::array shapes{Shape{2, 3}, Shape{3}, Shape{2, 1}, Shape{1}, Shape{}};
   for (std::size_t i = 0; i < shapes.size(); ++i) {
@@ -258,7 +258,7 @@ TEST_CASE("Scales broadcast, and may be zero or negative", "[fp8]") {
 }
 
 TEST_CASE("Over an fp8 cache, bf16 queries keep their range", "[fp8]") {
-  if (!is_covered(Cache::kFp8)) return;
+  require_fp8_cache();
   const int power = GENERATE(-60, 25, 90);
   Attention attention({.type = TW_BFLOAT16,
                        .queries = few_or_many_queries(),
@@ -275,7 +275,7 @@ TEST_CASE("Over an fp8 cache, bf16 queries keep their range", "[fp8]") {
 }
 
 TEST_CASE("Every value of an fp8 cache is read exactly", "[fp8]") {
-  if (!is_covered(Cache::kFp8)) return;
+  require_fp8_cache();
   // The 127 magnitudes: subnormals, then eight to each power of two.
   const auto value_of = [](const Index& i) {
     const auto n = static_cast<int>(i[3] % 127);
@@ -296,7 +296,7 @@ TEST_CASE("Every value of an fp8 cache is read exactly", "[fp8]") {
 }
 
 TEST_CASE("A NaN in an fp8 cache propagates", "[fp8]") {
-  if (!is_covered(Cache::kFp8)) return;
+  require_fp8_cache();
   const Case spec{.type = GENERATE(TW_FLOAT16, TW_BFLOAT16),
                   .queries = few_or_many_queries(),
                   .keys = 40,

@@ -8,10 +8,13 @@
 #include "conformance/target.hpp"
 
 // Three tests, which call `body` with a Cache.
-#define TEST_EACH_CACHE(name, tags, body)                            \
-  TEST_CASE(name ", dense", tags) { body(Cache::kDense); }           \
-  TEST_CASE(name ", paged", tags "[paged]") { body(Cache::kPaged); } \
-  TEST_CASE(name ", fp8 cache", tags "[fp8]") { body(Cache::kFp8); }
+#define TEST_EACH_CACHE(name, tags, body)                                   \
+  TEST_CASE(name " (dense cache)", tags) { body(Cache::kDense); }           \
+  TEST_CASE(name " (paged cache)", tags "[paged]") { body(Cache::kPaged); } \
+  TEST_CASE(name " (fp8 cache)", tags "[fp8]") {                            \
+    require_fp8_cache();                                                    \
+    body(Cache::kFp8);                                                      \
+  }
 
 namespace conformance {
 
@@ -32,6 +35,8 @@ inline support::Case stored_in(Cache cache, support::Case spec, int variant = 0)
   return spec;
 }
 
-inline bool is_covered(Cache cache) { return target().covers(stored_in(cache, {})); }
+inline void require_fp8_cache() {
+  if (!target().covers({.fp8_cache = true})) SKIP("the target has no fp8 cache");
+}
 
 }  // namespace conformance

@@ -1,4 +1,4 @@
-// Decoding: up to eight queries, their heads folded together, and keys cut into pieces.
+// Decoding: up to eight queries, with GQA packing and split-KV.
 
 #include <cmath>
 #include <vector>
@@ -12,7 +12,7 @@ using support::Attention;
 using support::Case;
 using support::Index;
 
-// Long enough for many pieces; in a model, for three.
+// Long enough for many KV splits; on a simulator, for three.
 int long_cache() { return target().size(20000, 2100, 1100); }
 
 void shapes(Cache cache) {
@@ -42,7 +42,7 @@ void shapes(Cache cache) {
   }
 }
 
-void options(Cache cache) {
+void decode_options(Cache cache) {
   const int keys = target().size(3000, 1100, 600);
   int variant = 0;
   const auto check = [&](Case spec) {
@@ -100,8 +100,7 @@ void uneven_batch(Cache cache) {
   }
 }
 
-void empty_pieces(Cache cache) {
-  if (!is_covered(cache)) return;
+void empty_splits(Cache cache) {
   const bool invariant = GENERATE(false, true);
   Attention attention(stored_in(
       cache, {.batch = 2, .keys = 2048, .kv_lengths = {0, 1}, .batch_invariant = invariant}));
@@ -109,7 +108,7 @@ void empty_pieces(Cache cache) {
   CHECK(attention.lse.get({0, 0, 0, 0}) == -HUGE_VAL);
   conform(stored_in(cache, {.keys = 2048, .left = 3, .right = 0, .batch_invariant = invariant}, 1));
 
-  // The last piece holds one key, which only the last token sees; and a mask hides whole pieces.
+  // The last split holds one key, which only the last query sees. Then a mask hides whole splits.
   conform(
       stored_in(cache, {.queries = 8, .keys = 513, .causal = true, .batch_invariant = invariant}));
   Attention masked(stored_in(cache, {.queries = 3,
@@ -122,9 +121,8 @@ void empty_pieces(Cache cache) {
   verify(masked);
 }
 
-// The largest logit lies in the first piece for one head, in the last for another, and far from 0.
+// The largest logit lies in the first split for one head, in the last for another, and far from 0.
 void steep_scores(Cache cache) {
-  if (!is_covered(cache)) return;
   const int keys = long_cache();
   const std::array signs{1, -1, 1, -1};
   int variant = 0;
@@ -156,15 +154,18 @@ void many_heads(Cache cache) {
 
 }  // namespace
 
-TEST_EACH_CACHE("Decoding: tokens, groups and head sizes", "[decode]", shapes)
-TEST_EACH_CACHE("Decoding: options", "[decode]", options)
-TEST_EACH_CACHE("Decoding: long keys", "[decode][sample]", long_keys)
-TEST_EACH_CACHE("Decoding: an uneven batch", "[decode]", uneven_batch)
-TEST_EACH_CACHE("Decoding: empty pieces", "[decode]", empty_pieces)
-TEST_EACH_CACHE("Decoding: huge logits across pieces", "[decode]", steep_scores)
-TEST_EACH_CACHE("Decoding: more than 65,535 rows in pieces", "[decode]", many_heads)
+TEST_EACH_CACHE("GQA packing is right for 1 to 8 queries, at each group and head size", "[decode]",
+                shapes)
+TEST_EACH_CACHE("Decoding takes every option", "[decode]", decode_options)
+TEST_EACH_CACHE("Split-KV is right over a long cache", "[decode][sample]", long_keys)
+TEST_EACH_CACHE("Split-KV is right when a few sequences are far longer than the rest", "[decode]",
+                uneven_batch)
+TEST_EACH_CACHE("The split-KV combine ignores splits with no visible key", "[decode]", empty_splits)
+TEST_EACH_CACHE("The split-KV combine is right when the splits' maxima are huge or far apart",
+                "[decode]", steep_scores)
+TEST_EACH_CACHE("The split-KV combine takes more than 65,535 rows", "[decode]", many_heads)
 
-TEST_CASE("Decoding: a NaN in one piece propagates", "[decode]") {
+TEST_CASE("A NaN in one KV split reaches its own head's output, and no other's", "[decode]") {
   Attention attention({.keys = long_cache(), .heads = 2, .head_size = 16});
   attention.k.set({0, 700, 1, 5}, std::nan(""));
   verify(attention);

@@ -1,4 +1,4 @@
-// What a server relies on: the same bits in any company, graphs that follow the lengths, and bad
+// What a server relies on: the same bits in any batch, graphs that follow the lengths, and bad
 // lengths and page numbers that stay inside the buffers.
 
 #include <string>
@@ -14,7 +14,7 @@ using support::Attention;
 using support::Case;
 using support::Index;
 
-// Makes sequence b of `crowd` the only one of `alone`.
+// Copies the only sequence of `alone` into sequence b of `crowd`.
 void transplant(const Attention& alone, Attention& crowd, int b) {
   const int first_row = crowd.spec.query_rows(b).first;
   alone.q.for_each(
@@ -60,7 +60,6 @@ void replay(Attention& captured, Attention later) {
 }
 
 void invariance(Cache cache) {
-  if (!is_covered(cache)) return;
   // One token, a few, and a chunk of prefill. Rounding the output would hide most differences.
   const int queries = GENERATE(1, 4, 20);
   const int keys = queries > 8 ? target().size(3000, 700, 150) : target().size(2600, 1700, 1100);
@@ -78,21 +77,21 @@ void invariance(Cache cache) {
   Attention alone(stored_in(cache, base));
   verify(alone);
 
-  const auto in_company = [&](Case spec, int b) {
+  const auto among_others = [&](Case spec, int b) {
     spec.seed = spec.placement = 7;
     Attention crowd(stored_in(cache, spec));
     transplant(alone, crowd, b);
     return crowd;
   };
   const auto expect_same = [&](const Case& spec, int b) {
-    Attention crowd = in_company(spec, b);
+    Attention crowd = among_others(spec, b);
     run(crowd);
     INFO(crowd.spec.describe());
     CHECK(differences(alone, crowd, b) == 0);
   };
-  Case roomy = base;
-  roomy.keys = 5 * keys;
-  expect_same(roomy, 0);
+  Case larger = base;
+  larger.keys = 5 * keys;
+  expect_same(larger, 0);
 
   Case batched = base;
   batched.batch = target().size(24, 9, 4);
@@ -109,12 +108,11 @@ void invariance(Cache cache) {
   earlier.queries = mixed.queries = chunk + queries + 8;
   earlier.kv_lengths = {1, 0, chunk, queries + 7};
   Attention replayed(stored_in(cache, earlier));
-  replay(replayed, in_company(mixed, 1));
+  replay(replayed, among_others(mixed, 1));
   CHECK(differences(alone, replayed, 1) == 0);
 }
 
 void graphs(Cache cache) {
-  if (!is_covered(cache)) return;
   Case spec{.batch = 2, .keys = 1024, .heads = 4, .kv_heads = 1, .kv_lengths = {1, 600}};
   Attention captured(stored_in(cache, spec));
   spec.kv_lengths = {1000, 0};
@@ -128,7 +126,6 @@ void graphs(Cache cache) {
 }
 
 void repeatability(Cache cache) {
-  if (!is_covered(cache)) return;
   Attention attention(stored_in(cache, {.batch = 2,
                                         .queries = 2,
                                         .keys = target().size(8192, 2048, 520),
@@ -160,11 +157,10 @@ void expect_contained(Attention& attention, const std::string& message) {
 }
 
 void bad_lengths(Cache cache) {
-  if (!is_covered(cache)) return;
   const Case spec = stored_in(
       cache, Case{.keys = 528, .head_size = 16, .kv_lengths = {40, 9, 30}}.packed({2, 1, 12}, {}));
-  const auto spoil = [&](tilewise::Tensor tilewise::Options::* which,
-                         const std::vector<int>& values, const std::string& message) {
+  const auto corrupt = [&](tilewise::Tensor tilewise::Options::* which,
+                           const std::vector<int>& values, const std::string& message) {
     Attention attention(spec);
     attention.upload(context(), target().device, target().backend);
     Array bad = support::integers(values);
@@ -172,19 +168,18 @@ void bad_lengths(Cache cache) {
     expect_contained(attention, message);
   };
   using tilewise::Options;
-  spoil(&Options::kv_lengths, {40, -1, INT32_MIN}, "kv_lengths[1] is -1; expected 0 to 528");
-  spoil(&Options::kv_lengths, {529, 9, INT32_MAX}, "kv_lengths[0] is 529; expected 0 to 528");
-  spoil(&Options::kv_starts, {INT32_MIN, INT32_MAX, -1},
-        "kv_starts[0] is -2147483648; expected 0 to 40");
-  spoil(&Options::cu_seqlens_q, {0, 14, 3, 15},
-        "cu_seqlens_q gives sequence 0 14 rows; expected at most max_seqlen_q = 12");
-  spoil(&Options::cu_seqlens_q, {12, 3, 5, 0}, "cu_seqlens_q[1] is 3; expected 12 to 15");
-  spoil(&Options::cu_seqlens_q, {INT32_MIN, 2, 14, INT32_MAX},
-        "cu_seqlens_q[0] is -2147483648; expected 0 to 15");
+  corrupt(&Options::kv_lengths, {40, -1, INT32_MIN}, "kv_lengths[1] is -1; expected 0 to 528");
+  corrupt(&Options::kv_lengths, {529, 9, INT32_MAX}, "kv_lengths[0] is 529; expected 0 to 528");
+  corrupt(&Options::kv_starts, {INT32_MIN, INT32_MAX, -1},
+          "kv_starts[0] is -2147483648; expected 0 to 40");
+  corrupt(&Options::cu_seqlens_q, {0, 14, 3, 15},
+          "cu_seqlens_q gives sequence 0 14 rows; expected at most max_seqlen_q = 12");
+  corrupt(&Options::cu_seqlens_q, {12, 3, 5, 0}, "cu_seqlens_q[1] is 3; expected 12 to 15");
+  corrupt(&Options::cu_seqlens_q, {INT32_MIN, 2, 14, INT32_MAX},
+          "cu_seqlens_q[0] is -2147483648; expected 0 to 15");
 }
 
-void wild_pages(Cache cache) {
-  if (!is_covered(cache)) return;
+void bad_pages(Cache cache) {
   const int queries = GENERATE(1, 20);
   const Case spec = stored_in(cache, {.batch = 2, .queries = queries, .keys = 80, .head_size = 16});
   Attention clean(spec);
@@ -204,14 +199,19 @@ void wild_pages(Cache cache) {
 
 }  // namespace
 
-TEST_EACH_CACHE("Under batch_invariant, a step's company changes nothing", "[decode]", invariance)
-TEST_EACH_CACHE("A graph follows the lengths", "[decode]", graphs)
+TEST_EACH_CACHE("Under batch_invariant, other sequences change no bit of a serving step",
+                "[decode]", invariance)
+TEST_EACH_CACHE("A captured graph is right when replayed with other lengths", "[decode]", graphs)
 TEST_EACH_CACHE("Decoding is bitwise repeatable", "[decode]", repeatability)
-TEST_EACH_CACHE("A step's bad lengths stay in bounds", "[decode][sample]", bad_lengths)
+TEST_EACH_CACHE("A serving step reports bad lengths, or stays in bounds", "[decode][sample]",
+                bad_lengths)
 
-TEST_CASE("Wild page numbers stay in bounds", "[paged][sample]") { wild_pages(Cache::kPaged); }
-TEST_CASE("Wild page numbers stay in bounds, fp8 cache", "[paged][fp8][sample]") {
-  wild_pages(Cache::kFp8);
+TEST_CASE("Bad page numbers are reported, or stay in bounds", "[paged][sample]") {
+  bad_pages(Cache::kPaged);
+}
+TEST_CASE("Bad page numbers are reported, or stay in bounds (fp8 cache)", "[paged][fp8][sample]") {
+  require_fp8_cache();
+  bad_pages(Cache::kFp8);
 }
 
 }  // namespace conformance

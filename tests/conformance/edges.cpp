@@ -16,8 +16,6 @@ using support::Layout;
 
 constexpr double kInfinity = HUGE_VAL;
 
-tw_dtype each_type() { return GENERATE(from_range(target().types)); }
-
 // With q = 0 every visible key weighs the same, so a row's output is the mean of their values.
 Attention averaging(const Case& spec, const std::vector<double>& values) {
   Attention attention(spec);
@@ -44,7 +42,7 @@ double lse_of(const Attention& attention, int row) { return attention.lse.get({0
 
 }  // namespace
 
-TEST_CASE("A fully hidden row gives 0 and -inf") {
+TEST_CASE("A fully masked row has out 0 and lse -inf") {
   const tw_dtype type = each_type();
   Attention masked = averaging({.type = type, .queries = 2, .mask = {2, 2}}, {1, 3});
   masked.mask.generate([](const Index& i) { return i[2]; });
@@ -90,7 +88,7 @@ TEST_CASE("Causal masks align at the bottom right") {
   expect_rows(mostly_empty, rows);
 }
 
-TEST_CASE("Empty tensors") {
+TEST_CASE("Calls with no sequences, no queries or no keys succeed") {
   conform_in_each_type({.batch = 2, .queries = 150, .keys = 0, .heads = 2});
   conform_in_each_type(
       {.queries = 3, .keys = 0, .causal = true, .sinks = true, .bias = {3, 0}, .mask = {1, 0}});
@@ -106,7 +104,7 @@ TEST_CASE("A window includes both its ends") {
   expect_rows(single, {0, 1, 2, 3});
 }
 
-TEST_CASE("Huge logits survive the fused multiply-add") {
+TEST_CASE("Logits of 1e10 do not overflow the softmax's fused multiply-add") {
   const tw_dtype type = each_type();
   const int keys = GENERATE(1, 300);
   for (const int head_size : {64, 128}) {
@@ -120,7 +118,7 @@ TEST_CASE("Huge logits survive the fused multiply-add") {
   }
 }
 
-TEST_CASE("No finite number stands in for -inf") {
+TEST_CASE("A masked key weighs nothing even beside logits of -500,000") {
   for (const bool masked : {false, true}) {
     Attention attention = averaging({.type = each_type(),
                                      .keys = masked ? 3 : 2,
@@ -134,7 +132,7 @@ TEST_CASE("No finite number stands in for -inf") {
   }
 }
 
-TEST_CASE("Scores may climb or fall steeply from tile to tile") {
+TEST_CASE("Online softmax is right when scores climb or fall steeply from tile to tile") {
   const tw_dtype type = each_type();
   for (const double slope : {0.01, 0.04, 0.5, 30.0, -0.01, -0.04, -0.5, -30.0}) {
     Attention attention({.type = type, .queries = 20, .keys = 700, .scale = 1});
@@ -178,7 +176,7 @@ TEST_CASE("A NaN in a visible input propagates, and only to its own rows") {
   CHECK(std::isnan(lse_of(key, 1)));
 }
 
-TEST_CASE("Offsets beyond 32 bits") {
+TEST_CASE("The forward pass addresses tensors of more than 2^32 elements") {
   // Five rows 2^30 elements apart, along the batch, row and head axes in turn. Each sees only
   // itself.
   constexpr std::int64_t kCount = 5;
@@ -214,8 +212,8 @@ TEST_CASE("Offsets beyond 32 bits") {
   }
 }
 
-TEST_CASE("More than 65,535 sequences or heads") {
-  const int side = target().size(256, 256, 16);  // The model's grids are short to match.
+TEST_CASE("The forward pass takes more than 65,535 sequences or heads") {
+  const int side = target().size(256, 256, 16);  // A simulator has a lower grid limit.
   const auto [batch, heads] = GENERATE_COPY(std::pair{side * side, 1}, std::pair{1, side * side},
                                             std::pair{side + 1, side});
   Attention attention({.batch = batch, .heads = heads, .head_size = 8, .causal = heads == 1});
@@ -223,7 +221,7 @@ TEST_CASE("More than 65,535 sequences or heads") {
   CHECK(attention.out.same_bytes(attention.v));
 }
 
-TEST_CASE("Odd head sizes, as slices of wider buffers") {
+TEST_CASE("Odd head sizes, as slices of wider buffers, are right or refused") {
   const int head_size = GENERATE(1, 7, 40, 72, 100, 129);
   conform_in_each_type(
       {.queries = 3,
@@ -231,13 +229,13 @@ TEST_CASE("Odd head sizes, as slices of wider buffers") {
        .layouts = {Layout::kSlice, Layout::kSlice, Layout::kSlice, Layout::kSlice}});
 }
 
-TEST_CASE("The head size of v may differ") {
+TEST_CASE("The head size of v may differ from that of q and k") {
   const auto [head_size, value_size] =
       GENERATE(std::pair{192, 128}, std::pair{32, 64}, std::pair{8, 256});
   conform_in_each_type({.queries = 4, .head_size = head_size, .value_size = value_size});
 }
 
-TEST_CASE("Each tensor has a layout of its own") {
+TEST_CASE("Each tensor may have strides of its own") {
   for (int layout = 1; layout <= static_cast<int>(Layout::kReversed); ++layout) {
     Case spec{.batch = 2, .queries = 5, .keys = 17, .heads = 3};
     for (std::size_t tensor = 0; tensor < spec.layouts.size(); ++tensor) {

@@ -5,11 +5,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <string_view>
 
 #include "catch.hpp"
 #include "conformance/target.hpp"
-#include "support/oracle.hpp"
 
 namespace conformance {
 namespace {
@@ -31,17 +29,8 @@ Case scaled(Case spec) {
   return in_fp8(spec);
 }
 
-// The model is slow to compile, so its build may leave out the kernels for large heads.
-bool runs_here(const Case& spec = in_fp8({})) {
-  if (!target().covers(spec)) return false;
-  if (!target().modelled) return true;
-  try {
-    Attention(spec).upload(context(), target().device, target().backend);
-  } catch (const tilewise::Error& error) {
-    return std::max(spec.head_size, spec.value_size) <= 128 ||
-           std::string_view(error.what()).find("left this build without") == std::string_view::npos;
-  }
-  return true;
+void require_fp8_queries() {
+  if (!target().covers(in_fp8({}))) SKIP("the target has no fp8 queries");
 }
 
 struct Errors {
@@ -72,7 +61,6 @@ constexpr double kTypicalError = 0.03;
 
 // q and k are whole multiples of a step, so that q.k is exact and the lse shows every key.
 void conform_closely(const Case& spec) {
-  if (!runs_here(spec)) return;
   INFO(spec.describe());
   Attention attention(spec);
   for (const auto& [operand, scales] :
@@ -86,7 +74,8 @@ void conform_closely(const Case& spec) {
   CHECK(errors.lse <= (spec.softcap == 0 ? 1e-5 : 2e-3));  // A GPU's tanh has 11 bits.
 }
 
-TEST_CASE("fp8: the typical error, at each head size", "[fp8q]") {
+TEST_CASE("fp8 queries: the RMS error is under 3% at each head size", "[fp8q]") {
+  require_fp8_queries();
   const auto [head_size, value_size] = GENERATE(table<int, int>(
       {{8, 64}, {64, 64}, {72, 40}, {32, 128}, {128, 128}, {192, 128}, {256, 256}}));
   const Case spec = scaled({.queries = 70,
@@ -96,7 +85,6 @@ TEST_CASE("fp8: the typical error, at each head size", "[fp8q]") {
                             .head_size = head_size,
                             .value_size = value_size,
                             .causal = head_size % 64 != 0});
-  if (!runs_here(spec)) return;
   INFO(spec.describe());
   Attention attention(spec);
   const Errors errors = measure(attention);
@@ -105,11 +93,13 @@ TEST_CASE("fp8: the typical error, at each head size", "[fp8q]") {
 }
 
 // Eight columns are too few for a typical error.
-TEST_CASE("fp8: the smallest head", "[fp8q]") {
-  if (runs_here()) conform(scaled({.queries = 70, .keys = 700, .head_size = 8}));
+TEST_CASE("fp8 queries: head size 8 meets the bound", "[fp8q]") {
+  require_fp8_queries();
+  conform(scaled({.queries = 70, .keys = 700, .head_size = 8}));
 }
 
-TEST_CASE("fp8: every option", "[fp8q]") {
+TEST_CASE("fp8 queries: every kernel takes every option", "[fp8q][sample]") {
+  require_fp8_queries();
   const int head_size = GENERATE(64, 128, 256);
   const auto with = [&](Case spec) {
     spec.batch = spec.heads = 2;
@@ -129,7 +119,9 @@ TEST_CASE("fp8: every option", "[fp8q]") {
   with({.bias = {300}, .float_bias = true, .mask = {70, 300}});
 }
 
-TEST_CASE("fp8: packed batches, pages, and many jobs to a block", "[fp8q]") {
+TEST_CASE("fp8 queries: packed batches and pages are right, with many tiles for each SM",
+          "[fp8q]") {
+  require_fp8_queries();
   const int head_size = GENERATE(64, 128, 256);
   const int heads = target().size(48, 4, 2);
   const Case spec{.heads = heads, .kv_heads = heads / 2, .head_size = head_size, .causal = true};
@@ -141,7 +133,8 @@ TEST_CASE("fp8: packed batches, pages, and many jobs to a block", "[fp8q]") {
   conform_closely(scaled(paged));
 }
 
-TEST_CASE("fp8: scales may be absent, broadcast, zero, negative or extreme", "[fp8q]") {
+TEST_CASE("fp8 queries: scales may be absent, broadcast, zero, negative or extreme", "[fp8q]") {
+  require_fp8_queries();
   const double softcap = GENERATE(0.0, 5.0);
   Case spec{.batch = 3, .queries = 20, .keys = 270, .heads = 3, .softcap = softcap};
   conform_closely(in_fp8(spec));
@@ -152,7 +145,6 @@ TEST_CASE("fp8: scales may be absent, broadcast, zero, negative or extreme", "[f
   spec.signed_scales = true;
   conform_closely(scaled(spec));
 
-  if (!runs_here()) return;
   Attention attention(scaled({.queries = 20, .keys = 270, .softcap = softcap}));
   attention.q_scale.fill(1e-20);
   attention.v_scale.fill(1e10);
@@ -160,10 +152,10 @@ TEST_CASE("fp8: scales may be absent, broadcast, zero, negative or extreme", "[f
 }
 
 // Row i sees key i at a logit of 128, and no other above 64.
-TEST_CASE("fp8: a weight meets its own row of v", "[fp8q]") {
+TEST_CASE("fp8 queries: transposing V pairs each weight with its own row", "[fp8q]") {
+  require_fp8_queries();
   const int head_size = GENERATE(64, 128, 256);
   const Case spec = in_fp8({.queries = 256, .head_size = head_size, .scale = 1});
-  if (!runs_here(spec)) return;
   Attention attention(spec);
   for (Array* operand : {&attention.q, &attention.k}) {
     operand->generate(
@@ -178,20 +170,22 @@ TEST_CASE("fp8: a weight meets its own row of v", "[fp8q]") {
 }
 
 // In one accumulator of 14 bits, each product would be cut short from about the 2,000th key on.
-TEST_CASE("fp8: a long sum keeps its small terms", "[fp8q]") {
+TEST_CASE("fp8 queries: two-level accumulation keeps the small terms of a long sum", "[fp8q]") {
+  require_fp8_queries();
   const int head_size = GENERATE(64, 128, 256);
   const int keys = target().size(1 << 16, 0, 1 << 12);
   const Case spec = in_fp8({.queries = 3, .keys = keys, .head_size = head_size, .float_out = true});
-  if (!runs_here(spec)) return;
   Attention attention(spec);
   attention.q.fill(0);
   attention.v.generate([](const Index& i) { return 1 + static_cast<double>(i[3] % 8) / 8; });
   CHECK(measure(attention).out <= 1e-6);
 }
 
-// Logits step by 4 ln 2 every 512 keys, so that the reference moves while earlier sums are set
-// aside, and every weight is a power of two.
-TEST_CASE("fp8: sums that were set aside are rescaled", "[fp8q]") {
+// Logits step by 4 ln 2 every 512 keys, so that the row max moves while the second-level
+// accumulator holds earlier keys, and every weight is a power of two.
+TEST_CASE("fp8 queries: the second-level accumulator is rescaled when the row max moves",
+          "[fp8q]") {
+  require_fp8_queries();
   const int head_size = GENERATE(64, 128, 256);
   const int direction = GENERATE(1, -1);
   const Case spec = in_fp8({.queries = 3,
@@ -199,7 +193,6 @@ TEST_CASE("fp8: sums that were set aside are rescaled", "[fp8q]") {
                             .head_size = head_size,
                             .scale = direction * 4 * std::numbers::ln2,
                             .float_out = true});
-  if (!runs_here(spec)) return;
   Attention attention(spec);
   attention.q.generate([](const Index& i) { return i[3] == 0 ? 1 : 0; });
   attention.k.generate([](const Index& i) { return i[1] / 512; });
@@ -207,8 +200,9 @@ TEST_CASE("fp8: sums that were set aside are rescaled", "[fp8q]") {
   CHECK(measure(attention).out <= 1e-5);
 }
 
-TEST_CASE("fp8: a visible NaN shows, and an empty row is 0 under any scale", "[fp8q]") {
-  if (!runs_here()) return;
+TEST_CASE("fp8 queries: a visible NaN propagates, and an empty row is 0 under any scale",
+          "[fp8q]") {
+  require_fp8_queries();
   Attention attention(scaled({.batch = 3, .queries = 2, .keys = 700, .kv_lengths = {700, 700, 0}}));
   attention.q.set({0, 0, 0, 5}, std::nan(""));
   attention.v.set({1, 650, 0, 9}, std::nan(""));

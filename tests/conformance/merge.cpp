@@ -4,7 +4,6 @@
 
 #include "catch.hpp"
 #include "conformance/target.hpp"
-#include "support/oracle.hpp"
 
 namespace conformance {
 namespace {
@@ -136,7 +135,7 @@ class Merging {
 
 }  // namespace
 
-TEST_CASE("Merge: every pair of types, dense and packed", "[merge][sample]") {
+TEST_CASE("Merge is right for every pair of types, dense and packed", "[merge][sample]") {
   const auto [part_type, whole_type] =
       GENERATE(std::pair{TW_FLOAT16, TW_FLOAT16}, std::pair{TW_FLOAT16, TW_FLOAT32},
                std::pair{TW_BFLOAT16, TW_BFLOAT16}, std::pair{TW_BFLOAT16, TW_FLOAT32},
@@ -149,7 +148,7 @@ TEST_CASE("Merge: every pair of types, dense and packed", "[merge][sample]") {
   }
 }
 
-TEST_CASE("Merge: counts, sizes and layouts", "[merge]") {
+TEST_CASE("Merge is right for any count of parts, shape and strides", "[merge]") {
   for (const int count : {1, 2, TW_MAX_PARTS})
     Merging(TW_FLOAT16, TW_FLOAT16, {1, 40, 2, 24}, count).verify();
   for (const Shape& shape : {Shape{0, 3, 2, 8}, Shape{2, 0, 2, 8}, Shape{0, 2, 8}, Shape{5, 2, 1},
@@ -164,13 +163,13 @@ TEST_CASE("Merge: counts, sizes and layouts", "[merge]") {
   }
 }
 
-TEST_CASE("Merge: lse and d_lse are optional", "[merge]") {
+TEST_CASE("Merge works without the merged lse and d_lse", "[merge]") {
   Merging merging(TW_FLOAT32, TW_FLOAT32, {2, 5, 3, 16}, 2);
   merging.whole.lse = merging.d_whole.lse = {};
   merging.verify();
 }
 
-TEST_CASE("Merge: a huge lse neither overflows nor counts as empty", "[merge]") {
+TEST_CASE("In a merge, a huge lse neither overflows nor counts as empty", "[merge]") {
   const double lse = GENERATE(1e4, -1e9, 3e38, -3e38);
   Merging merging(TW_FLOAT32, TW_FLOAT32, {1, 1, 8}, 2);
   for (int p = 0; p < 2; ++p) {
@@ -184,7 +183,7 @@ TEST_CASE("Merge: a huge lse neither overflows nor counts as empty", "[merge]") 
   CHECK(merging.whole.out.get({}) == (lse > 0 ? 3 : 1));
 }
 
-TEST_CASE("Merge: a NaN in a part that is not empty propagates", "[merge]") {
+TEST_CASE("In a merge, a NaN in a part that is not empty propagates", "[merge]") {
   Merging merging(TW_FLOAT16, TW_FLOAT16, {1, 1, 8}, 2);
   const int spoilt = GENERATE(0, 1);
   merging.parts[spoilt].out.fill(1);
@@ -197,7 +196,7 @@ TEST_CASE("Merge: a NaN in a part that is not empty propagates", "[merge]") {
 
 TEST_CASE("Merged shards of the keys give the whole, and its gradients", "[merge][backward]") {
   // The first 101 rows see nothing of the second shard. The first carries the sink.
-  const tw_dtype type = GENERATE(from_range(target().types));
+  const tw_dtype type = each_type();
   support::Case spec{.type = type,
                      .queries = 150,
                      .keys = 200,

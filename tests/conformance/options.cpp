@@ -14,7 +14,8 @@ using support::Shape;
 
 namespace {
 
-// sm90 has a kernel for a softcap alone. A small problem gets it only if its shape cannot count.
+// sm90 has a kernel with tall tiles for a softcap alone. A small problem gets it only under
+// batch_invariant, where the choice of kernel may not depend on the lengths.
 Case capped_in_tall_tiles(Case spec) {
   spec.softcap = 3;
   spec.batch_invariant = true;
@@ -22,7 +23,7 @@ Case capped_in_tall_tiles(Case spec) {
 }
 
 // Adds a ramp along the keys to random scores: up in some rows, down in others, and by up to 2^12
-// in 64 keys. So a warp's rows outgrow their references at different tiles.
+// in 64 keys. So the rows of one warp need rescaling at different tiles.
 void verify_with_ramp(const Case& spec) {
   support::Attention attention(spec);
   const auto set_first_column = [](support::Array& array, auto value_of_row) {
@@ -38,13 +39,13 @@ void verify_with_ramp(const Case& spec) {
 
 }  // namespace
 
-TEST_CASE("The support table holds: types") {
+TEST_CASE("The backend takes exactly the types of the support table") {
   for (const tw_dtype type : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64}) {
     conform({.type = type, .batch = 2, .queries = 70, .heads = 2});
   }
 }
 
-TEST_CASE("The support table holds: head sizes") {
+TEST_CASE("The backend takes exactly the head sizes of the support table") {
   for (int size = 8; size <= 264; size += 8) {
     const tw_dtype type = target().types[size / 8 % target().types.size()];
     conform({.type = type, .queries = 70, .keys = 200, .head_size = size});
@@ -54,7 +55,7 @@ TEST_CASE("The support table holds: head sizes") {
     conform_in_each_type({.queries = 9, .keys = 100, .head_size = size});
 }
 
-TEST_CASE("Every kernel takes ragged tails", "[sample]") {
+TEST_CASE("Every forward kernel is right on partial tiles", "[sample]") {
   for (const auto& [head_size, value_size] :
        {std::pair{64, 64}, {96, 96}, {128, 128}, {192, 128}, {256, 256}}) {
     Case spec{.batch = 2,
@@ -78,7 +79,7 @@ TEST_CASE("Every kernel takes ragged tails", "[sample]") {
   }
 }
 
-TEST_CASE("Scores outgrow their references at every head size") {
+TEST_CASE("Lazy rescaling is right when scores outgrow the row max, at every head size") {
   for (const tw_dtype type : target().types) {
     for (const int head_size : {96, 128, 256})
       verify_with_ramp({.type = type, .queries = 70, .keys = 450, .head_size = head_size});
@@ -89,10 +90,12 @@ TEST_CASE("Scores outgrow their references at every head size") {
   }
 }
 
-TEST_CASE("Each length gets its own tiles at head size 64", "[sample]") {
+TEST_CASE("The tile shape for each range of lengths is right at head size 64", "[sample]") {
   std::set<std::string> kernels;
   for (const int length : {30, 120, 250, 380}) {
-    Case spec{.type = target().types[length / 100 % target().types.size()],
+    // A simulator has these kernels only in fp16.
+    const std::vector<tw_dtype>& types = target().types;
+    Case spec{.type = target().modelled ? TW_FLOAT16 : types[length / 100 % types.size()],
               .batch = 2,
               .queries = length,
               .heads = target().size(132, 1, 2)};
@@ -112,7 +115,42 @@ TEST_CASE("Each length gets its own tiles at head size 64", "[sample]") {
   if (std::string_view(target().backend) == "sm90") CHECK(kernels.size() == 4);
 }
 
-TEST_CASE("Lengths on and beside tile boundaries") {
+TEST_CASE("Both passes are right with every option at once", "[backward][sample]") {
+  using support::Layout;
+  const int queries = GENERATE(3, 70);  // For the decoding kernel, and for the forward kernel.
+  conform_in_each_type(
+      {.batch = 2,
+       .queries = queries,
+       .keys = 150,
+       .heads = 2,
+       .kv_heads = 1,
+       .head_size = 128,
+       .value_size = 72,
+       .left = 90,
+       .right = 9,
+       .q_offsets = {-2, 77},
+       .q_lengths = {queries, queries - 1},
+       .kv_starts = {0, 5},
+       .kv_lengths = {141, 150},
+       .scale = -0.1,
+       .softcap = 6,
+       .alibi = {2, 2},
+       .sinks = true,
+       .bias = {2, 1, 150},
+       .float_bias = true,
+       .mask = {queries, 150},
+       .dropout = 0.25,
+       .batch_invariant = true,
+       .float_out = true,
+       .layouts = {Layout::kHeadMajor, Layout::kSlice, Layout::kHeadMajor, Layout::kSlice},
+       .backward = true,
+       .d_lse = true,
+       .d_bias = true,
+       .d_sinks = true,
+       .float_gradients = true});
+}
+
+TEST_CASE("The forward pass is right at lengths on and beside tile boundaries") {
   const bool causal = GENERATE(false, true);
   const int head_size = GENERATE(64, 128, 256);
   for (const int length : {1, 15, 16, 17, 63, 64, 65, 80, 96, 127, 128, 129, 191, 192, 193, 257}) {
@@ -120,8 +158,8 @@ TEST_CASE("Lengths on and beside tile boundaries") {
   }
 }
 
-// A kernel may give these a loop of their own, for the tiles between a window's edges.
-TEST_CASE("Softcap, ALiBi and a padding mask, each alone over many tiles") {
+// A kernel may have a specialised loop for each of these, over the tiles that need no masking.
+TEST_CASE("Softcap, ALiBi and a padding mask are each right alone, over many key tiles") {
   const int head_size = GENERATE(64, 128, 256);
   const Case plain{.batch = 2,
                    .queries = 70,
@@ -144,13 +182,13 @@ TEST_CASE("Softcap, ALiBi and a padding mask, each alone over many tiles") {
   verify(padded);
 }
 
-TEST_CASE("Grouped and multi-query heads") {
+TEST_CASE("With GQA and MQA, each query head reads its own KV head") {
   const int kv_heads = GENERATE(1, 2, 3, 6);
   conform_in_each_type(
       {.batch = 2, .queries = 40, .keys = 150, .heads = 6, .kv_heads = kv_heads, .causal = true});
 }
 
-TEST_CASE("Windows") {
+TEST_CASE("A sliding window is right for each pair of left and right sizes") {
   using Side = std::optional<std::int64_t>;
   for (const Side left : {Side{}, Side{0}, Side{37}, Side{200}, Side{INT64_MAX}}) {
     for (const Side right : {Side{}, Side{0}, Side{150}, Side{INT64_MAX}}) {
@@ -160,7 +198,7 @@ TEST_CASE("Windows") {
   conform_in_each_type({.queries = 450, .keys = 300, .causal = true, .left = 100, .right = 50});
 }
 
-TEST_CASE("Offsets") {
+TEST_CASE("q_offset moves the causal mask and the window, even out of range") {
   for (const std::int64_t offset : {0, 77, -150, 1000, -1000, INT32_MAX, INT32_MIN}) {
     conform({.queries = 200, .keys = 260, .causal = true, .q_offset = offset});
     conform({.queries = 200, .keys = 260, .left = 90, .q_offset = offset});
@@ -169,7 +207,7 @@ TEST_CASE("Offsets") {
       {.batch = 3, .queries = 140, .causal = true, .q_offsets = {0, -70, 31}, .alibi = {1}});
 }
 
-TEST_CASE("Lengths and starts") {
+TEST_CASE("q_lengths, kv_starts and kv_lengths limit each sequence") {
   const bool causal = GENERATE(false, true);
   conform_in_each_type({.batch = 5,
                         .queries = 150,
@@ -181,14 +219,14 @@ TEST_CASE("Lengths and starts") {
                         .sinks = causal});
 }
 
-TEST_CASE("Scale and softcap") {
+TEST_CASE("The forward pass is right at extreme scales and softcaps") {
   for (const double scale : {1.0, 0.01, -0.3, 0.0, 1e-42})
     conform_in_each_type({.queries = 140, .scale = scale});
   for (const double softcap : {0.5, 50.0})
     conform_in_each_type({.queries = 140, .scale = 0.5, .softcap = softcap});
 }
 
-TEST_CASE("ALiBi and sinks") {
+TEST_CASE("The forward pass is right with ALiBi, and with sinks") {
   const bool causal = GENERATE(false, true);
   for (const Shape& slopes : {Shape{3}, Shape{2, 3}}) {
     conform_in_each_type(
@@ -198,7 +236,7 @@ TEST_CASE("ALiBi and sinks") {
       {.queries = 200, .keys = 140, .heads = 4, .kv_heads = 2, .causal = causal, .sinks = true});
 }
 
-TEST_CASE("Bias and mask broadcast along any axes") {
+TEST_CASE("A bias or a mask broadcasts along any axes") {
   const Case base{.batch = 2, .queries = 70, .keys = 270, .heads = 2, .head_size = 32};
   for (int axes = 0; axes < 16; ++axes) {
     Shape shape{base.batch, base.heads, base.queries, base.keys};
@@ -214,7 +252,7 @@ TEST_CASE("Bias and mask broadcast along any axes") {
   }
 }
 
-TEST_CASE("Dropout") {
+TEST_CASE("Dropout keeps the set of weights that the manual defines") {
   const double rate = GENERATE(0.1, 0.9);
   conform_in_each_type({.batch = 2,
                         .queries = 140,
@@ -226,13 +264,13 @@ TEST_CASE("Dropout") {
                         .seed = 0xFEDCBA9876543210});
 }
 
-TEST_CASE("A float32 output") {
+TEST_CASE("The output may be float32 under any input type") {
   const int head_size = GENERATE(40, 128, 256);
   conform_in_each_type(
       {.queries = 150, .heads = 2, .head_size = head_size, .causal = true, .float_out = true});
 }
 
-TEST_CASE("Many tiles for each multiprocessor, of equal and of unequal length") {
+TEST_CASE("The tile scheduler covers many tiles for each SM, of equal and of unequal length") {
   const int head_size = GENERATE(64, 96, 128, 192, 256);
   const int scale = target().size(6, 1, 1);
   Case spec{.type = target().types.back(),
@@ -250,7 +288,7 @@ TEST_CASE("Many tiles for each multiprocessor, of equal and of unequal length") 
   conform(spec);
 }
 
-TEST_CASE("Long sequences") {
+TEST_CASE("The forward pass is right on long sequences") {
   const int length = target().size(16384, 1500, 700);
   const bool causal = GENERATE(false, true);
   for (const int head_size : {64, 128, 256}) {

@@ -20,7 +20,7 @@ Case in_pass(bool backward, Case spec) {
   return spec;
 }
 
-void ragged_tails(bool backward) {
+void packed_ragged_tails(bool backward) {
   const int head_size = GENERATE(64, 128, 256);
   Case spec =
       in_pass(backward, {.heads = 2, .kv_heads = 1, .head_size = head_size, .spare_rows = 2})
@@ -42,7 +42,7 @@ void empty_sequences(bool backward) {
       in_pass(backward, {.batch = 0, .cu_seqlens_q = {0}, .cu_seqlens_k = {0}, .spare_rows = 3}));
 }
 
-void options(bool backward) {
+void packed_options(bool backward) {
   const auto check = [&](const Case& spec) {
     conform(in_pass(backward, spec).packed({140, 3, 64}, {200, 130, 20}));
   };
@@ -183,9 +183,9 @@ void bad_offsets(bool backward) {
   }
 }
 
-// Here the offsets also decide which tiles there are.
+// For an uneven batch, the tile scheduler builds its list of tiles from cu_seqlens.
 void bad_offsets_of_uneven_batches(bool backward) {
-  if (!target().on_gpu()) return;  // The CPU always reports them.
+  if (!target().on_gpu()) SKIP("the CPU always reports bad offsets, and never clamps them");
   const std::vector<int> lengths{300, 5, 5, 5, 70};
   Attention attention(
       in_pass(backward, {.causal = GENERATE(false, true), .deterministic = backward})
@@ -211,27 +211,52 @@ void bad_offsets_of_uneven_batches(bool backward) {
 
 }  // namespace
 
-TEST_CASE("Packed: ragged tails", "[packed][sample]") { ragged_tails(false); }
-TEST_CASE("Packed: empty sequences", "[packed]") { empty_sequences(false); }
-TEST_CASE("Packed: options", "[packed]") { options(false); }
-TEST_CASE("Packed: rows of no sequence are empty", "[packed]") { rows_of_no_sequence(false); }
-TEST_CASE("Packed: NaN in a neighbour never leaks", "[packed]") { neighbours(false); }
-TEST_CASE("Packed: many sequences, and uneven ones", "[packed]") { many_sequences(false); }
-TEST_CASE("Packed: bad offsets stay in bounds", "[packed][sample]") { bad_offsets(false); }
-TEST_CASE("Packed: bad offsets of uneven batches", "[packed]") {
+TEST_CASE("Packed batches are right on partial tiles", "[packed][sample]") {
+  packed_ragged_tails(false);
+}
+TEST_CASE("Packed batches may have empty sequences", "[packed]") { empty_sequences(false); }
+TEST_CASE("Packed batches take every option", "[packed]") { packed_options(false); }
+TEST_CASE("Packed rows outside cu_seqlens have out 0 and lse -inf", "[packed]") {
+  rows_of_no_sequence(false);
+}
+TEST_CASE("A NaN in one packed sequence reaches no other's output", "[packed]") {
+  neighbours(false);
+}
+TEST_CASE("Packed batches may have very many sequences, or very uneven ones", "[packed]") {
+  many_sequences(false);
+}
+TEST_CASE("Bad cu_seqlens are reported when checked, and otherwise stay in bounds",
+          "[packed][sample]") {
+  bad_offsets(false);
+}
+TEST_CASE("Bad cu_seqlens keep the tile scheduler in bounds", "[packed]") {
   bad_offsets_of_uneven_batches(false);
 }
 
-TEST_CASE("Packed gradients: ragged tails", "[packed][backward][sample]") { ragged_tails(true); }
-TEST_CASE("Packed gradients: empty sequences", "[packed][backward]") { empty_sequences(true); }
-TEST_CASE("Packed gradients: options", "[packed][backward]") { options(true); }
-TEST_CASE("Packed gradients: rows of no sequence", "[packed][backward]") {
+TEST_CASE("Packed gradients are right on partial tiles", "[packed][backward][sample]") {
+  packed_ragged_tails(true);
+}
+TEST_CASE("Packed gradients are right beside empty sequences", "[packed][backward]") {
+  empty_sequences(true);
+}
+TEST_CASE("Packed gradients are right under every option", "[packed][backward]") {
+  packed_options(true);
+}
+TEST_CASE("Packed rows outside cu_seqlens have gradients of 0", "[packed][backward]") {
   rows_of_no_sequence(true);
 }
-TEST_CASE("Packed gradients: NaN in a neighbour", "[packed][backward]") { neighbours(true); }
-TEST_CASE("Packed gradients: many sequences", "[packed][backward]") { many_sequences(true); }
-TEST_CASE("Packed gradients: bad offsets", "[packed][backward][sample]") { bad_offsets(true); }
-TEST_CASE("Packed gradients: bad offsets of uneven batches", "[packed][backward]") {
+TEST_CASE("A NaN in one packed sequence reaches no other's gradients", "[packed][backward]") {
+  neighbours(true);
+}
+TEST_CASE("Packed gradients are right for very many sequences, or very uneven ones",
+          "[packed][backward]") {
+  many_sequences(true);
+}
+TEST_CASE("The backward pass reports bad cu_seqlens, or stays in bounds",
+          "[packed][backward][sample]") {
+  bad_offsets(true);
+}
+TEST_CASE("Bad cu_seqlens keep the backward tile scheduler in bounds", "[packed][backward]") {
   bad_offsets_of_uneven_batches(true);
 }
 

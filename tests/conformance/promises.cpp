@@ -14,8 +14,8 @@ using support::Index;
 
 }  // namespace
 
-TEST_CASE("Unused rows never affect a result") {
-  const tw_dtype type = GENERATE(from_range(target().types));
+TEST_CASE("Rows outside the lengths and the window change no bit of the output") {
+  const tw_dtype type = each_type();
   const std::vector<Case> cases{{.type = type, .batch = 2, .keys = 128, .kv_lengths = {1, 3}},
                                 {.type = type,
                                  .batch = 2,
@@ -66,7 +66,7 @@ TEST_CASE("The forward pass is bitwise repeatable") {
   }
 }
 
-TEST_CASE("Under batch_invariant, batch mates and capacity change nothing") {
+TEST_CASE("Under batch_invariant, other sequences and capacity change no bit of the output") {
   const int head_size = GENERATE(64, 128, 256);
   Attention alone({.queries = 130,
                    .keys = 333,
@@ -93,7 +93,7 @@ TEST_CASE("Under batch_invariant, batch mates and capacity change nothing") {
   CHECK(differing == 0);
 }
 
-TEST_CASE("A seed on the device is added to the seed") {
+TEST_CASE("Dropout adds device_seed to the host's seed") {
   Attention attention({.queries = 70, .dropout = 0.5, .seed = 12});
   verify(attention);
   const support::Array expected = attention.out;

@@ -160,27 +160,27 @@ Case with_gradients(Dice& dice, Case spec) {
 
 }  // namespace
 
-TEST_CASE("Random problems") {
+TEST_CASE("Random problems match the oracle") {
   for (std::uint64_t seed = 2; std::cmp_less(seed, target().size(250, 100, 100)); ++seed) {
     Dice dice(seed);
     conform(draw_problem(dice, {.seed = seed}, false));
   }
 }
 
-TEST_CASE("Random packed problems", "[packed]") {
+TEST_CASE("Random packed problems match the oracle", "[packed]") {
   for (std::uint64_t seed = 1000; std::cmp_less(seed - 1000, target().size(30, 20, 15)); ++seed) {
     Dice dice(seed);
     conform(draw_problem(dice, {.seed = seed}, true));
   }
 }
 
-TEST_CASE("Random problems, with gradients", "[backward]") {
+TEST_CASE("The gradients of random problems match the oracle", "[backward]") {
   for (std::uint64_t seed = 2000; std::cmp_less(seed - 2000, target().size(100, 60, 30)); ++seed) {
     Dice dice(seed);
     conform(with_gradients(dice, draw_problem(dice, {.seed = seed}, seed % 4 == 0)));
   }
 }
 
-TEST_EACH_CACHE("Random serving steps", "[decode]", random_steps)
+TEST_EACH_CACHE("Random serving steps match the oracle", "[decode]", random_steps)
 
 }  // namespace conformance

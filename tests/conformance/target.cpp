@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iomanip>
 #include <iostream>
+#include <map>
 #include <string_view>
 
 #include "catch.hpp"
-#include "support/oracle.hpp"
 
 namespace conformance {
 namespace {
@@ -56,7 +57,7 @@ const std::vector<Target>& targets() {
   return all;
 }
 
-const Target* chosen = nullptr;
+std::optional<Target> chosen;
 
 std::string_view environment(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
@@ -66,7 +67,7 @@ std::string_view environment(const char* name) {
 // Empty if the target can run here.
 std::string obstacle() {
   try {
-    support::Attention probe({.type = target().types.back(), .head_size = 128});
+    support::Attention probe({.type = target().supported_types.back(), .head_size = 128});
     probe.upload(context(), target().device, target().backend);
     const std::string_view isa = environment("TILEWISE_CPU_ISA");
     if (!target().on_gpu() && !probe.plan().kernel.ends_with(isa))
@@ -90,13 +91,73 @@ bool is_required(std::string_view obstacle) {
   });
 }
 
+// Under TILEWISE_TEST_MARGINS=1, prints at exit how close each check came to failing, and where.
+class MarginLog {
+ public:
+  MarginLog() = default;
+  MarginLog(const MarginLog&) = delete;
+  MarginLog& operator=(const MarginLog&) = delete;
+  ~MarginLog() {
+    for (const auto& [check, worst] : worst_) {
+      std::cout << "error/limit " << std::fixed << std::setprecision(2) << worst.first << "  "
+                << check << "  at " << worst.second << '\n';
+    }
+  }
+
+  void add(const support::Case& spec, const support::Accuracy& accuracy) {
+    if (!enabled_) return;
+    for (const auto& [check, ratio] : accuracy.margins) {
+      auto& worst = worst_[support::name_of(spec.type) + ' ' + check];
+      if (ratio >= worst.first) worst = {ratio, spec.describe()};
+    }
+  }
+
+ private:
+  bool enabled_ = environment("TILEWISE_TEST_MARGINS") == "1";
+  std::map<std::string, std::pair<double, std::string>> worst_;
+} margin_log;
+
+// A simulator is built with every kernel in fp16 and fp8, and with only some in bf16.
+void upload_or_skip(support::Attention& attention) {
+  try {
+    attention.upload(context(), target().device, target().backend);
+  } catch (const tilewise::Error& error) {
+    const bool left_out =
+        std::string_view(error.what()).find("left this build without") != std::string_view::npos;
+    if (left_out && target().modelled && attention.spec.type == TW_BFLOAT16)
+      SKIP("TILEWISE_KERNELS left out some bf16 kernels");
+    throw;
+  }
+}
+
+// Applies TILEWISE_TEST_TYPE, and says whether it names one of the target's types or is unset.
+bool narrow_types(Target& narrowed) {
+  const std::map<std::string_view, tw_dtype> names{{"float16", TW_FLOAT16},
+                                                   {"bfloat16", TW_BFLOAT16},
+                                                   {"float32", TW_FLOAT32},
+                                                   {"float64", TW_FLOAT64}};
+  const std::string_view name = environment("TILEWISE_TEST_TYPE");
+  if (name.empty()) return true;
+  if (!names.contains(name) || !narrowed.covers({.type = names.at(name)})) {
+    std::cerr << "TILEWISE_TEST_TYPE is " << name << "; expected one of";
+    for (const auto& [known, type] : names) {
+      if (narrowed.covers({.type = type})) std::cerr << ' ' << known;
+    }
+    std::cerr << '\n';
+    return false;
+  }
+  narrowed.types = {names.at(name)};
+  return true;
+}
+
 }  // namespace
 
 bool Target::covers(const support::Case& spec) const {
   const int largest = std::max(spec.head_size, spec.value_size);
   const std::string_view kind = backend;
   const bool fp8_queries = spec.type == TW_FLOAT8_E4M3;
-  if (fp8_queries ? kind != "sm90" : std::ranges::count(types, spec.type) == 0) return false;
+  if (fp8_queries ? kind != "sm90" : std::ranges::count(supported_types, spec.type) == 0)
+    return false;
   if (spec.fp8_cache && (kind == "sm75" || kind == "hip")) return false;
   if (!tuned) return largest <= 576;
   return largest <= 256 && spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
@@ -118,9 +179,11 @@ void* stream() {
   return instance.get();
 }
 
+tw_dtype each_type() { return GENERATE(from_range(target().types)); }
+
 void run(support::Attention& attention) {
   INFO(attention.spec.describe());
-  attention.upload(context(), target().device, target().backend);
+  upload_or_skip(attention);
   attention.enqueue(stream());
   if (attention.spec.backward) attention.enqueue_backward(stream());
   attention.download();
@@ -139,16 +202,26 @@ void check_results(const support::Attention& attention) {
   INFO(attention.spec.describe() << " by " << attention.plan().kernel << ' '
                                  << attention.backward_plan().kernel);
   const bool backward = attention.spec.backward;
-  std::string violation =
-      support::check_accuracy(attention, backward ? 5e5 : 2e7, support::Baseline::kIfNeeded)
-          .violation;
-  if (backward && violation.empty()) violation = support::check_gradients(attention).violation;
-  CHECK(violation == "");  // NOLINT(readability-container-size-empty): this form prints it.
+  const auto expect = [&](const support::Accuracy& accuracy) {
+    margin_log.add(attention.spec, accuracy);
+    CHECK(accuracy.violation == "");  // NOLINT(readability-container-size-empty): this prints it.
+    return accuracy.violation.empty();
+  };
+  // Other tests check the forward pass closely, so before a backward pass a few rows will do.
+  const double budget = backward ? 5e5 : 2e7;
+  if (expect(check_accuracy(attention, budget, support::Baseline::kIfNeeded)) && backward)
+    expect(check_gradients(attention));
 }
 
 void conform(const support::Case& spec) {
   support::Attention attention(spec);
-  if (target().covers(spec)) return verify(attention);
+  if (target().covers(spec)) {
+    try {
+      verify(attention);
+    } catch (const Catch::TestSkipException&) {  // NOLINT(bugprone-empty-catch): it was reported.
+    }
+    return;
+  }
   INFO(spec.describe());
   try {
     attention.upload(context(), target().device, target().backend);
@@ -171,14 +244,15 @@ void conform_in_each_type(support::Case spec) {
 int before_tests(int& argc, char**& argv) {
   using namespace conformance;
   for (const Target& candidate : targets()) {
-    if (argc > 1 && candidate.name == std::string_view(argv[1])) chosen = &candidate;
+    if (argc > 1 && candidate.name == std::string_view(argv[1])) chosen = candidate;
   }
-  if (chosen == nullptr) {
+  if (!chosen) {
     std::cerr << "The first argument must be one of:";
     for (const Target& candidate : targets()) std::cerr << ' ' << candidate.name;
     std::cerr << '\n';
     return 2;
   }
+  if (!narrow_types(*chosen)) return 2;
   --argc;
   ++argv;
   const std::string reason = obstacle();

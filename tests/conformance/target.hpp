@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "support/attention.hpp"
+#include "support/oracle.hpp"
 
 namespace conformance {
 
@@ -12,9 +12,10 @@ struct Target {
   const char* backend;
   tilewise::Device device;
   int shared_memory_limit;
-  std::vector<tw_dtype> types;
+  std::vector<tw_dtype> supported_types;
   bool tuned;  // Takes only aligned rows, and head sizes that are multiples of 8 up to 256.
-  bool modelled = false;  // A GPU that the CPU plays lane by lane.
+  bool modelled = false;                          // A GPU that is simulated on the CPU.
+  std::vector<tw_dtype> types = supported_types;  // To test. TILEWISE_TEST_TYPE narrows it to one.
 
   [[nodiscard]] bool on_gpu() const { return device.type != TW_CPU; }
   // How large a test can afford to be here.
@@ -29,17 +30,21 @@ const Target& target();
 const tilewise::Context& context();
 void* stream();
 
+// A Catch2 generator over the target's types.
+tw_dtype each_type();
+
 // Runs the problem (both passes, if it has `backward`), fetches its outputs and checks the bytes
-// around them.
+// around them. Skips the test if a simulator was built without its bf16 kernel.
 void run(support::Attention& attention);
 
 // The same, then checks the result against the oracle.
 void verify(support::Attention& attention);
 
-// The check alone.
+// Checks results that are already downloaded against the oracle.
 void check_results(const support::Attention& attention);
 
 // Verifies a case that the target must take, or checks that it refuses one that it need not.
+// If the case is skipped, the test goes on.
 void conform(const support::Case& spec);
 
 // The same for each of the target's types.
