@@ -13,19 +13,12 @@ hip_toolchain=(-DCMAKE_HIP_COMPILER=/usr/bin/clang++-19 "-DCMAKE_HIP_FLAGS=--con
 
 need_hip_toolchain() {
   need_packages clang-19 lld-19 clang-tools-19 llvm-19 libclang-rt-19-dev
-  in_turn rocm install_hip_runtime
+  with_lock rocm install_hip_runtime
 }
 
 install_hip_runtime() {
   [[ -e $rocm/hip.cfg ]] && return
-  if ! command -v micromamba >/dev/null; then
-    echo "The HIP runtime comes from conda-forge, which needs micromamba on PATH." >&2
-    return 1
-  fi
-  step "Installing the HIP runtime from conda-forge into $rocm"
-  rm -rf "$rocm"
-  micromamba create --quiet --yes --prefix "$rocm" --override-channels --channel conda-forge \
-    hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
+  need_conda "$rocm" hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
   unpack_debian unstable "$rocm/debian" libamdhip64-dev
   mkdir -p "$rocm/include" "$rocm/share"
   cp -r "$rocm/debian/usr/include/hip" "$rocm/include"

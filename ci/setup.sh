@@ -11,18 +11,38 @@ export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROC
 # shellcheck disable=SC2034
 build_packages=(g++ cmake ninja-build ccache libtrilinos-kokkos-dev)
 
-step() { printf '\n== %s\n' "$*"; }
+# Whether to check the full product of kernels, types and chips, as a release does.
+is_exhaustive() { [[ ${TILEWISE_EXHAUSTIVE:-} == 1 ]]; }
+
+# shellcheck disable=SC2034
+if is_exhaustive; then
+  conformance_sample=()
+  sampled_kernels=.
+else
+  # Catch2's filter, for a run of the conformance suite that repeats the schedule of another run.
+  conformance_sample=('[sample]')
+  # For the models and for AMD: every tile policy in fp16 and fp8, and bf16 at one head size.
+  sampled_kernels='_f16_|_bf16_d128|_e4m3_'
+fi
+
+# Announces a step, with the time that the script and its finished children have taken so far.
+step() {
+  local stat
+  read -ra stat <"/proc/$$/stat"
+  printf '\n== %s (after %d s, %d s of CPU)\n' "$*" "$SECONDS" \
+    $(((stat[13] + stat[14] + stat[15] + stat[16]) / $(getconf CLK_TCK)))
+}
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
-# in_turn <name> <command>...: keeps scripts that run side by side from installing one thing at once.
-in_turn() {
+# with_lock <name> <command>...: runs the command while no concurrent script holds that lock.
+with_lock() {
   mkdir -p "$cache"
   (flock 9; "${@:2}") 9>"$cache/$1.lock"
 }
 
 # Installs the Debian packages that are missing. On another system it can only name them.
-need_packages() { in_turn apt install_packages "$@"; }
+need_packages() { with_lock apt install_packages "$@"; }
 
 install_packages() {
   if ! command -v apt-get >/dev/null; then
@@ -51,7 +71,7 @@ need_test_packages() {
 
 # Enters a virtual environment in the cache, with the packages of these requirement files.
 need_python() {
-  in_turn pip install_python "$@"
+  with_lock pip install_python "$@"
   export PATH=$cache/venv/bin:$PATH
   # Packages are installed with no bytecode. Unless it is kept, each start compiles PyTorch again.
   export PYTHONDONTWRITEBYTECODE='' PYTHONPYCACHEPREFIX=$cache/bytecode
@@ -72,6 +92,22 @@ install_python() {
   done
 }
 
+# need_conda <folder> <package>...: installs packages of conda-forge into a folder of their own.
+need_conda() {
+  local folder=$1
+  shift
+  [[ $(cat "$folder/.installed" 2>/dev/null) == "$*" ]] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "These come from conda-forge, which needs micromamba on PATH: $*" >&2
+    return 1
+  fi
+  step "Installing from conda-forge into $folder: $*"
+  rm -rf "$folder"
+  with_lock conda \
+    micromamba create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@"
+  echo "$*" >"$folder/.installed"
+}
+
 # unpack_debian <suite> <folder> <package>...
 # Unpacks packages of another Debian release into a folder, and leaves the system as it is.
 unpack_debian() {
@@ -82,7 +118,7 @@ unpack_debian() {
   state=$(mktemp -d)
   # shellcheck disable=SC2016
   list_mirrors() { apt-get indextargets --format '$(REPO_URI)' 'Label: Debian'; }
-  [[ -n $(list_mirrors) ]] || in_turn apt as_root apt-get -qq update
+  [[ -n $(list_mirrors) ]] || with_lock apt as_root apt-get -qq update
   mirror=$(list_mirrors | sed -n 1p)
   mkdir -p "$state/lists/partial" "$state/empty" "$folder"
   echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
@@ -110,12 +146,51 @@ widest_shape() {
 
 has_bf16_instructions() { grep -qsw avx512_bf16 /proc/cpuinfo; }
 
-# build <preset> [-B <folder>] [cmake arguments]
+# configure <preset> [-B <folder>] [cmake arguments]
+configure() { cmake --preset "$@" --log-level=NOTICE --no-warn-unused-cli >/dev/null; }
+
+# build <preset> [-B <folder>] [cmake arguments] [--target <target>...]
 build() {
-  local preset=$1 folder=build/$1
-  shift
-  if [[ ${1:-} == -B ]]; then folder=$2; fi
+  local folder=build/$1 arguments=()
+  if [[ ${2:-} == -B ]]; then folder=$3; fi
+  while (($#)) && [[ $1 != --target ]]; do
+    arguments+=("$1")
+    shift
+  done
   step "Building $folder"
-  cmake --preset "$preset" --log-level=WARNING --no-warn-unused-cli "$@" >/dev/null
-  cmake --build "$folder"
+  configure "${arguments[@]}"
+  cmake --build "$folder" "$@"
+}
+
+# run_ctest <folder> [labels to leave out, as a regex] [ctest arguments]
+run_ctest() {
+  local left_out=${2:-none}
+  is_exhaustive || left_out+='|exhaustive'
+  ctest --test-dir "$1" --label-exclude "^($left_out)$" --no-tests=error --output-on-failure \
+    --parallel "$CMAKE_BUILD_PARALLEL_LEVEL" "${@:3}"
+}
+
+# tidy [clang-tidy's arguments]: lints the files that standard input lists. It is easily shared
+# between cores, so it runs at the lowest priority and fills the gaps that other stages leave.
+tidy() {
+  local effort=()
+  # The static analyser's limit on the paths that it explores in a function. Its default is 225000.
+  is_exhaustive || effort=(--extra-arg={-Xclang,-analyzer-config,-Xclang,max-nodes=30000})
+  nice -n 19 xargs --max-procs "$CMAKE_BUILD_PARALLEL_LEVEL" -I {} \
+    clang-tidy-22 --quiet "${effort[@]}" {} "$@" 2>&1 | sed '/ generated/d'
+}
+
+# build_wheel <folder> [arguments of python -m build]: prints its output only if it fails.
+build_wheel() {
+  local log
+  # The compilers go by the names that CMake would find, which are part of ccache's key.
+  log=$(CC=${CC:-cc} CXX=${CXX:-c++} python -m build --no-isolation --outdir "$@" 2>&1) ||
+    { echo "$log" && return 1; }
+  grep -E '^(Tilewise |  Left out )' <<<"$log"
+}
+
+# install_alone <wheel> <folder>: installs a wheel into a new environment that has nothing else.
+install_alone() {
+  python -m venv --without-pip "$2"
+  pip --python "$2/bin/python" install --quiet --no-index "$1"
 }

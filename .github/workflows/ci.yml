@@ -5,6 +5,10 @@ on:
     branches: [main]
   pull_request:
   workflow_dispatch:
+    inputs:
+      exhaustive:
+        description: Check the full product of kernels, types and chips, as a release should
+        type: boolean
 
 permissions:
   contents: read
@@ -19,18 +23,29 @@ jobs:
     with:
       name: ${{ matrix.stage }}
       run: ci/${{ matrix.stage }}
+      exhaustive: ${{ inputs.exhaustive == true }}
 
   cpu:
     uses: ./.github/workflows/hosted.yml
     with:
       name: cpu
-      run: ci/test && ci/lint && ci/dashboard test bench site
+      run: ci/test && ci/lint && ci/dashboard test lint bench site
+      exhaustive: ${{ inputs.exhaustive == true }}
+
+  # GCC 11, CMake 3.22 and Python 3.10.
+  oldest:
+    uses: ./.github/workflows/hosted.yml
+    with:
+      name: oldest
+      image: ubuntu:22.04
+      run: ci/test
 
   hip:
     uses: ./.github/workflows/hosted.yml
     with:
       name: hip
       run: ci/hip
+      exhaustive: true # The build figures cover every kernel.
 
   # Compiles every NVIDIA kernel. It follows hip, to record one set of build figures for both.
   cuda:
@@ -41,6 +56,7 @@ jobs:
       name: cuda
       image: nvidia/cuda:13.0.1-devel-ubuntu24.04
       run: ci/test && ci/dashboard figures
+      exhaustive: true # The build figures include compile times.
 
   # The repository variable GPU_RUNNERS turns these on, with ["nvidia"] or ["nvidia", "amd"].
   # A fork's pull request never reaches them.
@@ -57,6 +73,7 @@ jobs:
     timeout-minutes: 90
     env:
       TILEWISE_REQUIRE_GPU: "1"
+      TILEWISE_EXHAUSTIVE: ${{ inputs.exhaustive && '1' || '' }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -90,3 +107,28 @@ jobs:
           path: build/runs
           merge-multiple: true
       - run: ci/publish dashboard/results build/runs
+
+  # A push with the workflow's own token may not start a Pages build, so this deploys the branch.
+  pages:
+    needs: publish
+    if: ${{ !cancelled() && needs.publish.result == 'success' }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    concurrency: pages
+    permissions:
+      contents: read
+      id-token: write
+      pages: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          ref: gh-pages
+          persist-credentials: false
+      - uses: actions/upload-pages-artifact@v3
+        with:
+          path: .
+      - id: deploy
+        uses: actions/deploy-pages@v4

@@ -13,6 +13,9 @@ on:
       image:
         type: string
         default: debian:12
+      exhaustive:
+        type: boolean
+        default: false
 
 permissions:
   contents: read
@@ -24,7 +27,8 @@ jobs:
     container: ${{ inputs.image }}
     timeout-minutes: 90
     steps:
-      - name: Install git, without which the checkout has no commit
+      # Without git the checkout has no commit. The ci/ scripts install all else, but micromamba.
+      - name: Install git
         run: |
           apt-get -qq update
           apt-get -qq install --no-install-recommends git ca-certificates
@@ -32,6 +36,10 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - if: contains(fromJSON('["cpu", "hip", "kokkos5"]'), inputs.name)
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - if: inputs.name == 'cuda'
         uses: actions/download-artifact@v5
         with:
@@ -41,6 +49,7 @@ jobs:
       - name: ${{ inputs.run }}
         env:
           STAGE: ${{ inputs.run }}
+          TILEWISE_EXHAUSTIVE: ${{ inputs.exhaustive && '1' || '' }}
         run: bash -ec "$STAGE"
       - if: inputs.name == 'hip'
         uses: actions/upload-artifact@v4
