@@ -7,13 +7,18 @@ include(Backends)
 include(Kernels)
 
 add_library(tilewise SHARED
-  src/core/kernel_table.cpp
+  src/plan/backend.cpp
+  src/plan/choice.cpp
+  src/plan/layout.cpp
+  src/plan/planner.cpp
+  src/plan/routing.cpp
   src/runtime/api.cpp
   src/runtime/append.cpp
   src/runtime/dispatch.cpp
   src/runtime/lengths.cpp
   src/runtime/merge.cpp
   src/runtime/operands.cpp
+  src/runtime/options.cpp
   src/runtime/tensor.cpp
   src/runtime/validate.cpp)
 add_library(tilewise::tilewise ALIAS tilewise)

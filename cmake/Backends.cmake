@@ -82,7 +82,7 @@ function(tilewise_report_backends)
 #include "runtime/left_out.hpp"
 
 const char* tw::why_left_out([[maybe_unused]] std::string_view backend) {
-@cases@  return nullptr;
+@cases@  return "";
 }
 ]=])
   target_sources(tilewise PRIVATE ${PROJECT_BINARY_DIR}/left_out.cpp)

@@ -11,6 +11,29 @@ if(Kokkos_FOUND AND TARGET trilinos_kokkoscore)
     INTERFACE_LINK_LIBRARIES trilinos_kokkoscore)
 endif()
 
+# Kokkos's own default is a static library that is not position-independent, which cannot become
+# part of a shared one. Without this trial, the build would fail only at its last link.
+function(tilewise_require_pic_kokkos)
+  get_target_property(type Kokkos::kokkoscore TYPE)
+  if(NOT type STREQUAL STATIC_LIBRARY)
+    return()
+  endif()
+  get_target_property(archive Kokkos::kokkoscore LOCATION)
+  set(trial ${PROJECT_BINARY_DIR}/CMakeFiles/kokkos_pic)
+  file(WRITE ${trial}.cpp "")
+  try_compile(TILEWISE_KOKKOS_IS_PIC ${trial} ${trial}.cpp LINK_OPTIONS -shared
+    LINK_LIBRARIES -Wl,--whole-archive ${archive} -Wl,--no-whole-archive OUTPUT_VARIABLE log)
+  if(NOT TILEWISE_KOKKOS_IS_PIC AND log MATCHES "recompile with -fPIC")
+    message(FATAL_ERROR "${archive} is not position-independent, so it cannot be linked into "
+      "libtilewise.so. Rebuild Kokkos with -DCMAKE_POSITION_INDEPENDENT_CODE=ON or "
+      "-DBUILD_SHARED_LIBS=ON, or build without it: -DTILEWISE_KOKKOS=OFF.")
+  endif()
+endfunction()
+
+if(TILEWISE_KOKKOS AND TARGET Kokkos::kokkoscore)
+  tilewise_require_pic_kokkos()
+endif()
+
 if(Kokkos_ENABLE_CUDA OR Kokkos_ENABLE_HIP)
   set(UsableKokkos_GPU ON)
 endif()

@@ -1,5 +1,5 @@
 # Every GPU kernel that Tilewise can compile. A name is <backend>_<pass>_<type>_<tiles>, and
-# <tiles> is a policy in the backend's tiles.hpp. TILEWISE_KERNELS cuts the list down.
+# <tiles> is a policy in the backend's policies.hpp. TILEWISE_KERNELS cuts the list down.
 
 set(tilewise_sm75_types f16)
 set(tilewise_sm75_forward_tiles
@@ -35,9 +35,6 @@ function(tilewise_generate_kernels backend folder extension)
   set(element_f16 Half)
   set(element_bf16 BFloat16)
   set(element_e4m3 Float8)
-  set(policies_forward tiles)
-  set(policies_backward backward_tiles)
-  set(policies_decode decode_tiles)
   set(generated ${PROJECT_BINARY_DIR}/kernels)
   set(declarations "")
   set(entries "")
@@ -45,7 +42,7 @@ function(tilewise_generate_kernels backend folder extension)
   foreach(pass forward backward decode)
     foreach(type IN LISTS tilewise_${backend}_types ITEMS e4m3)
       set(listed ${tilewise_${backend}_${pass}_tiles})
-      set(policies ${policies_${pass}})
+      set(policies ${pass}_policies)
       if(type STREQUAL e4m3)  # fp8 has its own lists and policies.
         set(listed ${tilewise_${backend}_${pass}_e4m3_tiles})
         set(policies fp8_${policies})
@@ -76,7 +73,7 @@ namespace tw::@backend@ {
   file(CONFIGURE OUTPUT ${generated}/${backend}_table.cpp @ONLY CONTENT [[
 #include <array>
 
-#include "core/kernel_table.hpp"
+#include "plan/kernel.hpp"
 
 namespace tw::@backend@ {
 @declarations@

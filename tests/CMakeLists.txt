@@ -20,6 +20,8 @@ endfunction()
 
 add_subdirectory(api)
 add_subdirectory(conformance)
+add_subdirectory(process)
+add_subdirectory(released)
 add_subdirectory(unit)
 if(TILEWISE_BUILD_WARP_MODEL OR TILEWISE_BUILD_WAVEFRONT_MODEL)
   add_subdirectory(sim)

@@ -56,7 +56,7 @@ endfunction()
 
 # The runtime is linked statically and the driver found at run time, so the library loads anywhere.
 add_library(tilewise_cuda OBJECT
-  common/backward_rows.cu common/bias_gradient.cu common/platform.cpp common/tasks.cu)
+  backward/bias_gradient.cu backward/rows.cu runtime/platform.cpp runtime/tasks.cu)
 tilewise_compile_for(tilewise_cuda ${shared_codes})
 target_link_libraries(tilewise_cuda PRIVATE tilewise_internal CUDA::cudart_static)
 target_link_libraries(tilewise PRIVATE tilewise_cuda)
@@ -72,7 +72,7 @@ function(tilewise_add_cuda_backend name)
 endfunction()
 
 tilewise_add_cuda_backend(sm90
-  SOURCES sm90/agenda.cu sm90/backend.cpp sm90/launch.cu
+  SOURCES sm90/backend.cpp sm90/forward/tile_queue.cu tma/tensor_map.cpp
   GENCODE arch=compute_90a,code=sm_90a)
 tilewise_add_cuda_backend(sm80 SOURCES sm80/backend.cpp GENCODE ${sm80_codes})
 tilewise_add_cuda_backend(sm75 SOURCES sm75/backend.cpp GENCODE ${sm75_codes})

@@ -1,6 +1,6 @@
-// A wave's sums, as a fragment (see core/fragment.hpp).
+// A wave's accumulator, as a fragment (see core/fragment.hpp).
 //
-// Products are transposed, so a fragment's row is a row of B and its columns are rows of A. A lane
+// GEMMs are transposed, so a fragment's row is a row of B and its columns are rows of A. A lane
 // holds half of one row, in chunks that alternate with those of the other half of the wave.
 #pragma once
 
@@ -19,7 +19,7 @@ struct Accumulator {
   static constexpr int kSteps = kWidth / kStepDepth;
   static constexpr bool kLazyRescale = true;
 
-  float blocks[kBlocks][Matrix::kSums];
+  float blocks[kBlocks][Matrix::kElements];
 
   TW_DEVICE static int first_column() { return Matrix::half() * kChunkColumns; }
   TW_DEVICE static constexpr int columns() { return kWidth / 2; }
@@ -27,7 +27,9 @@ struct Accumulator {
   TW_DEVICE static constexpr int column_offset(int c) {
     return c / kChunkColumns * kStepDepth + c % kChunkColumns;
   }
-  TW_DEVICE float& operator()(int, int c) { return blocks[c / Matrix::kSums][c % Matrix::kSums]; }
+  TW_DEVICE float& operator()(int, int c) {
+    return blocks[c / Matrix::kElements][c % Matrix::kElements];
+  }
 
   TW_DEVICE static float max_across_row(float x) {
     return Math::max(x, Matrix::from_other_half(x));
@@ -44,27 +46,28 @@ struct Accumulator {
     return bit_cast<float>(top);
   }
 
-  // For a rare branch. Unpinned, the compiler would fetch the sums for it on every trip.
+  // For a rare branch. Unpinned, the compiler would copy the accumulator out of the AGPRs in
+  // every iteration.
   template <bool kPinned>
   TW_DEVICE void rescale(float factor) {
     TW_UNROLL
     for (auto& block : blocks) {
-      if constexpr (kPinned) isa::pin_sums(block);
+      if constexpr (kPinned) isa::pin_accumulator(block);
       TW_UNROLL
       for (float& sum : block) sum *= factor;
-      if constexpr (kPinned) isa::pin_sums(block);
+      if constexpr (kPinned) isa::pin_accumulator(block);
     }
   }
 
-  // Finishes the products here. The compiler would move them down to the sums' first use, past any
-  // branch, and keep all their operands until then.
+  // Finishes the MMAs here. The compiler would move them down to the accumulator's first use, past
+  // any branch, and keep all their operands until then.
   TW_DEVICE void settle() {
     TW_UNROLL
     for (auto& block : blocks) {
-      Vector<float, Matrix::kSums> sums;
-      __builtin_memcpy(&sums, block, sizeof sums);
-      sums = isa::opaque(sums);
-      __builtin_memcpy(block, &sums, sizeof sums);
+      Vector<float, Matrix::kElements> accumulator;
+      __builtin_memcpy(&accumulator, block, sizeof accumulator);
+      accumulator = isa::opaque(accumulator);
+      __builtin_memcpy(block, &accumulator, sizeof accumulator);
     }
   }
 
@@ -81,19 +84,20 @@ struct Accumulator {
   }
 };
 
-// The same sums where B holds the keys: a lane then has one column of the scores, and many rows.
-template <class Sums>
+// The same accumulator where B holds the keys: a lane then has one column of the scores, and many
+// rows.
+template <class Fragment>
 struct Transposed {
   using Real = float;
   using Math = hip::Math;
-  static constexpr int kRows = Sums::kSteps * kChunkColumns;
+  static constexpr int kRows = Fragment::kSteps * kChunkColumns;
 
-  Sums& sums;
+  Fragment& accumulator;
 
   TW_DEVICE static constexpr int columns() { return 1; }
-  TW_DEVICE static constexpr int row_offset(int r) { return Sums::column_offset(r); }
+  TW_DEVICE static constexpr int row_offset(int r) { return Fragment::column_offset(r); }
   TW_DEVICE static constexpr int column_offset(int) { return 0; }
-  TW_DEVICE float& operator()(int r, int) { return sums(0, r); }
+  TW_DEVICE float& operator()(int r, int) { return accumulator(0, r); }
   TW_DEVICE static bool any(bool flag) { return isa::any(flag); }
 };
 

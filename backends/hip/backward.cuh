@@ -1,24 +1,25 @@
-// The backward pass on AMD's matrix cores. Each row of a gradient is summed by two lanes in one
-// order, so there are no atomics, no workgroup waits for another, and every run gives the same
-// bits. The price is that S and dP are computed twice: this kernel runs for dQ, and then for dK and
-// dV.
+// The backward pass on AMD's matrix cores, as separate kernels for dQ and for dK and dV. Each row
+// of a gradient is summed by two lanes in one order, so there are no atomics, no workgroup waits
+// for another, and every run gives the same bits. The price is that S and dP are computed twice.
 //
 // A workgroup owns 128 rows of one side, (A0, A1), and tiles of the other, (X0, X1), stream past:
 //
-//                A0  A1    X0  X1     S        dP       sums 0 += X0^T dS   sums 1 += X1^T P
+//                A0  A1    X0  X1     S        dP       += X0^T dS   += X1^T P
 //   QueryOwner   Q   dO    K   V      K Q^T    V dO^T   dQ^T
-//   KeyOwner     K   V     Q   dO     Q K^T    dO V^T   dK^T                dV^T
+//   KeyOwner     K   V     Q   dO     Q K^T    dO V^T   dK^T         dV^T
 //
 // As in the forward pass, P and dS stay in registers. The next tile is fetched during the second
-// pair of products, when S and dP have been rounded and have left room for it.
+// pair of GEMMs, when S and dP have been rounded and have freed registers for it.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <type_traits>
 
 #include "core/forward.hpp"
 #include "hip/owners.cuh"
 #include "hip/platform.hpp"
+#include "hip/stages.hpp"
 #include "hip/stream.cuh"
 
 namespace tw::hip {
@@ -26,20 +27,20 @@ namespace tw::hip {
 // The gradients that one launch computes.
 enum class Target : std::uint8_t { kDq, kDkDv, kDk, kDv };
 
-template <class ElementType, const BackwardTiles& kTiles, Target kTarget>
+template <class ElementType, const BackwardPolicy& kPolicy, Target kTarget>
 struct BackwardConfig {
   using Element = ElementType;
-  using Owner = std::conditional_t<kTarget == Target::kDq, QueryOwner<Element, kTiles.modified>,
-                                   KeyOwner<Element, kTiles.modified>>;
-  static constexpr int kHeadSize = kTiles.head_size;
+  using Owner = std::conditional_t<kTarget == Target::kDq, QueryOwner<Element, kPolicy.modified>,
+                                   KeyOwner<Element, kPolicy.modified>>;
+  static constexpr int kHeadSize = kPolicy.head_size;
 
-  // Which of the two sums it keeps, and so how many of S and dP it needs.
-  static constexpr int kFirstSum = kTarget == Target::kDv ? 1 : 0;
-  static constexpr int kSums = kTarget == Target::kDkDv ? 2 : 1;
+  // Which of the two gradients it accumulates, and so how many of S and dP it needs.
+  static constexpr int kFirstGradient = kTarget == Target::kDv ? 1 : 0;
+  static constexpr int kGradients = kTarget == Target::kDkDv ? 2 : 1;
   static constexpr int kOperands = kTarget == Target::kDv ? 1 : 2;
 
-  // As many owned operands stay in registers as the sums and the main loop leave room for.
-  static constexpr int kFixedRegisters = kSums * kHeadSize / 2 + 112;
+  // As many owned operands stay in registers as the accumulators and the main loop allow.
+  static constexpr int kFixedRegisters = kGradients * kHeadSize / 2 + 112;
   static constexpr int kOperandRegisters = kHeadSize / kStepDepth * sizeof(Matrix::Operand) / 4;
   static constexpr int kResident =
       smaller((Matrix::kRegisters - kFixedRegisters) / kOperandRegisters, kOperands);
@@ -48,22 +49,23 @@ struct BackwardConfig {
 
   struct Shared {
     SharedTile<kStreamedTile, kHeadSize> tiles[kOperands];
-    SharedTile<kHeadSize, kStreamedTile> transposed[kSums];
+    SharedTile<kHeadSize, kStreamedTile> transposed[kGradients];
     SharedTerms terms;
   };
   static_assert(sizeof(Shared) <= 64 << 10);
 };
 
-template <class Element, class Sums, class Owner>
-TW_DEVICE void store_gradient(Sums& sums, const TypedProblem<float>& problem, const Owner& owner,
-                              int tensor) {
-  const OwnedShare& share = owner.share;
+template <class Element, class Gradient, class Owner>
+TW_DEVICE void store_gradient(Gradient& gradient, const TypedProblem<float>& problem,
+                              const Owner& owner, int tensor) {
+  const OwnedBlock& block = owner.block;
   const float gain = tensor == 0 ? problem.typed_scale : problem.dropout_gain;
   // A row with no gradient may still have summed 0 times another row's NaN.
-  normalise(sums, PerRow<Sums>{owner.has_gradient() ? gain : 0});
+  normalise(gradient,
+            OutputScales<Gradient>{{owner.has_gradient() ? gain : 0}, {!owner.has_gradient()}});
   const int columns = tensor == 0 ? problem.head_size : problem.value_size;
-  store_row<Element>(sums, Owner::result(problem, tensor), problem.d.type, share.index(),
-                     share.row() < share.owned_rows.size() ? columns : 0);
+  store_row<Element>(gradient, Owner::result(problem, tensor), problem.d.type, block.index(),
+                     block.row() < block.owned_rows.size() ? columns : 0);
 }
 
 template <class Config>
@@ -76,34 +78,34 @@ void backward_kernel(const BackwardArguments arguments) {
   auto& shared = isa::shared<typename Config::Shared>();
   const TypedProblem<float>& problem = arguments.problem;
   Owner owner(arguments);
-  const OwnedShare& share = owner.share;
-  if (share.first >= share.owned_rows.size()) return;
+  const OwnedBlock& block = owner.block;
+  if (block.first >= block.owned_rows.size()) return;
   owner.begin();
 
   const auto owned_row = [&](int tensor) TW_LAMBDA {
     return Owner::owned(problem, tensor)
-        .template at<const Element>(share.batch, share.head, share.index().row);
+        .template at<const Element>(block.batch, block.head, block.index().row);
   };
   const RowOperands<Element, kHeadSize, (Config::kResident > 0)> a0(
-      owned_row(0), share.row_in_use() ? problem.head_size : 0);
+      owned_row(0), block.row_in_use() ? problem.head_size : 0);
   const RowOperands<Element, kHeadSize, (Config::kResident > 1)> a1(
-      owned_row(1), share.row_in_use() ? problem.value_size : 0);
+      owned_row(1), block.row_in_use() ? problem.value_size : 0);
   const Interval wave_visits = owner.visited_by_wave();
 
-  Accumulator<kHeadSize> sums[Config::kSums]{};
-  for (int head = share.heads.begin; head < share.heads.end && !share.visited.empty(); ++head) {
-    Stream<Config> stream(isa::reread(arguments).problem, share, head);
+  Accumulator<kHeadSize> accumulators[Config::kGradients]{};
+  for (int head = block.heads.begin; head < block.heads.end && !block.visited.empty(); ++head) {
+    Stream<Config> stream(isa::reread(arguments).problem, block, head);
     stream.fetch();
-    owner.fetch_terms(head, share.visited.begin);
-    for (int first = share.visited.begin; first < share.visited.end; first += kStreamedTile) {
-      const Interval tile{first, first + kStreamedTile};
-      // Near a diagonal, a wave may have nothing to do with a tile but help to move it.
+    owner.fetch_terms(head, block.visited.begin);
+    for (auto walk = TileWalk<kStreamedTile>::over(block.visited); !walk.done(); walk.advance()) {
+      const Interval tile = walk.span();
+      // Near a diagonal, a wave may have nothing to do with a tile but help to load it.
       const bool meets_tile = !tile.within(wave_visits).empty();
       Chunk factors[2][StreamedScores::kSteps]{};  // dS and P.
 
       stream.store(shared);
       owner.store_terms(shared.terms);
-      isa::barrier();  // The tiles are whole.
+      isa::barrier();  // The tiles have landed.
       if (meets_tile) {
         StreamedScores scores{};
         StreamedScores gradients{};
@@ -125,68 +127,82 @@ void backward_kernel(const BackwardArguments arguments) {
       owner.fetch_terms(head, tile.end);
       if (meets_tile) {
         TW_UNROLL
-        for (int s = 0; s < Config::kSums; ++s) {
-          const auto& factor = factors[Config::kFirstSum + s];
+        for (int s = 0; s < Config::kGradients; ++s) {
+          const auto& factor = factors[Config::kFirstGradient + s];
           shared.transposed[s].template multiply<Element>(
-              [&](int step) TW_LAMBDA { return Matrix::to_operand(factor[step]); }, sums[s]);
+              [&](int step) TW_LAMBDA { return Matrix::to_operand(factor[step]); },
+              accumulators[s]);
         }
       }
-      isa::barrier();  // Every wave has finished with them.
+      isa::barrier();  // Every wave has finished with the tiles.
     }
   }
 
   TW_UNROLL
-  for (int s = 0; s < Config::kSums; ++s) {
-    store_gradient<Element>(sums[s], isa::reread(arguments).problem, owner, Config::kFirstSum + s);
+  for (int s = 0; s < Config::kGradients; ++s) {
+    store_gradient<Element>(accumulators[s], isa::reread(arguments).problem, owner,
+                            Config::kFirstGradient + s);
   }
 }
 
-template <class Element, const BackwardTiles& kTiles, Target kTarget>
-const void* backward_handle() {
-  using Config = BackwardConfig<Element, kTiles, kTarget>;
-  return isa::handle_of<BackwardArguments, backward_kernel<Config>>();
+template <class Element, const BackwardPolicy& kPolicy, Target kTarget>
+const Stage* backward_stage(const char* name) {
+  using Config = BackwardConfig<Element, kPolicy, kTarget>;
+  constexpr auto kHandle = isa::handle_of<BackwardArguments, backward_kernel<Config>>;
+  static const Stage kStage{
+      .name = name,
+      .blocks =
+          [](const Problem& problem, const Launch& launch) {
+            return kTarget == Target::kDq ? QueryScheduler<unsigned>::count(problem, kOwnedTile)
+                                          : launch.blocks;
+          },
+      .enqueue =
+          [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+            BackwardArguments arguments{TypedProblem<float>(problem),
+                                        {problem, context.workspace},
+                                        query_scheduler(problem, launch, kOwnedTile),
+                                        key_scheduler(problem, launch, kOwnedTile),
+                                        0};
+            launch_in_slices(kHandle(), &arguments, arguments.first_tile, launch.blocks, kThreads,
+                             context.device, context.stream);
+          },
+      .load = [] { load_function(kHandle()); }};
+  return &kStage;
 }
 
-// An entry of the backend's table, which launches the kernel for each target in turn.
-template <class Element, const BackwardTiles& kTiles, Target... kTargets>
-Kernel backward_in_turn(const char* name) {
+// An entry of the backend's table, with a launch for each target. That of dK is the main one.
+template <class Element, const BackwardPolicy& kPolicy, Target... kTargets>
+Kernel backward_entry(const char* name) {
+  constexpr auto kNameOf = [](Target target) -> const char* {
+    if (target == Target::kDq) return "backward_dq";
+    return target == Target::kDv ? "backward_dv" : nullptr;
+  };
+  static const std::array kStages{backward_stage<Element, kPolicy, kTargets>(kNameOf(kTargets))...,
+                                  bias_gradient_stage(), sink_gradient_stage()};
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
-          .modified = kTiles.modified,
-          .head_size = kTiles.head_size,
-          .value_size = kTiles.head_size,
+          .features = kPrefill | scores_if(kPolicy.modified) | kSameTypeCache,
+          .head_size = kPolicy.head_size,
+          .value_size = kPolicy.head_size,
           .query_tile = kOwnedTile,
           .key_tile = kOwnedTile,
           .shared_bytes = static_cast<int>(
-              std::max({sizeof(typename BackwardConfig<Element, kTiles, kTargets>::Shared)...})),
-          .blocks_per_processor = 1,
-          .teraflops = 1,
-          .load = [] { (load_function(backward_handle<Element, kTiles, kTargets>()), ...); },
-          .launch =
-              [](const Problem& problem, const Plan& plan, const Launch& launch) {
-                const int workers = launch.device.processors;
-                BackwardArguments arguments{TypedProblem<float>(problem),
-                                            {problem, launch.workspace},
-                                            {problem, kOwnedTile, workers},
-                                            {problem, kOwnedTile, workers},
-                                            0};
-                (launch_in_slices(
-                     backward_handle<Element, kTiles, kTargets>(), &arguments, arguments.first_tile,
-                     kTargets == Target::kDq ? arguments.query_schedule.size() : plan.blocks,
-                     kThreads, launch),
-                 ...);
-              }};
+              std::max({sizeof(typename BackwardConfig<Element, kPolicy, kTargets>::Shared)...})),
+          .stages = kStages,
+          .workspace_bytes = [](const Problem& problem, const Launch&) {
+            return TermsTable::bytes(problem);
+          }};
 }
 
-// Past head size 128, the sums for dK and dV together would fill a lane's registers.
-template <class Element, const BackwardTiles& kTiles>
+// Past head size 128, the accumulators of dK and dV together would fill a lane's registers.
+template <class Element, const BackwardPolicy& kPolicy>
 Kernel backward(const char* name) {
   using enum Target;
-  if constexpr (kTiles.head_size <= 128) {
-    return backward_in_turn<Element, kTiles, kDq, kDkDv>(name);
+  if constexpr (kPolicy.head_size <= 128) {
+    return backward_entry<Element, kPolicy, kDq, kDkDv>(name);
   } else {
-    return backward_in_turn<Element, kTiles, kDq, kDk, kDv>(name);
+    return backward_entry<Element, kPolicy, kDq, kDk, kDv>(name);
   }
 }
 

@@ -4,17 +4,17 @@
 // scores that adds to them. So nothing is atomic, and the order is fixed. Operands come straight
 // from global memory, which lets one kernel serve every head size.
 
-#include "hip/parameter_gradients.hpp"
 #include "hip/platform.hpp"
 #include "hip/row_terms.cuh"
 #include "hip/rows.cuh"
+#include "hip/stages.hpp"
 
 namespace tw::hip {
 
 constexpr int kBiasThreads = 64;
 constexpr int kBiasTile = 32;
 
-using BiasSums = Accumulator<kBiasTile>;
+using BiasFragment = Accumulator<kBiasTile>;
 
 struct BiasArguments {
   TypedProblem<float> problem;
@@ -30,7 +30,7 @@ struct HeadRows {
   int head;
   Interval in_use;
 
-  // A row's share of the step that begins at `first`.
+  // A lane's part of a row, for the MMA step that begins at `first`.
   [[nodiscard]] TW_DEVICE Matrix::Operand operand(int row, int first, int columns) const {
     return Matrix::load_operand([&](int c) TW_LAMBDA {
       const int column = first + (Matrix::first_chunk() + c) * kChunkColumns;
@@ -41,15 +41,15 @@ struct HeadRows {
   }
 };
 
-// The products of the lane's row with a tile of keys.
+// The dot products of the lane's row with a tile of keys.
 template <class Element>
-TW_DEVICE BiasSums multiply_rows(const HeadRows<Element>& queries, int row,
-                                 const HeadRows<Element>& keys, int first_key, int columns) {
-  BiasSums sums{};
+TW_DEVICE BiasFragment multiply_rows(const HeadRows<Element>& queries, int row,
+                                     const HeadRows<Element>& keys, int first_key, int columns) {
+  BiasFragment sums{};
   for (int first = 0; first < columns; first += kStepDepth) {
     const Matrix::Operand b = queries.operand(row, first, columns);
     TW_UNROLL
-    for (int block = 0; block < BiasSums::kBlocks; ++block) {
+    for (int block = 0; block < BiasFragment::kBlocks; ++block) {
       const int key = first_key + block * Matrix::kSize + Matrix::a_row();
       Matrix::multiply<Element>(keys.operand(key, first, columns), b, sums.blocks[block]);
     }
@@ -57,39 +57,39 @@ TW_DEVICE BiasSums multiply_rows(const HeadRows<Element>& queries, int row,
   return sums;
 }
 
-// Adds dS for a wave's rows and a tile of keys, whose corner is `tile`.
+// Adds dS for a wave's rows and a tile of keys, which start at `tile`.
 template <class Element>
-TW_DEVICE void add_tile(BiasSums& sums, const BiasArguments& arguments, const Sequence& sequence,
-                        Corner tile) {
+TW_DEVICE void add_tile(BiasFragment& sums, const BiasArguments& arguments,
+                        const Sequence& sequence, TileCoord tile) {
   const TypedProblem<float>& problem = arguments.problem;
-  const Corner at{tile.batch, tile.head, tile.row + Matrix::b_row(),
-                  tile.key + BiasSums::first_column()};
+  const TileCoord at{tile.batch, tile.head, tile.row + Matrix::b_row(),
+                     tile.key + BiasFragment::first_column()};
   const auto product = [&](const View& queries, const View& keys, int columns) TW_LAMBDA {
     return multiply_rows<Element>({queries, at.batch, at.head, {0, sequence.queries}}, at.row,
                                   {keys, at.batch, problem.kv_head_of(at.head), sequence.keys},
                                   tile.key, columns);
   };
-  BiasSums scores = product(problem.q, problem.k, problem.head_size);
-  BiasSums gradients = product(problem.d.out, problem.v, problem.value_size);
+  BiasFragment scores = product(problem.q, problem.k, problem.head_size);
+  BiasFragment gradients = product(problem.d.out, problem.v, problem.value_size);
 
   LaneTerms row;
   if (at.row < sequence.queries) row.terms = *arguments.terms.at(at.batch, at.head, at.row);
   // What is hidden is left out by selection below, which drops any NaN with it.
-  differentiate_scores<Element, true, Towards::kBias>(
+  differentiate_scores<Element, true, GradientTarget::kBias>(
       scores, gradients, row, problem, sequence.q_offset, at, []() TW_LAMBDA {}, []() TW_LAMBDA {});
   const Interval seen = row.sees_nothing() ? Interval{} : sequence.keys_seen_by(at.row);
   for_each_element(sums, [&](float& sum, int r, int c) TW_LAMBDA {
-    const int key = at.key + BiasSums::column_offset(c);
+    const int key = at.key + BiasFragment::column_offset(c);
     sum += seen.contains({key, key + 1}) ? gradients(r, c) : 0;
   });
 }
 
-// Folds the sums along the rows and keys on which the bias is broadcast, and writes what is left.
+// Reduces the tile along the rows and keys on which the bias is broadcast, and writes what is left.
 template <class Entry>
-TW_DEVICE void store_tile(BiasSums& sums, const Gradients& d, Corner tile) {
+TW_DEVICE void store_tile(BiasFragment& sums, const Gradients& d, TileCoord tile) {
   if (d.bias_shape.keys == 1) {
     for_each_element(sums, [&](float sum, int, int c) TW_LAMBDA { sums(0, 0) += c > 0 ? sum : 0; });
-    sums(0, 0) = BiasSums::sum_across_row(sums(0, 0));
+    sums(0, 0) = BiasFragment::sum_across_row(sums(0, 0));
   }
   if (d.bias_shape.queries == 1) {
     for_each_element(sums,
@@ -99,7 +99,7 @@ TW_DEVICE void store_tile(BiasSums& sums, const Gradients& d, Corner tile) {
   if (row >= d.bias_shape.queries) return;
   auto* entries = d.bias.at<Entry>(tile.batch, tile.head, row);
   for_each_element(sums, [&](float sum, int, int c) TW_LAMBDA {
-    const int key = tile.key + BiasSums::first_column() + BiasSums::column_offset(c);
+    const int key = tile.key + BiasFragment::first_column() + BiasFragment::column_offset(c);
     if (key < d.bias_shape.keys) entries[key * d.bias.column_stride] = narrow<Entry>(sum);
   });
 }
@@ -116,7 +116,7 @@ void bias_gradient_kernel(const BiasArguments arguments) {
     index /= base;
     return digit;
   };
-  Corner owned{};
+  TileCoord owned{};
   owned.key = next_digit(ceil_div(shape.keys, kBiasTile)) * kBiasTile;
   owned.row =
       next_digit(ceil_div(shape.queries, kBiasTile)) * kBiasTile + Matrix::index() * Matrix::kSize;
@@ -133,15 +133,14 @@ void bias_gradient_kernel(const BiasArguments arguments) {
   const Interval rows = sources(shape.queries, problem.queries, owned.row, Matrix::kSize);
   const Interval keys = sources(shape.keys, problem.keys, owned.key, kBiasTile);
 
-  BiasSums sums{};
+  BiasFragment sums{};
   for (int batch = batches.begin; batch < batches.end; ++batch) {
     const Sequence sequence = Sequence::of(problem, batch);
     for (int row = rows.begin; row < rows.end; row += Matrix::kSize) {
       const Interval seen = keys.within(sequence.keys_seen_by_any({row, row + Matrix::kSize}));
-      if (seen.empty()) continue;
-      for (int key = seen.begin / kBiasTile * kBiasTile; key < seen.end; key += kBiasTile) {
+      for (auto walk = TileWalk<kBiasTile>::over(seen, kBiasTile); !walk.done(); walk.advance()) {
         for (int head = heads.begin; head < heads.end; ++head) {
-          add_tile<Element>(sums, arguments, sequence, {batch, head, row, key});
+          add_tile<Element>(sums, arguments, sequence, {batch, head, row, walk.first()});
         }
       }
     }
@@ -161,28 +160,31 @@ const void* bias_handle(DType type) {
                                  : isa::handle_of<BiasArguments, bias_gradient_kernel<BFloat16>>();
 }
 
-// In floating point, since nothing yet has bounded the product.
-double count_tiles(const ScoreShape& shape) {
-  return 1.0 * shape.batch * shape.heads * ceil_div(shape.queries, kBiasTile) *
+std::int64_t count_tiles(const Problem& problem, const Launch& /*launch*/) {
+  const ScoreShape& shape = problem.d.bias_shape;
+  if (!problem.d.bias) return 0;
+  return std::int64_t{shape.batch} * shape.heads * ceil_div(shape.queries, kBiasTile) *
          ceil_div(shape.keys, kBiasTile);
 }
 
 }  // namespace
 
-std::optional<Refusal> refuse_bias_gradient(const Problem& problem) {
-  if (count_tiles(problem.d.bias_shape) <= 0x1p32) return std::nullopt;
-  return Refusal{"d_bias has more than 2^32 tiles"};
-}
-
-void load_bias_gradient() {
-  for (const DType type : {DType::kFloat16, DType::kBFloat16}) load_function(bias_handle(type));
-}
-
-void launch_bias_gradient(const Problem& problem, const Launch& launch) {
-  BiasArguments arguments{TypedProblem<float>(problem), {problem, launch.workspace}, 0};
-  launch_in_slices(bias_handle(problem.type), &arguments, arguments.first_tile,
-                   static_cast<std::int64_t>(count_tiles(problem.d.bias_shape)), kBiasThreads,
-                   launch);
+const Stage* bias_gradient_stage() {
+  static const Stage kStage{
+      .name = "d_bias",
+      .blocks = count_tiles,
+      .enqueue =
+          [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+            BiasArguments arguments{TypedProblem<float>(problem), {problem, context.workspace}, 0};
+            launch_in_slices(bias_handle(problem.type), &arguments, arguments.first_tile,
+                             launch.blocks, kBiasThreads, context.device, context.stream);
+          },
+      .load =
+          [] {
+            load_function(bias_handle(DType::kFloat16));
+            load_function(bias_handle(DType::kBFloat16));
+          }};
+  return &kStage;
 }
 
 }  // namespace tw::hip

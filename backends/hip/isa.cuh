@@ -56,17 +56,17 @@ TW_DEVICE T opaque(T value) {
   return value;
 }
 
-// A CDNA wave with a SIMD to itself keeps its sums in a second register file, which only matrix
-// instructions compute on. This holds them there up to this point, and from it.
-template <int kSums>
-TW_DEVICE void pin_sums(float (&sums)[kSums]) {
+// A CDNA wave with a SIMD to itself keeps its accumulator in the AGPRs, a second register file
+// that only MFMA computes on. This holds it there on both sides of this point.
+template <int kElements>
+TW_DEVICE void pin_accumulator(float (&accumulator)[kElements]) {
 #if defined(__gfx90a__) || defined(__gfx942__)
-  Vector<float, kSums> block;
-  __builtin_memcpy(&block, sums, sizeof block);
+  Vector<float, kElements> block;
+  __builtin_memcpy(&block, accumulator, sizeof block);
   asm volatile("" : "+a"(block));
-  __builtin_memcpy(sums, &block, sizeof block);
+  __builtin_memcpy(accumulator, &block, sizeof block);
 #else
-  static_cast<void>(sums);
+  static_cast<void>(accumulator);
 #endif
 }
 

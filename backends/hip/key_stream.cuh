@@ -1,19 +1,19 @@
 // The forward kernel's tiles of K and V, on their way to LDS from consecutive rows or from pages.
 //
 // A page may be as short as one key, so a thread looks up each of its rows. It does so once for K
-// and V, half a trip before it needs the answers.
+// and V, half an iteration before it needs the answers.
 #pragma once
 
 #include "core/cache.hpp"
 #include "hip/job.cuh"
-#include "hip/stage.cuh"
+#include "hip/tile_loader.cuh"
 
 namespace tw::hip {
 
 template <class Config>
 class KeyStream {
  public:
-  using TileStage = Stage<typename Config::Element, Config::kKeyTile, Config::kHeadSize>;
+  using Loader = TileLoader<typename Config::Element, Config::kKeyTile, Config::kHeadSize>;
 
   TW_DEVICE KeyStream(const ForwardArguments& arguments, const Job<Config::kModified>& job,
                       Interval keys)
@@ -21,8 +21,8 @@ class KeyStream {
         paged_(Config::kModified && arguments.problem.is_paged()),
         batch_(job.batch),
         end_(keys.end),
-        k(stage(arguments.problem.k, job, keys, arguments.problem.head_size)),
-        v(stage(arguments.problem.v, job, keys, arguments.problem.value_size)) {
+        k(loader(arguments.problem.k, job, keys, arguments.problem.head_size)),
+        v(loader(arguments.problem.v, job, keys, arguments.problem.value_size)) {
     look_up(keys.begin);
   }
 
@@ -35,21 +35,21 @@ class KeyStream {
   }
 
  private:
-  static constexpr int kRows = TileStage::kPatchRows;
+  static constexpr int kRows = Loader::kPatchRows;
 
   // The pages' offsets count from the first row of the first page.
-  [[nodiscard]] TW_DEVICE TileStage stage(const View& view, const Job<Config::kModified>& job,
-                                          Interval keys, int columns) const {
-    return paged_ ? TileStage(view, 0, job.kv_head, {0, keys.size()}, columns)
-                  : TileStage(view, job.batch, job.kv_head, keys + job.sequence.key_rows.begin,
-                              columns);
+  [[nodiscard]] TW_DEVICE Loader loader(const View& view, const Job<Config::kModified>& job,
+                                        Interval keys, int columns) const {
+    return paged_
+               ? Loader(view, 0, job.kv_head, {0, keys.size()}, columns)
+               : Loader(view, job.batch, job.kv_head, keys + job.sequence.key_rows.begin, columns);
   }
 
   // Rows past the end take the last key's page, so no other entry of the table is read.
   TW_DEVICE void look_up(int first_key) {
     if (!paged_ || first_key >= end_) return;
     const Paging& paging = arguments_.problem.paging;
-    const int key = smaller(first_key + TileStage::row(), end_ - 1);
+    const int key = smaller(first_key + Loader::row(), end_ - 1);
     auto index = static_cast<int>(static_cast<unsigned>(key) / paging.page_size);
     row_in_page_ = key - index * paging.page_size;
     for_each_row(paging, [&](int r, int row) TW_LAMBDA {
@@ -58,17 +58,17 @@ class KeyStream {
     });
   }
 
-  TW_DEVICE void fetch(TileStage& stage, View Problem::* tensor) {
-    if (!paged_) return stage.fetch();
+  TW_DEVICE void fetch(Loader& from, View Problem::* tensor) {
+    if (!paged_) return from.fetch();
     const Problem& problem = isa::reread(arguments_).problem;
     const View& view = problem.*tensor;
     std::int64_t offsets[kRows];
     for_each_row(problem.paging, [&](int r, int row) TW_LAMBDA {
       // Clamped only here, because that waits for the look-up.
       const int page = clamped(pages_[r], 0, problem.paging.pages - 1);
-      offsets[r] = page * view.batch_stride + (row - TileStage::row()) * view.row_stride;
+      offsets[r] = page * view.batch_stride + (row - Loader::row()) * view.row_stride;
     });
-    stage.fetch(offsets);
+    from.fetch(offsets);
   }
 
   // Calls visit(r, row) with where each of the thread's rows lies in its page.
@@ -90,8 +90,8 @@ class KeyStream {
   int row_in_page_ = 0;
 
  public:
-  TileStage k;
-  TileStage v;
+  Loader k;
+  Loader v;
 };
 
 }  // namespace tw::hip

@@ -1,12 +1,12 @@
-// Three matrix instructions behind one description.
+// Three MMA instructions behind one description: CDNA's MFMA, and the WMMA of RDNA3 and RDNA4.
 //
-// A wave adds A B^T to a block of kSize x kSize sums, 16 deep at a step. It has two halves of kSize
-// lanes, and lane i of each half brings a row of A, and row i of B, and holds sums for row i of B.
+// A wave adds A B^T to a kSize x kSize accumulator, 16 deep at a step. It has two halves of kSize
+// lanes. Lane i of each half brings a row of A and row i of B, and holds results for row i of B.
 //
-// The instructions differ in which rows of A a lane's sums belong to. But which row of A a lane
+// The instructions differ in which rows of A a lane's results belong to. But which row of A a lane
 // brings is ours to choose, and a_row chooses so that they all agree: in every 16 rows of A, the
-// first half of the wave gets rows 0 to 7 and the second half rows 8 to 15. Eight sums, rounded,
-// are then a chunk: a lane's share of the next product's B, and a 16-byte store.
+// first half of the wave gets rows 0 to 7 and the second half rows 8 to 15. Eight results, rounded,
+// are then a chunk: a lane's part of the next GEMM's B operand, and a 16-byte store.
 #pragma once
 
 #include "hip/isa.cuh"
@@ -20,7 +20,7 @@ template <int kBlockSize>
 struct Wave {
   static constexpr int kSize = kBlockSize;
   static constexpr int kLanes = 2 * kSize;
-  static constexpr int kSums = kSize * kSize / kLanes;
+  static constexpr int kElements = kSize * kSize / kLanes;
 
   TW_DEVICE static int index() {
     return isa::uniform(static_cast<int>(isa::thread_index() / kLanes));
@@ -58,14 +58,14 @@ struct SplitOperands : Wave<kBlockSize> {
     return load(0);
   }
 
-  // From a lane's eight sums, rounded.
-  TW_DEVICE static Operand to_operand(Chunk sums) { return sums; }
+  // From eight of a lane's accumulator elements, rounded.
+  TW_DEVICE static Operand to_operand(Chunk accumulator) { return accumulator; }
 };
 
 template <Family>
 struct MatrixOf;
 
-// Sum r of half h is the instruction's row 8 (r / 4) + 4 h + r % 4.
+// Element r of half h is the instruction's row 8 (r / 4) + 4 h + r % 4.
 template <>
 struct MatrixOf<Family::kCdna> : SplitOperands<32> {
   static constexpr int kRegisters = 512;
@@ -77,13 +77,13 @@ struct MatrixOf<Family::kCdna> : SplitOperands<32> {
 
   // The instruction is 8 deep. A sum may take its terms in any order, so long as A and B agree.
   template <class Element>
-  TW_DEVICE static void multiply(Operand a, Operand b, float (&sums)[kSums]) {
-    isa::mfma_32x32x8<Element>(Words<2>{a[0], a[1]}, Words<2>{b[0], b[1]}, sums);
-    isa::mfma_32x32x8<Element>(Words<2>{a[2], a[3]}, Words<2>{b[2], b[3]}, sums);
+  TW_DEVICE static void multiply(Operand a, Operand b, float (&accumulator)[kElements]) {
+    isa::mfma_32x32x8<Element>(Words<2>{a[0], a[1]}, Words<2>{b[0], b[1]}, accumulator);
+    isa::mfma_32x32x8<Element>(Words<2>{a[2], a[3]}, Words<2>{b[2], b[3]}, accumulator);
   }
 };
 
-// Sum r of half h is the instruction's row 2 r + h, and both halves must bring the whole step.
+// Element r of half h is the instruction's row 2 r + h, and both halves must bring the whole step.
 template <>
 struct MatrixOf<Family::kRdna3> : Wave<16> {
   using Operand = Words<8>;
@@ -99,20 +99,20 @@ struct MatrixOf<Family::kRdna3> : Wave<16> {
     return Operand{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
   }
 
-  TW_DEVICE static Operand to_operand(Chunk sums) {
+  TW_DEVICE static Operand to_operand(Chunk accumulator) {
     Chunk others{};
     TW_UNROLL
-    for (int w = 0; w < 4; ++w) others[w] = from_other_half<Word>(sums[w]);
-    return load_operand([&](int c) TW_LAMBDA { return c == half() ? sums : others; });
+    for (int w = 0; w < 4; ++w) others[w] = from_other_half<Word>(accumulator[w]);
+    return load_operand([&](int c) TW_LAMBDA { return c == half() ? accumulator : others; });
   }
 
   template <class Element>
-  TW_DEVICE static void multiply(Operand a, Operand b, float (&sums)[kSums]) {
-    isa::wmma_16x16x16<Element>(a, b, sums);
+  TW_DEVICE static void multiply(Operand a, Operand b, float (&accumulator)[kElements]) {
+    isa::wmma_16x16x16<Element>(a, b, accumulator);
   }
 };
 
-// Sum r of half h is the instruction's row 8 h + r.
+// Element r of half h is the instruction's row 8 h + r.
 template <>
 struct MatrixOf<Family::kRdna4> : SplitOperands<16> {
   static constexpr int kRegisters = 256;
@@ -120,8 +120,8 @@ struct MatrixOf<Family::kRdna4> : SplitOperands<16> {
   TW_DEVICE static int a_row() { return b_row(); }
 
   template <class Element>
-  TW_DEVICE static void multiply(Operand a, Operand b, float (&sums)[kSums]) {
-    isa::wmma_16x16x16<Element>(a, b, sums);
+  TW_DEVICE static void multiply(Operand a, Operand b, float (&accumulator)[kElements]) {
+    isa::wmma_16x16x16<Element>(a, b, accumulator);
   }
 };
 

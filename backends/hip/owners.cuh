@@ -2,7 +2,7 @@
 // and the other side streams past. Each side has a pair of tensors: q and dO, or k and v.
 #pragma once
 
-#include "core/schedule.hpp"
+#include "core/scheduler.hpp"
 #include "hip/row_terms.cuh"
 #include "hip/rows.cuh"
 
@@ -11,20 +11,20 @@ namespace tw::hip {
 struct BackwardArguments {
   TypedProblem<float> problem;
   TermsTable terms;
-  Schedule<unsigned> query_schedule;
-  KeySchedule<unsigned> key_schedule;
+  QueryScheduler<unsigned> query_scheduler;
+  KeyScheduler<unsigned> key_scheduler;
   unsigned first_tile;
 };
 
 using StreamedScores = Accumulator<kStreamedTile>;
 
 // What a workgroup has to do, in terms that fit either role.
-struct OwnedShare {
+struct OwnedBlock {
   int batch;
   int head;             // Of the owned tensors.
   Interval heads;       // Of the streamed ones.
-  Interval owned_rows;  // Where the sequence lies in the owned tensors,
-  int streamed_start;   // and in the streamed ones. What follows counts from those starts.
+  Interval owned_rows;  // Where the sequence lies in the owned tensors.
+  int streamed_start;   // Where it starts in the streamed ones. The rest count from those starts.
   int first;            // The first owned row.
   Interval in_use;      // The owned rows that may be read.
   Interval visited;     // The streamed rows that some owned row meets.
@@ -51,10 +51,10 @@ class QueryOwner {
 
   TW_DEVICE explicit QueryOwner(const BackwardArguments& arguments) : arguments_(arguments) {
     const Problem& problem = arguments.problem;
-    const QueryTile job = arguments.query_schedule[arguments.first_tile + isa::workgroup_index()];
+    const QueryBlock job = arguments.query_scheduler[arguments.first_tile + isa::workgroup_index()];
     const int kv_head = problem.kv_head_of(job.head);
     sequence_ = Sequence::of(problem, job.batch);
-    share = {.batch = job.batch,
+    block = {.batch = job.batch,
              .head = job.head,
              .heads = {kv_head, kv_head + 1},
              .owned_rows = sequence_.query_rows,
@@ -70,15 +70,15 @@ class QueryOwner {
     const Problem& problem = arguments.problem;
     const float out_dot =
         problem.out_type == DType::kFloat32 ? dot_out<float>(problem) : dot_out<Element>(problem);
-    row_.terms = RowTerms<float>::of<Math>(problem, sequence_, share.batch, share.head, share.row(),
+    row_.terms = RowTerms<float>::of<Math>(problem, sequence_, block.batch, block.head, block.row(),
                                            out_dot, kModified);
-    if (Matrix::half() == 0 && share.row() < share.owned_rows.size()) {
-      *arguments.terms.at(share.batch, share.head, share.index().row) = row_.terms;
+    if (Matrix::half() == 0 && block.row() < block.owned_rows.size()) {
+      *arguments.terms.at(block.batch, block.head, block.index().row) = row_.terms;
     }
   }
 
   [[nodiscard]] TW_DEVICE Interval visited_by_wave() const {
-    return sequence_.keys_seen_by_any(share.wave_block());
+    return sequence_.keys_seen_by_any(block.wave_block());
   }
   [[nodiscard]] TW_DEVICE bool has_gradient() const { return !row_.sees_nothing(); }
 
@@ -88,25 +88,26 @@ class QueryOwner {
 
   TW_DEVICE void differentiate(StreamedScores& scores, StreamedScores& gradients,
                                const SharedTerms&, int /*head*/, Interval tile) const {
-    const Corner at{share.batch, share.head, share.row(),
-                    tile.begin + StreamedScores::first_column()};
-    const auto hide = [&]() TW_LAMBDA {
-      hide_unseen(scores, sequence_, tile, sequence_.keys_seen_by_all(share.wave_block()), at);
+    const TileCoord at{block.batch, block.head, block.row(),
+                       tile.begin + StreamedScores::first_column()};
+    const auto mask = [&]() TW_LAMBDA {
+      mask_by_row(scores, sequence_, Tile::of(tile, sequence_.keys_seen_by_all(block.wave_block())),
+                  at);
     };
     differentiate_scores<Element, kModified>(scores, gradients, row_, arguments_.problem,
-                                             sequence_.q_offset, at, hide, []() TW_LAMBDA {});
+                                             sequence_.q_offset, at, mask, []() TW_LAMBDA {});
   }
 
-  OwnedShare share;
+  OwnedBlock block;
 
  private:
-  // dO.O. The halves of the wave take turns along the row.
+  // dO.O. The halves of the wave take alternate chunks of the row.
   template <class Out>
   [[nodiscard]] TW_DEVICE float dot_out(const Problem& problem) const {
-    const auto [batch, head, row] = share.index();
+    const auto [batch, head, row] = block.index();
     const auto* out = problem.out.at<const Out>(batch, head, row);
     const auto* d_out = problem.d.out.at<const Element>(batch, head, row);
-    const int columns = share.row_in_use() ? problem.value_size : 0;
+    const int columns = block.row_in_use() ? problem.value_size : 0;
     float sum = 0;
     for (int first = StreamedScores::first_column(); first < columns; first += kStepDepth) {
       const auto a = load_elements(out + first);
@@ -137,10 +138,10 @@ class KeyOwner {
 
   TW_DEVICE explicit KeyOwner(const BackwardArguments& arguments) : arguments_(arguments) {
     const Problem& problem = arguments.problem;
-    const KeyBlock job = arguments.key_schedule[arguments.first_tile + isa::workgroup_index()];
+    const KeyBlock job = arguments.key_scheduler[arguments.first_tile + isa::workgroup_index()];
     const int group = problem.group_size();
     sequence_ = Sequence::of(problem, job.batch);
-    share = {.batch = job.batch,
+    block = {.batch = job.batch,
              .head = job.kv_head,
              .heads = Interval{0, group} + job.kv_head * group,
              .owned_rows = sequence_.key_rows,
@@ -153,34 +154,34 @@ class KeyOwner {
   TW_DEVICE void begin() {}
 
   [[nodiscard]] TW_DEVICE Interval visited_by_wave() const {
-    return sequence_.rows_seeing_any(share.wave_block());
+    return sequence_.rows_seeing_any(block.wave_block());
   }
-  [[nodiscard]] TW_DEVICE bool has_gradient() const { return share.row_in_use(); }
+  [[nodiscard]] TW_DEVICE bool has_gradient() const { return block.row_in_use(); }
 
-  // Rows past the last that is visited repeat its terms, and are hidden.
+  // Rows past the last that is visited repeat its terms, and are masked.
   TW_DEVICE void fetch_terms(int head, int first) {
-    const int row = smaller(first + tile_row(), share.visited.end - 1);
-    staged_ = *arguments_.terms.at(share.batch, head, share.streamed_start + row);
+    const int row = smaller(first + tile_row(), block.visited.end - 1);
+    staged_ = *arguments_.terms.at(block.batch, head, block.streamed_start + row);
   }
   TW_DEVICE void store_terms(SharedTerms& terms) const {
-    if (share.wave == kThreads / Matrix::kLanes - 1) terms.store<kModified>(tile_row(), staged_);
+    if (block.wave == kThreads / Matrix::kLanes - 1) terms.store<kModified>(tile_row(), staged_);
   }
 
-  TW_DEVICE void differentiate(StreamedScores& sums, StreamedScores& gradient_sums,
-                               const SharedTerms& terms, int head, Interval tile) const {
-    Transposed<StreamedScores> scores{sums};
-    Transposed<StreamedScores> gradients{gradient_sums};
-    const Corner at{share.batch, head, tile.begin + StreamedScores::first_column(), share.row()};
-    const auto hide = [&]() TW_LAMBDA {
-      if (TW_RARELY(!sequence_.rows_seeing_all(share.wave_block()).contains(tile))) {
-        hide_unseeing(scores, sequence_, at);
+  TW_DEVICE void differentiate(StreamedScores& s, StreamedScores& dp, const SharedTerms& terms,
+                               int head, Interval tile) const {
+    Transposed<StreamedScores> scores{s};
+    Transposed<StreamedScores> gradients{dp};
+    const TileCoord at{block.batch, head, tile.begin + StreamedScores::first_column(), block.row()};
+    const auto mask = [&]() TW_LAMBDA {
+      if (TW_RARELY(!sequence_.rows_seeing_all(block.wave_block()).contains(tile))) {
+        mask_by_column(scores, sequence_, at);
       }
     };
     differentiate_scores<Element, kModified>(scores, gradients, terms, arguments_.problem,
-                                             sequence_.q_offset, at, hide, []() TW_LAMBDA {});
+                                             sequence_.q_offset, at, mask, []() TW_LAMBDA {});
   }
 
-  OwnedShare share;
+  OwnedBlock block;
 
  private:
   TW_DEVICE static int tile_row() { return Matrix::lane() % kStreamedTile; }

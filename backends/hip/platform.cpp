@@ -5,7 +5,7 @@
 #include <charconv>
 #include <string_view>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 
 namespace tw {
 namespace hip {
@@ -18,11 +18,12 @@ void check(hipError_t status, const char* action) {
   throw Fault(Failure::kDevice, text("HIP could not ", action, ": ", hipGetErrorString(status)));
 }
 
-int count_devices() {
+DeviceCount count_devices() {
   int count = 0;
-  if (hipGetDeviceCount(&count) == hipSuccess) return count;
+  const hipError_t status = hipGetDeviceCount(&count);
+  if (status == hipSuccess) return {.count = count};
   static_cast<void>(hipGetLastError());
-  return 0;
+  return {.error = hipGetErrorString(status)};
 }
 
 // "gfx90a:sramecc+:xnack-" is 0x90a.
@@ -41,7 +42,7 @@ Device describe_device(int index) {
           .index = index,
           .name = properties.name,
           .architecture = parse_architecture(properties.gcnArchName),
-          .processors = properties.multiProcessorCount,
+          .sm_count = properties.multiProcessorCount,
           .shared_bytes = static_cast<int>(properties.sharedMemPerBlock)};
 }
 
@@ -56,6 +57,11 @@ void read_device(const Device& device, void* stream, const void* source, void* h
   }
   check(hipMemcpyAsync(host, source, bytes, hipMemcpyDeviceToHost, queue), "read the lengths");
   check(hipStreamSynchronize(queue), "read the lengths");
+}
+
+void run_plan(const Plan& plan, const Problem& problem, const LaunchContext& context) {
+  const DeviceScope scope(context.device.index);
+  enqueue_launches(plan, problem, context);
 }
 
 }  // namespace
@@ -73,24 +79,29 @@ void load_function(const void* function) {
 }
 
 void launch_in_slices(const void* function, void* arguments, unsigned& first_workgroup,
-                      std::int64_t workgroups, int threads, const Launch& launch) {
+                      std::int64_t workgroups, int threads, const Device& device, void* stream) {
   int widest = 0;
-  check(hipDeviceGetAttribute(&widest, hipDeviceAttributeMaxGridDimX, launch.device.index),
+  check(hipDeviceGetAttribute(&widest, hipDeviceAttributeMaxGridDimX, device.index),
         "describe the device");
   const auto slice = smaller<std::int64_t>(widest, UINT32_MAX / threads);
   for (std::int64_t first = 0; first < workgroups; first += slice) {
     first_workgroup = static_cast<unsigned>(first);
     const dim3 grid(static_cast<unsigned>(smaller(slice, workgroups - first)));
     check(hipLaunchKernel(function, grid, dim3(threads), &arguments, 0,
-                          static_cast<hipStream_t>(launch.stream)),
+                          static_cast<hipStream_t>(stream)),
           "launch a kernel");
   }
 }
 
 }  // namespace hip
 
-extern const Platform kHipPlatform{hip::count_devices, hip::describe_device, hip::read_device,
-                                   hip::launch_tasks,  hip::launch_tasks,    hip::launch_tasks,
-                                   hip::load_tasks};
+extern const Platform kHipPlatform{.count = hip::count_devices,
+                                   .describe = hip::describe_device,
+                                   .read = hip::read_device,
+                                   .run = hip::run_plan,
+                                   .merge = hip::launch_tasks,
+                                   .append = hip::launch_tasks,
+                                   .clear = hip::launch_tasks,
+                                   .prepare = hip::load_tasks};
 
 }  // namespace tw

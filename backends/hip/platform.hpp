@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/kernel_table.hpp"
+#include "plan/kernel.hpp"
 
 namespace tw::hip {
 
@@ -30,6 +30,6 @@ void load_function(const void* function);
 // A grid holds fewer than 2^32 threads, so a longer one goes in slices. `first_workgroup` lies
 // within `arguments`, and tells each slice where it starts.
 void launch_in_slices(const void* function, void* arguments, unsigned& first_workgroup,
-                      std::int64_t workgroups, int threads, const Launch& launch);
+                      std::int64_t workgroups, int threads, const Device& device, void* stream);
 
 }  // namespace tw::hip

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "hip/accumulator.cuh"
+#include "hip/policies.hpp"
 #include "hip/terms_table.hpp"
-#include "hip/tiles.hpp"
 
 namespace tw::hip {
 

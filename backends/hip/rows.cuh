@@ -7,8 +7,8 @@
 
 namespace tw::hip {
 
-// A lane's row as the B operands of a product. Unless kResident, there is no room for it in
-// registers and each use reads it again, from cache.
+// A lane's row as the B operands of a GEMM. Unless kResident, there are no registers for it,
+// and each use reads it again, from cache.
 template <class Element, int kColumns, bool kResident>
 class RowOperands {
  public:
@@ -56,22 +56,22 @@ TW_DEVICE Elements<T> load_elements(const T* first) {
 }
 
 // Writes the lane's half of a row of `columns` elements, which are Element or float.
-template <class Element, class Sums>
-TW_DEVICE void store_row(Sums& sums, Element* row, int columns) {
+template <class Element, class Fragment>
+TW_DEVICE void store_row(Fragment& accumulator, Element* row, int columns) {
   TW_UNROLL
-  for (int step = 0; step < Sums::kSteps; ++step) {
-    const int column = step * kStepDepth + Sums::first_column();
+  for (int step = 0; step < Fragment::kSteps; ++step) {
+    const int column = step * kStepDepth + Fragment::first_column();
     if (column >= columns) continue;
     if constexpr (std::is_same_v<Element, float>) {
       TW_UNROLL
       for (int part = 0; part < kChunkColumns; part += 4) {
         const int c = step * kChunkColumns + part;
-        *reinterpret_cast<Vector<float, 4>*>(row + column + part) =
-            Vector<float, 4>{sums(0, c), sums(0, c + 1), sums(0, c + 2), sums(0, c + 3)};
+        *reinterpret_cast<Vector<float, 4>*>(row + column + part) = Vector<float, 4>{
+            accumulator(0, c), accumulator(0, c + 1), accumulator(0, c + 2), accumulator(0, c + 3)};
       }
     } else {
       *reinterpret_cast<Chunk*>(row + column) =
-          sums.template rounded<Element, Rounding::kNearestEven>(step);
+          accumulator.template rounded<Element, Rounding::kNearestEven>(step);
     }
   }
 }
@@ -84,12 +84,13 @@ struct RowIndex {
 };
 
 // The same into a tensor whose `type` is Element or float.
-template <class Element, class Sums>
-TW_DEVICE void store_row(Sums& sums, const View& tensor, DType type, RowIndex at, int columns) {
+template <class Element, class Fragment>
+TW_DEVICE void store_row(Fragment& accumulator, const View& tensor, DType type, RowIndex at,
+                         int columns) {
   if (type == DType::kFloat32) {
-    store_row(sums, tensor.at<float>(at.batch, at.head, at.row), columns);
+    store_row(accumulator, tensor.at<float>(at.batch, at.head, at.row), columns);
   } else {
-    store_row(sums, tensor.at<Element>(at.batch, at.head, at.row), columns);
+    store_row(accumulator, tensor.at<Element>(at.batch, at.head, at.row), columns);
   }
 }
 

@@ -1,11 +1,11 @@
-// How a tile of 16-bit elements lies in LDS, and the product that reads it.
+// How a tile of 16-bit elements lies in LDS, and the GEMM that reads it.
 //
 // LDS has 32 banks, so it serves eight chunks at once if their addresses differ modulo 128 bytes.
 // A tile is stored a column of chunks at a time, and the swizzle keeps three kinds of eight apart:
 //
-//   written by Stage::store              one row, consecutive chunks
-//   written by Stage::store_transposed   one chunk, rows 8 apart
-//   read as an operand                   one chunk, in the rows that Matrix::a_row gives the lanes
+//   written by TileLoader::store              one row, consecutive chunks
+//   written by TileLoader::store_transposed   one chunk, rows 8 apart
+//   read as an operand                        one chunk, in the rows of Matrix::a_row
 #pragma once
 
 #include "hip/accumulator.cuh"
@@ -21,7 +21,7 @@ class alignas(128) SharedTile {
 
     // The compiler keeps every swizzled form of an origin in a register of its own. With this it
     // works them out at each use.
-    [[nodiscard]] TW_DEVICE Origin afresh() const { return {isa::opaque(offset)}; }
+    [[nodiscard]] TW_DEVICE Origin unhoisted() const { return {isa::opaque(offset)}; }
   };
 
   TW_DEVICE static Origin origin(int row, int chunk, int byte = 0) {
@@ -35,34 +35,34 @@ class alignas(128) SharedTile {
     return bytes_ + (from.offset ^ (step & kSwizzled)) + (step & ~kSwizzled);
   }
 
-  // Adds this tile times B^T to the sums; b(step) gives B's operands. Each read is issued a few
-  // products before it is needed, and neighbouring products go to different sums.
+  // Adds this tile times B^T to the accumulator; b(step) gives B's operands. Each read is issued a
+  // few MMAs before it is needed, and neighbouring MMAs go to different blocks of the accumulator.
   template <class Element, class OperandOfB>
-  TW_DEVICE void multiply(const OperandOfB& b, Accumulator<kRows>& sums) {
+  TW_DEVICE void multiply(const OperandOfB& b, Accumulator<kRows>& accumulator) {
     constexpr int kBlocks = Accumulator<kRows>::kBlocks;
-    constexpr int kProducts = kBlocks * kColumns / kStepDepth;
+    constexpr int kMmas = kBlocks * kColumns / kStepDepth;
     constexpr int kAhead = 64 / sizeof(Matrix::Operand);
     const Origin from = origin(Matrix::a_row(), Matrix::first_chunk());
-    const auto read = [&](int product) TW_LAMBDA {
+    const auto read = [&](int mma) TW_LAMBDA {
       return Matrix::load_operand([&](int c) TW_LAMBDA {
         return isa::load_shared<Chunk>(
-            at(from, product % kBlocks * Matrix::kSize, product / kBlocks * kStepChunks + c));
+            at(from, mma % kBlocks * Matrix::kSize, mma / kBlocks * kStepChunks + c));
       });
     };
 
     Matrix::Operand queue[kAhead];
     TW_UNROLL
-    for (int product = 0; product < kAhead; ++product) queue[product] = read(product);
+    for (int mma = 0; mma < kAhead; ++mma) queue[mma] = read(mma);
     Matrix::Operand next_b = b(0);
     Matrix::Operand this_b{};
     TW_UNROLL
-    for (int product = 0; product < kProducts; ++product) {
-      if (product % kBlocks == 0) {
+    for (int mma = 0; mma < kMmas; ++mma) {
+      if (mma % kBlocks == 0) {
         this_b = next_b;
-        if (product + kBlocks < kProducts) next_b = b(product / kBlocks + 1);
+        if (mma + kBlocks < kMmas) next_b = b(mma / kBlocks + 1);
       }
-      Matrix::multiply<Element>(queue[product % kAhead], this_b, sums.blocks[product % kBlocks]);
-      if (product + kAhead < kProducts) queue[product % kAhead] = read(product + kAhead);
+      Matrix::multiply<Element>(queue[mma % kAhead], this_b, accumulator.blocks[mma % kBlocks]);
+      if (mma + kAhead < kMmas) queue[mma % kAhead] = read(mma + kAhead);
       isa::pin_schedule();
     }
   }

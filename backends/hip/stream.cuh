@@ -3,15 +3,15 @@
 #pragma once
 
 #include "hip/owners.cuh"
-#include "hip/stage.cuh"
+#include "hip/tile_loader.cuh"
 
 namespace tw::hip {
 
 template <class Config>
 class Stream {
  public:
-  TW_DEVICE Stream(const Problem& problem, const OwnedShare& share, int head)
-      : first_(stage(problem, share, head, team())), second_(stage(problem, share, head, 1)) {}
+  TW_DEVICE Stream(const Problem& problem, const OwnedBlock& block, int head)
+      : first_(loader(problem, block, head, team())), second_(loader(problem, block, head, 1)) {}
 
   TW_DEVICE void fetch() {
     first_.fetch();
@@ -24,31 +24,32 @@ class Stream {
   }
 
  private:
-  using TileStage = Stage<typename Config::Element, kStreamedTile, Config::kHeadSize>;
-  static constexpr bool kCarriesBoth = TileStage::kCarriers == kThreads;
+  using Loader = TileLoader<typename Config::Element, kStreamedTile, Config::kHeadSize>;
+  static constexpr bool kCarriesBoth = Loader::kCarriers == kThreads;
 
   // The tensor that this thread carries. Past the second, it carries zeros and drops them.
   TW_DEVICE static int team() {
-    return kCarriesBoth ? 0 : Matrix::index() * Matrix::kLanes / TileStage::kCarriers;
+    return kCarriesBoth ? 0 : Matrix::index() * Matrix::kLanes / Loader::kCarriers;
   }
 
-  TW_DEVICE static TileStage stage(const Problem& problem, const OwnedShare& share, int head,
-                                   int tensor) {
+  TW_DEVICE static Loader loader(const Problem& problem, const OwnedBlock& block, int head,
+                                 int tensor) {
     const auto of = [&](int which, int columns) TW_LAMBDA {
-      return TileStage(Config::Owner::streamed(problem, which), share.batch, head,
-                       share.visited + share.streamed_start, columns);
+      return Loader(Config::Owner::streamed(problem, which), block.batch, head,
+                    block.visited + block.streamed_start, columns);
     };
     return tensor == 0 ? of(0, problem.head_size) : of(1, tensor == 1 ? problem.value_size : 0);
   }
 
-  TW_DEVICE static void store(const TileStage& stage, int tensor, typename Config::Shared& shared) {
-    if (tensor < Config::kOperands) stage.store(shared.tiles[tensor]);
-    const int sum = tensor - Config::kFirstSum;
-    if (sum >= 0 && sum < Config::kSums) stage.store_transposed(shared.transposed[sum]);
+  TW_DEVICE static void store(const Loader& from, int tensor, typename Config::Shared& shared) {
+    if (tensor < Config::kOperands) from.store(shared.tiles[tensor]);
+    const int gradient = tensor - Config::kFirstGradient;
+    if (gradient >= 0 && gradient < Config::kGradients)
+      from.store_transposed(shared.transposed[gradient]);
   }
 
-  TileStage first_;
-  TileStage second_;
+  Loader first_;
+  Loader second_;
 };
 
 }  // namespace tw::hip

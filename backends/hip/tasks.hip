@@ -1,11 +1,11 @@
-// The tasks of core/merge.hpp, append.hpp and unowned.hpp, one to a thread.
+// The tasks of core/tasks/merge.hpp, append.hpp and unowned.hpp, one to a thread.
 
-#include "core/append.hpp"
-#include "core/error.hpp"
-#include "core/merge.hpp"
-#include "core/unowned.hpp"
+#include "core/tasks/append.hpp"
+#include "core/tasks/merge.hpp"
+#include "core/tasks/unowned.hpp"
 #include "hip/isa.cuh"
 #include "hip/platform.hpp"
+#include "plan/error.hpp"
 
 namespace tw::hip {
 namespace {
@@ -38,8 +38,8 @@ void launch_tasks(const Work& work, const Device& device, void* stream) {
   const DeviceScope scope(device.index);
   TaskArguments<Work> arguments{work, 0};
   launch_in_slices(task_function<Work>(), &arguments, arguments.first_workgroup,
-                   ceil_div<std::int64_t>(work.tasks(), kTaskThreads), kTaskThreads,
-                   {device, stream, nullptr});
+                   ceil_div<std::int64_t>(work.tasks(), kTaskThreads), kTaskThreads, device,
+                   stream);
 }
 
 template void launch_tasks(const Merge&, const Device&, void*);
@@ -53,8 +53,8 @@ void load_tasks(const Device& device) {
     load_function(task_function<Append>());
     load_function(task_function<Clearing>());
   } catch (const Fault&) {
-    return;  // Kokkos may still serve a chip that this file was not built for. A launch will say
-             // so.
+    // Kokkos may still serve a chip that this file was not built for. A task's launch will fail.
+    return;
   }
 }
 

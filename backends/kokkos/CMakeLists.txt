@@ -10,9 +10,9 @@ if(TILEWISE_KOKKOS_DEVICE AND NOT Kokkos_ENABLE_${TILEWISE_KOKKOS_DEVICE})
 endif()
 
 # Only the launchers include Kokkos, so only they go through its GPU compiler.
-set(host_kernels host_backward.cpp host_decode.cpp host_forward.cpp)
+set(host_kernels cpu/backward.cpp cpu/decode.cpp cpu/forward.cpp)
 add_library(tilewise_kokkos OBJECT backend.cpp ${host_kernels})
-add_library(tilewise_kokkos_launch OBJECT host_launch.cpp)
+add_library(tilewise_kokkos_launch OBJECT cpu/launch.cpp cpu/openmp_guard.cpp)
 target_link_libraries(tilewise_kokkos_launch PRIVATE tilewise_internal)
 target_link_libraries(tilewise PRIVATE tilewise_kokkos_launch)
 tilewise_link_kokkos(tilewise_kokkos_launch)
@@ -21,7 +21,7 @@ if(UsableKokkos_GPU)
   if(Kokkos_VERSION VERSION_LESS 4.1)
     message(FATAL_ERROR "On a GPU Tilewise needs Kokkos 4.1 or later, and found ${Kokkos_VERSION}")
   endif()
-  target_sources(tilewise_kokkos_launch PRIVATE gpu_launch.cpp)
+  target_sources(tilewise_kokkos_launch PRIVATE gpu/kernels.cpp)
   tilewise_use_kokkos_compiler(tilewise)
 endif()
 target_compile_definitions(tilewise_kokkos PRIVATE
@@ -29,7 +29,7 @@ target_compile_definitions(tilewise_kokkos PRIVATE
 
 # These let loops with selects vectorise, and fuse multiply-adds. Results stay IEEE.
 set(host_options -fno-trapping-math -fno-math-errno -ffp-contract=fast -Wno-psabi)
-# Unoptimised, the tile products are a hundred times slower. So -O3 holds in every build type, but
+# Unoptimised, the GEMMs are a hundred times slower. So -O3 holds in every build type, but
 # for the sanitizers, under which it only doubles the time to compile.
 if(NOT TILEWISE_SANITIZE)
   list(PREPEND host_options -O3)
@@ -42,8 +42,6 @@ endif()
 find_package(OpenMP QUIET COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(tilewise_kokkos_launch PRIVATE OpenMP::OpenMP_CXX)
-elseif(NOT Kokkos_ENABLE_THREADS)
-  message(WARNING "This compiler has no OpenMP, so Tilewise will use one CPU thread")
 endif()
 
 tilewise_add_backend(kokkos)

@@ -1,48 +1,44 @@
-// Planning and launching for the Kokkos backend.
+// What the kokkos backend takes: any type but fp8 queries and any layout, wherever Kokkos runs.
 
-#include "core/backend.hpp"
+#include "plan/backend.hpp"
 
-#include "core/error.hpp"
-#include "kokkos/decode.hpp"
-#include "kokkos/gpu_launch.hpp"
-#include "kokkos/host_kernels.hpp"
-#include "kokkos/host_launch.hpp"
+#include <array>
+
+#include "kokkos/algorithm/entry.hpp"
+#include "kokkos/cpu/kernels.hpp"
+#include "kokkos/cpu/launch.hpp"
+#include "kokkos/gpu/kernels.hpp"
 
 namespace tw {
 namespace kokkos {
 namespace {
 
-constexpr int kLargestHead = 576;
 constexpr bool kHasGpu = TILEWISE_KOKKOS_HAS_GPU;
 
-Verdict plan(const Problem& problem, const Device& device) {
-  if (!kHasGpu && device.type != DeviceType::kCpu) {
-    return Refusal{
-        "runs only on the CPU in this build; on a GPU, float32, float64 and layouts that "
-        "the tuned kernels refuse need a GPU-enabled Kokkos"};
-  }
-  for (const auto& [name, size] : {std::pair{"q", problem.head_size}, {"v", problem.value_size}}) {
-    if (size > kLargestHead)
-      return Refusal{text(name, " has head size ", size, "; the limit is ", kLargestHead)};
+std::optional<Refusal> refuse(const Problem& problem, const Device& device) {
+  if (device.type != DeviceType::kCpu) {
+    if constexpr (kHasGpu) {
+      if (auto refusal = refuse_gpu(device)) return refusal;
+    } else {
+      return Refusal{
+          "runs only on the CPU in this build; on a GPU, float32, float64 and layouts that "
+          "the tuned kernels refuse need a GPU-enabled Kokkos"};
+    }
   }
   if (problem.type == DType::kFloat8E4M3) return Refusal{"q is float8_e4m3; needs a wider type"};
-  if constexpr (kHasGpu) {
-    if (device.type != DeviceType::kCpu) return plan_on_gpu(problem, device);
-  }
-  if (problem.pass == Pass::kBackward) return plan_backward_on_host(problem);
-  return plan_both_ways(problem, plan_forward_on_host, plan_decode_on_host);
+  return std::nullopt;
 }
 
-void launch(const Problem& problem, [[maybe_unused]] const Plan& plan, const Launch& launch) {
+// A table for each type, since choosing the bf16 kernels may ask Linux for AMX.
+KernelTable kernels(DType type, [[maybe_unused]] const Device& device) {
   if constexpr (kHasGpu) {
-    if (launch.device.type != DeviceType::kCpu) return launch_on_gpu(problem, plan, launch);
+    if (device.type != DeviceType::kCpu) return gpu_kernels(type);
   }
-  const int threads = host_concurrency(launch.device.processors);
-  if (problem.pass == Pass::kBackward)
-    return run_backward_on_host(problem, threads, launch.workspace);
-  if (has_tiled_sequences(problem))
-    run_forward_on_host(without_decoded_sequences(problem), threads);
-  if (has_decoded_sequences(problem)) run_decode_on_host(problem, threads, launch.workspace);
+  return with_element(type, [&]<class Element>(Element) -> KernelTable {
+    static const std::array kTable{cpu_forward_kernel(type), cpu_decode_kernel(type),
+                                   cpu_backward_kernel(type)};
+    return kTable;
+  });
 }
 
 void prepare(const Device& device, [[maybe_unused]] void* stream) {
@@ -53,6 +49,10 @@ void prepare(const Device& device, [[maybe_unused]] void* stream) {
 }  // namespace
 }  // namespace kokkos
 
-extern const Backend kKokkosBackend{"kokkos", kokkos::plan, kokkos::launch, kokkos::prepare};
+extern const Backend kKokkosBackend{.name = "kokkos",
+                                    .refuse = kokkos::refuse,
+                                    .layout = {.largest_head_size = kokkos::kLargestHead},
+                                    .kernels = kokkos::kernels,
+                                    .prepare = kokkos::prepare};
 
 }  // namespace tw

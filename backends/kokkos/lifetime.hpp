@@ -1,8 +1,10 @@
-// Living with a Kokkos that may belong to the host program, and all that differs from 3.4 to 5.x.
+// Starting and finalising a Kokkos that may belong to the host program, in versions 3.4 to 5.x.
 //
 // Kokkos starts once in a process and can never restart. We start it only if nobody has, and
 // finalise it only if we did.
 #pragma once
+
+#include <unistd.h>
 
 #include <Kokkos_Core.hpp>
 #include <cstdlib>
@@ -12,9 +14,9 @@
 namespace tw::kokkos {
 
 template <class Space>
-constexpr bool is_serial() {
-#ifdef KOKKOS_ENABLE_SERIAL
-  return std::is_same_v<Space, Kokkos::Serial>;
+constexpr bool is_openmp() {
+#ifdef KOKKOS_ENABLE_OPENMP
+  return std::is_same_v<Space, Kokkos::OpenMP>;
 #else
   return false;
 #endif
@@ -36,8 +38,10 @@ inline bool ensure_running([[maybe_unused]] int device = 0) {
     arguments.disable_warnings = true;
     Kokkos::initialize(arguments);
 #endif
+    // A forked child inherits the handler, but not the threads or the GPU that it would wait for.
+    static const pid_t owner = getpid();
     static_cast<void>(std::atexit([] {
-      if (Kokkos::is_initialized()) Kokkos::finalize();
+      if (getpid() == owner && Kokkos::is_initialized()) Kokkos::finalize();
     }));
   });
   return is_running();

@@ -1,4 +1,4 @@
-// The mathematics of the backward pass between its products. With S = Q K and dP = dO V:
+// The mathematics of the backward pass between its GEMMs. With S = Q K and dP = dO V:
 //
 //   P  = exp(logit(S) - lse)          dV = P dO
 //   dS = P (dP - delta)               dK = scale dS Q,  dQ = scale dS K
@@ -12,13 +12,13 @@
 
 namespace tw {
 
-// All that a tile needs to know of one of its rows.
+// All that a tile needs to know of one of its rows. A preprocessing pass computes it.
 template <class Real>
 struct RowTerms {
   Real shift = -kInfinity<Real>;  // Minus the LSE; for plain scores, in base 2.
   Real delta = 0;
   std::uint64_t dropout_state = 0;
-  Real d_sink = 0;  // The row's share of that gradient.
+  Real d_sink = 0;  // The row's term in the gradient of its head's sink.
 
   // For any row at or after 0. `out_dot` is the row's dO.O, and is ignored if the row is not in
   // use. Whatever a row that sees nothing holds, its weights and gradients come out as 0.
@@ -47,54 +47,55 @@ struct RowTerms {
   }
 };
 
-// What a gradient is taken with respect to. They differ only under a softcap.
-enum class Towards : std::uint8_t { kOperands, kBias };
+// Whether dS is wanted for dQ and dK, or for the bias. The two differ only under a softcap, which
+// comes before the bias.
+enum class GradientTarget : std::uint8_t { kOperands, kBias };
 
 // Turns S into P and dP into dS, in place. Afterwards dV still lacks the factor dropout_gain, and
 // dK and dQ lack typed_scale.
 //
-//   rows      has shift(r), delta(r) and dropout_state(r): the RowTerms of the fragment's rows
-//   hide()    does hide_unseen or hide_unseeing to the scores, if the tile needs it
-//   await()   is called before dP is first touched, so that its product can still be running
+//   rows           has shift(r), delta(r) and dropout_state(r): the RowTerms of the fragment's rows
+//   mask()         applies mask_by_row or mask_by_column to the scores, if the tile needs it
+//   wait_for_dp()  is called before dP is first touched, so that its GEMM can run until then
 //
-// Rows of q, k, v and dO that cannot matter must have entered the products as zeros.
-template <class Element, bool kModified, Towards kTowards = Towards::kOperands, class Scores,
-          class Rows, class Hide, class Await>
+// Rows of q, k, v and dO that cannot matter must have entered the GEMMs as zeros.
+template <class Element, bool kModified, GradientTarget kTarget = GradientTarget::kOperands,
+          class Scores, class Rows, class Mask, class WaitForDp>
 TW_INLINE void differentiate_scores(Scores& scores, Scores& gradients, const Rows& rows,
                                     const TypedProblem<typename Scores::Real>& problem,
-                                    int q_offset, Corner at, Hide hide, Await await) {
+                                    int q_offset, TileCoord at, Mask mask, WaitForDp wait_for_dp) {
   using Real = typename Scores::Real;
   using Math = typename Scores::Math;
   const Real scale = problem.scales.softmax;
   if constexpr (!kModified) {
-    hide();
+    mask();
     const Real to_log2 = scale * kLog2E<Real>;
     for_each_element(scores, [&](Real& score, int r, int) TW_LAMBDA {
       score = Math::exp2(score * to_log2 + rows.shift(r));
     });
-    await();
+    wait_for_dp();
     for_each_element(gradients, [&](Real& gradient, int r, int c) TW_LAMBDA {
       gradient = scores(r, c) * (gradient - rows.delta(r));
     });
   } else {
-    const bool drops = (problem.scales.steps & kDropoutStep) != 0;
+    const bool drops = (problem.scales.modifiers & kDropoutModifier) != 0;
     const auto state_of = [&](int r) TW_LAMBDA { return rows.dropout_state(r); };
-    await();
+    wait_for_dp();
     if (TW_RARELY(drops))
       drop_elements(gradients, problem.dropout, state_of, at.key, problem.dropout_gain);
     for_each_element(gradients,
                      [&](Real& gradient, int r, int) TW_LAMBDA { gradient -= rows.delta(r); });
     cap_scores(scores, problem.scales, [&](Real tanh, int r, int c) TW_LAMBDA {
-      if constexpr (kTowards == Towards::kOperands) gradients(r, c) *= 1 - tanh * tanh;
+      if constexpr (kTarget == GradientTarget::kOperands) gradients(r, c) *= 1 - tanh * tanh;
     });
     modify_scores<Element>(scores, problem, problem.scales, q_offset, at);
-    hide();
+    mask();
     // Under a huge bias, rounding can leave a logit far above its row's LSE.
     for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
       score = Math::exp2(smaller<Real>(score * scale + rows.shift(r), 0) * kLog2E<Real>);
       gradients(r, c) *= score;
     });
-    if (TW_RARELY(drops && kTowards == Towards::kOperands))
+    if (TW_RARELY(drops && kTarget == GradientTarget::kOperands))
       drop_elements(scores, problem.dropout, state_of, at.key);
   }
 }

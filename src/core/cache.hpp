@@ -1,4 +1,4 @@
-// Where a sequence's keys lie, and what their stored values are multiplied by.
+// Where a sequence's keys lie in a dense or paged KV cache, and the scales of an fp8 one.
 #pragma once
 
 #include "core/sequence.hpp"
@@ -16,7 +16,7 @@ struct Slot {
   }
 };
 
-// The entry of the page table, as it is. `index` must be one of the table's columns.
+// An entry of the page table, not yet clamped. `index` must be one of the table's columns.
 TW_INLINE int listed_page(const Paging& paging, int batch, int index) {
   return paging.table.at<const int>(batch)[index * paging.table.column_stride];
 }

@@ -29,7 +29,7 @@ TW_INLINE constexpr std::uint64_t dropout_row_state(std::uint64_t head_state, in
   return mix_bits(head_state + (static_cast<std::uint64_t>(row) + 1) * 0x9E3779B97F4A7C15U);
 }
 
-// A Weyl sequence along the keys, multiplied by a masked copy of itself and folded.
+// A Weyl sequence along the keys, multiplied by a masked copy of itself; the two halves are XORed.
 TW_INLINE constexpr std::uint32_t dropout_bits(std::uint64_t row_state, int key) {
   const std::uint32_t x =
       static_cast<std::uint32_t>(row_state) + static_cast<std::uint32_t>(key) * 0x9E3779B9U;
@@ -51,7 +51,7 @@ TW_INLINE void drop_elements(Fragment& fragment, const Dropout& dropout, StateOf
 
 // Zeroes the dropped weights. The gain on the others is applied once, to the output.
 template <class Weights>
-TW_INLINE void drop_weights(Weights& weights, const Dropout& dropout, Corner at) {
+TW_INLINE void drop_weights(Weights& weights, const Dropout& dropout, TileCoord at) {
   const std::uint64_t head_state = dropout_head_state(dropout, at.batch, at.head);
   PerRow<Weights, std::uint64_t> state;
   for_each_row<Weights>([&](int r) TW_LAMBDA {

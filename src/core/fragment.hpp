@@ -10,18 +10,18 @@
 //   max_across_row(x)             combine one value from each thread that shares a row
 //   sum_across_row(x)
 //   any(flag)                     a vote among the threads that branch together
-//   kLazyRescale                  whether OnlineSoftmax should avoid work, at the price of a vote
-//   upper_bound(r)                if so: any value that no element of row r exceeds
-//   raise_to_maxima(top)          optional, in its place: softmax's two passes, each over all rows
-//   exponentiate(a, b, sums)      at once; x becomes exp2(a * x + b[r])
+//   kLazyRescale                  whether OnlineSoftmax rescales conditionally, which costs a vote
+//   upper_bound(r)                with kLazyRescale: any value that no element of row r exceeds
+//   raise_to_maxima(top)          optional, in place of upper_bound: the two passes of a softmax
+//   exponentiate(a, b, sums)      step, each over all rows at once; x becomes exp2(a * x + b[r])
 #pragma once
 
 #include "core/portability.hpp"
 
 namespace tw {
 
-// Where a fragment's element (0, 0) lies.
-struct Corner {
+// The coordinates of a fragment's element (0, 0) among the scores.
+struct TileCoord {
   int batch;
   int head;
   int row;

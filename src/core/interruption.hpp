@@ -19,13 +19,14 @@ class Interruption {
   // Whether to abandon the remaining work. Any thread may poll, and once true it stays true. Only
   // the thread that made the call runs the callback, so that thread must be one of the pollers.
   [[nodiscard]] bool poll() {
-    if (triggered() || std::this_thread::get_id() != caller_) return triggered();
+    if (triggered() || !is_caller()) return triggered();
     if (Clock::now() < next_callback_) return false;
     triggered_.store(should_stop_(data_) != 0, std::memory_order_relaxed);
     next_callback_ = Clock::now() + kInterval;
     return triggered();
   }
 
+  [[nodiscard]] bool is_caller() const { return std::this_thread::get_id() == caller_; }
   [[nodiscard]] bool triggered() const { return triggered_.load(std::memory_order_relaxed); }
 
  private:

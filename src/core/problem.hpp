@@ -48,14 +48,14 @@ struct ScoreShape {
 
 // The gradient of the loss with respect to each of these.
 struct Gradients {
-  View out, lse;                // Inputs. The first has q's type, and the second is optional.
-  View q, k, v;                 // Outputs,
-  DType type = DType::kAbsent;  // of this type.
+  View out, lse;                // Inputs. d_out has q's type, and d_lse is optional.
+  View q, k, v;                 // Outputs.
+  DType type = DType::kAbsent;  // Of d_q, d_k and d_v.
   View bias, sinks;             // Optional outputs.
   ScoreShape bias_shape;
 };
 
-// Sequences that lie end to end along a tensor's rows. Its batch stride is then 0.
+// A packed (varlen) batch: sequences lie end to end along a tensor's rows, with no batch stride.
 struct Packing {
   View starts;   // Absent if each sequence has rows of its own.
   int rows = 0;  // Of the tensor, either way.
@@ -73,12 +73,12 @@ struct Problem {
   int heads = 0;
   int kv_heads = 0;
   int queries = 0;  // The most that a sequence has.
-  int keys = 0;
+  int keys = 0;     // The most that a sequence can have; in a cache, its capacity.
   int head_size = 0;
   int value_size = 0;
 
-  DType type = DType::kAbsent;     // Of q,
-  DType kv_type = DType::kAbsent;  // and of k and v: the same, or fp8.
+  DType type = DType::kAbsent;     // Of q.
+  DType kv_type = DType::kAbsent;  // Of k and v: q's type, or fp8.
   DType out_type = DType::kAbsent;
   DType bias_type = DType::kAbsent;
 
@@ -102,10 +102,6 @@ struct Problem {
   Paging paging;
   View q_scale, k_scale, v_scale;  // Of fp8 tensors, by sequence and KV head. Absent means 1.
 
-  // A backend that has a second kernel for decoding sets this for its first one, to which a
-  // sequence with no more queries than this then seems to have none.
-  int left_to_decoding = 0;
-
   bool batch_invariant = false;
   bool deterministic = false;
 
@@ -119,8 +115,8 @@ struct Problem {
   [[nodiscard]] TW_INLINE bool is_paged() const { return static_cast<bool>(paging.table); }
   [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / group_size(); }
 
-  // Whether a factor on all scores can wait for the exponential: it must keep their order, and
-  // leave logits in range when divided out of them.
+  // Whether a factor on all scores can be deferred into the multiply-add before the exponential. It
+  // must keep the scores' order, and a logit divided by it must stay in range.
   TW_INLINE static bool can_defer(double factor) { return factor > 1e-9 && factor < 1e9; }
 
   // Plain scores are q.k times a positive scale, which a kernel can fold into the exponential.

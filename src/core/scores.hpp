@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "core/fragment.hpp"
-#include "core/sequence.hpp"
+#include "core/key_tiles.hpp"
 
 namespace tw {
 
@@ -35,10 +35,10 @@ TW_INLINE constexpr int run_length() {
 }
 
 // Calls combine(score, entry) with each score's entry of a (B, H, Sq, Sk) tensor. Where the tile
-// overhangs the tensor, the nearest entry stands in; those scores are hidden afterwards.
+// overhangs the tensor, the nearest entry stands in; those scores are masked afterwards.
 template <class Entry, class Scores, class Combine>
-TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& problem, Corner at,
-                            Combine combine) {
+TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& problem,
+                            TileCoord at, Combine combine) {
   PerRow<Scores, const Entry*> rows;
   for_each_row<Scores>([&](int r) TW_LAMBDA {
     const int row = smaller(at.row + Scores::row_offset(r), problem.queries - 1);
@@ -68,7 +68,7 @@ TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& p
 
 template <class Entry, class Scores>
 TW_INLINE void add_bias(Scores& scores, const Problem& problem, typename Scores::Real unit,
-                        Corner at) {
+                        TileCoord at) {
   using Real = typename Scores::Real;
   combine_with<Entry>(
       scores, problem.bias, problem, at, [unit](Real& score, Entry entry) TW_LAMBDA {
@@ -78,63 +78,64 @@ TW_INLINE void add_bias(Scores& scores, const Problem& problem, typename Scores:
       });
 }
 
-// What is to be done to scores, as the bits of one word. On a GPU, reading a field for each test
-// costs more than some of the steps do.
-enum ScoreStep : std::uint8_t {
-  kCapStep = 1,
-  kEagerStep = 2,
-  kAlibiStep = 4,
-  kBiasStep = 8,
-  kMaskStep = 16,
-  kDropoutStep = 32,
+// The score modifiers that a problem has, as the bits of one word. On a GPU, loading a field for
+// each test would cost more than some of the modifiers do.
+enum Modifier : std::uint8_t {
+  kSoftcapModifier = 1,
+  kScaleModifier = 2,
+  kAlibiModifier = 4,
+  kBiasModifier = 8,
+  kMaskModifier = 16,
+  kDropoutModifier = 32,
 };
 
-// Scaling costs an instruction for each score, unless it can ride in the multiply-add before the
-// exponential. So scores stay in units of the scale (or of the cap) for as long as they can, and
-// this says how, in a kernel's arithmetic type. The host works it out once.
+// Scaling costs an instruction for each score, unless it can be fused into the multiply-add before
+// the exponential. So scores stay in units of the scale (or of the cap) for as long as they can,
+// and this says how, in a kernel's arithmetic type. The host works it out once.
 template <class Real>
 struct ScoreScales {
-  unsigned steps = 0;
-  Real inner = 1;     // If capped, q.k becomes the tanh of this times q.k.
-  Real eager = 1;     // A factor that could not wait: it is zero, negative or extreme.
-  Real unit = 1;      // After that, a logit is this times a score,
-  Real per_unit = 1;  // and a score is this times a logit.
-  Real softmax = 1;   // What is left for softmax to apply. Adding a bias applies it on the way.
+  unsigned modifiers = 0;
+  Real tanh_scale = 1;  // Under a softcap, q.k becomes tanh(tanh_scale * q.k).
+  Real early = 1;       // A factor that cannot be deferred, being zero, negative or extreme.
+  Real unit = 1;        // After those two, a logit is unit * score.
+  Real per_unit = 1;    // 1 / unit
+  Real softmax = 1;     // What softmax applies: unit, or 1 if adding a bias has applied that.
 
   ScoreScales() = default;
   explicit ScoreScales(const Problem& problem) {
     const bool capped = problem.softcap != 0;
     const double factor = capped ? problem.softcap : problem.scale;
-    if (capped) inner = static_cast<Real>(problem.scale / problem.softcap);
-    (Problem::can_defer(factor) ? unit : eager) = static_cast<Real>(factor);
+    if (capped) tanh_scale = static_cast<Real>(problem.scale / problem.softcap);
+    (Problem::can_defer(factor) ? unit : early) = static_cast<Real>(factor);
     per_unit = 1 / unit;
     softmax = problem.bias ? 1 : unit;
-    steps = (capped ? kCapStep : 0) | (eager != 1 ? kEagerStep : 0) |
-            (problem.alibi_slopes ? kAlibiStep : 0) | (problem.bias ? kBiasStep : 0) |
-            (problem.mask ? kMaskStep : 0) | (problem.dropout.threshold != 0 ? kDropoutStep : 0);
+    modifiers = (capped ? kSoftcapModifier : 0) | (early != 1 ? kScaleModifier : 0) |
+                (problem.alibi_slopes ? kAlibiModifier : 0) | (problem.bias ? kBiasModifier : 0) |
+                (problem.mask ? kMaskModifier : 0) |
+                (problem.dropout.threshold != 0 ? kDropoutModifier : 0);
   }
 
   // The same for scores that must first be multiplied by `gain`, which may be any value.
   template <class Math>
   [[nodiscard]] TW_INLINE ScoreScales times(Real gain) const {
     ScoreScales result = *this;
-    if (steps & kCapStep) {
-      result.inner *= gain;
+    if (modifiers & kSoftcapModifier) {
+      result.tanh_scale *= gain;
     } else if (Problem::can_defer(unit * gain)) {
       result.unit *= gain;
       result.per_unit = Math::reciprocal(result.unit);
-      result.softmax = steps & kBiasStep ? 1 : result.unit;
+      result.softmax = modifiers & kBiasModifier ? 1 : result.unit;
     } else {
-      result.eager *= gain;
-      result.steps |= kEagerStep;
+      result.early *= gain;
+      result.modifiers |= kScaleModifier;
     }
     return result;
   }
 
-  // Given a constant, the compiler drops the code of the other steps.
-  [[nodiscard]] TW_INLINE ScoreScales with_steps(unsigned known_steps) const {
+  // Given a constant, the compiler drops the code of the other modifiers.
+  [[nodiscard]] TW_INLINE ScoreScales with_modifiers(unsigned known) const {
     ScoreScales result = *this;
-    result.steps = known_steps;
+    result.modifiers = known;
     return result;
   }
 };
@@ -158,30 +159,30 @@ struct TypedProblem : Problem {
 template <class Scores, class Also>
 TW_INLINE void cap_scores(Scores& scores, const ScoreScales<typename Scores::Real>& scales,
                           Also also) {
-  if (TW_RARELY(scales.steps & kCapStep)) {
-    const auto inner = scales.inner;
+  if (TW_RARELY(scales.modifiers & kSoftcapModifier)) {
+    const auto tanh_scale = scales.tanh_scale;
     for_each_element(scores, [&](auto& score, int r, int c) TW_LAMBDA {
-      score = Scores::Math::tanh(score * inner);
+      score = Scores::Math::tanh(score * tanh_scale);
       also(score, r, c);
     });
   }
 }
 
-// The type of a bias that is not float, and of an output likewise, under q of this type.
+// The type of an output, or of a bias, that is not float32, when q has type Element.
 template <class Element>
-using Companion = std::conditional_t<std::is_same_v<Element, Float8>, BFloat16, Element>;
+using OutputTypeOf = std::conditional_t<std::is_same_v<Element, Float8>, BFloat16, Element>;
 
-// After cap_scores: gives logits over scales.softmax. Element is q's type.
+// Follows cap_scores. Afterwards a logit is scales.softmax * score. Element is q's type.
 template <class Element, class Scores>
 TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores::Real>& problem,
                              const ScoreScales<typename Scores::Real>& scales, int q_offset,
-                             Corner at) {
+                             TileCoord at) {
   using Real = typename Scores::Real;
-  if (TW_RARELY(scales.steps & kEagerStep)) {
-    const Real eager = scales.eager;
-    for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= eager; });
+  if (TW_RARELY(scales.modifiers & kScaleModifier)) {
+    const Real early = scales.early;
+    for_each_element(scores, [&](Real& score, int, int) TW_LAMBDA { score *= early; });
   }
-  if (TW_RARELY(scales.steps & kAlibiStep)) {
+  if (TW_RARELY(scales.modifiers & kAlibiModifier)) {
     const Real slope =
         *problem.alibi_slopes.template at<const float>(at.batch, at.head) * scales.per_unit;
     const auto ahead = static_cast<Real>(std::int64_t{q_offset} + at.row - at.key);
@@ -190,28 +191,27 @@ TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores:
       score -= slope * Scores::Math::abs(ahead + skew);
     });
   }
-  if (TW_RARELY(scales.steps & kBiasStep)) {
+  if (TW_RARELY(scales.modifiers & kBiasModifier)) {
     if (problem.bias_type == DType::kFloat32) {
       add_bias<float>(scores, problem, scales.unit, at);
     } else {
-      add_bias<Companion<Element>>(scores, problem, scales.unit, at);
+      add_bias<OutputTypeOf<Element>>(scores, problem, scales.unit, at);
     }
   }
-  if (TW_RARELY(scales.steps & kMaskStep)) {
+  if (TW_RARELY(scales.modifiers & kMaskModifier)) {
     combine_with<std::uint8_t>(scores, problem.mask, problem, at,
                                [](Real& score, std::uint8_t keep)
                                    TW_LAMBDA { score = keep != 0 ? score : -kInfinity<Real>; });
   }
 }
 
-// Hides each row's invisible keys. `tile` is the keys of the whole tile and `unmasked` is
-// Sequence::keys_seen_by_all, so most tiles pass both tests and cost nothing.
+// Sets the keys that a row does not see to -inf, by comparing each with the ends of the row's
+// interval. Most tiles of a walk need neither comparison.
 template <class Scores>
-TW_INLINE void hide_unseen(Scores& scores, const Sequence& sequence, Interval tile,
-                           Interval unmasked, Corner at) {
+TW_INLINE void mask_by_row(Scores& scores, const Sequence& sequence, Tile tile, TileCoord at) {
   using Real = typename Scores::Real;
   PerRow<Scores, int> edge;
-  if (TW_RARELY(tile.end > unmasked.end)) {
+  if (TW_RARELY(tile.masks_end)) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       edge[r] = sequence.from(at.row, at.key).keys_seen_by(Scores::row_offset(r)).end;
     });
@@ -219,7 +219,7 @@ TW_INLINE void hide_unseen(Scores& scores, const Sequence& sequence, Interval ti
       score = Scores::column_offset(c) < edge[r] ? score : -kInfinity<Real>;
     });
   }
-  if (TW_RARELY(tile.begin < unmasked.begin)) {
+  if (TW_RARELY(tile.masks_begin)) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       edge[r] = sequence.from(at.row, at.key).keys_seen_by(Scores::row_offset(r)).begin;
     });
@@ -229,10 +229,10 @@ TW_INLINE void hide_unseen(Scores& scores, const Sequence& sequence, Interval ti
   }
 }
 
-// The same key by key, which is cheaper for a fragment that has few keys and many rows. It also
-// hides the rows that are not in use.
+// The same by the interval of rows that sees each key, which is cheaper for a fragment that has few
+// keys and many rows. It also masks the rows that are not in use.
 template <class Scores>
-TW_INLINE void hide_unseeing(Scores& scores, const Sequence& sequence, Corner at) {
+TW_INLINE void mask_by_column(Scores& scores, const Sequence& sequence, TileCoord at) {
   using Real = typename Scores::Real;
   const Sequence local = sequence.from(at.row, at.key);
   TW_UNROLL

@@ -20,6 +20,7 @@ struct Interval {
     return {larger(begin, other.begin), smaller(end, other.end)};
   }
   TW_INLINE constexpr Interval operator+(int shift) const { return {begin + shift, end + shift}; }
+  TW_INLINE constexpr Interval operator-(int shift) const { return *this + -shift; }
   [[nodiscard]] TW_INLINE constexpr bool contains(Interval part) const {
     return begin <= part.begin && part.end <= end;
   }
@@ -43,13 +44,14 @@ struct Sequence {
   Interval window;  // What row 0 would see of an endless sequence. Row i sees this plus i.
   int q_offset = 0;
 
-  // Where it lies in the tensors, and so which rows of the outputs it writes. Every other row and
-  // key index counts from the start of these.
+  // Where the sequence lies in the tensors, and so which rows of the outputs it writes. Every other
+  // row and key index counts from the start of these.
   Interval query_rows;
   Interval key_rows;
 
-  // Lengths on a device cannot be checked by the host, so they are clamped here.
-  TW_INLINE static Sequence of(const Problem& problem, int batch) {
+  // Lengths on a device cannot be checked by the host, so they are clamped here. A sequence with
+  // fewer than `min_queries` is given none: see QueryScheduler::sequence.
+  TW_INLINE static Sequence of(const Problem& problem, int batch, int min_queries = 0) {
     const auto length = [&](const View& view, Interval owned) TW_LAMBDA {
       return clamped(entry_or(view, batch, kMaxLength), 0, owned.size());
     };
@@ -64,7 +66,7 @@ struct Sequence {
       return static_cast<int>(clamped<std::int64_t>(key, -kMaxLength, kMaxLength));
     };
     Sequence sequence{
-        queries > problem.left_to_decoding ? queries : 0,
+        queries >= min_queries ? queries : 0,
         {key_begin, key_end},
         {edge(q_offset - problem.window_left), edge(q_offset + problem.window_right + 1)},
         q_offset,
@@ -79,7 +81,7 @@ struct Sequence {
     return keys.within({window.begin + row, window.end + row});
   }
 
-  // Who sees what, counted from another row and key.
+  // The same visibility, with indices counted from another row and key.
   [[nodiscard]] TW_INLINE Sequence from(int row, int key) const {
     return {queries - row,
             {keys.begin - key, keys.end - key},
@@ -93,7 +95,8 @@ struct Sequence {
     return {keys_seen_by(rows.begin).begin, keys_seen_by(rows.end - 1).end};
   }
 
-  // The keys for which it needs no mask. Each end holds by itself, even if they cross.
+  // The keys for which a block of rows needs no mask. Each end is valid by itself, even if the
+  // interval is empty.
   [[nodiscard]] TW_INLINE Interval keys_seen_by_all(Interval rows) const {
     return {keys_seen_by(smaller(rows.end, queries) - 1).begin, keys_seen_by(rows.begin).end};
   }
@@ -105,7 +108,7 @@ struct Sequence {
     return Interval{block.begin + 1 - window.end, block.end - window.begin}.within({0, queries});
   }
 
-  // The rows for which it needs no mask.
+  // The rows for which a block of keys needs no mask.
   [[nodiscard]] TW_INLINE Interval rows_seeing_all(Interval block) const {
     if (!keys.contains(block)) return {};
     return Interval{block.end - window.end, block.begin + 1 - window.begin}.within({0, queries});

@@ -1,9 +1,10 @@
 // Online softmax over a stream of score fragments.
 //
-// A row keeps a reference score m and the sum of exp(scale * (s - m)). The textbook takes m to be
-// the running maximum, but any m gives the same quotient, so long as nothing overflows. With
-// kLazyRescale, m stays where it is until some score climbs 2^8 above it. The usual tile then
-// needs no exact maximum, no exchange between threads and no rescaling of the output.
+// A row keeps its max m and the sum of exp(scale * (s - m)). The textbook takes m to be the exact
+// running maximum, but any m gives the same quotient so long as nothing overflows. With
+// kLazyRescale (FlashAttention-4's conditional rescaling), m stays where it is until some score
+// climbs 2^8 above it. The usual tile then needs no exact maximum, no shuffle between threads and
+// no rescaling of the output accumulator.
 #pragma once
 
 #include <cmath>
@@ -14,15 +15,15 @@
 
 namespace tw {
 
-// What some of a row's keys add to its denominator. Unlike an LSE, this loses nothing to rounding
-// when the logits are huge.
+// The softmax state of one row over some of its keys. Unlike an LSE, the pair loses nothing to
+// rounding when the logits are huge.
 template <class Real>
-struct alignas(2 * sizeof(Real)) Share {
-  Real reference;
-  Real sum;
+struct alignas(2 * sizeof(Real)) PartialState {
+  Real row_max;
+  Real row_sum;
 };
 
-// Weight is the type that the weights are rounded to afterwards.
+// Weight is the type that P is rounded to before the GEMM with V.
 template <class Scores, class Weight = float>
 class OnlineSoftmax {
  public:
@@ -30,138 +31,157 @@ class OnlineSoftmax {
   using Math = typename Scores::Math;
   using Rows = PerRow<Scores>;
 
+  // What a tile did to the row maxima.
+  struct Update {
+    bool rescales;  // Whether the output accumulated so far must be multiplied by `rescale`.
+    Rows rescale;   // Set only then.
+    Rows shift;     // P = exp2(score * scale * log2(e) + shift)
+  };
+
   struct Result {
     Real factor;  // Turns the accumulated row into the output.
     Real lse;
   };
 
-  TW_INLINE explicit OnlineSoftmax(Share<Real> start) {
+  TW_INLINE explicit OnlineSoftmax(PartialState<Real> start) {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
-      reference_[r] = start.reference;
-      sum_[r] = start.sum * kUnit;
+      row_max_[r] = start.row_max;
+      row_sum_[r] = start.row_sum * kUnit;
+      if constexpr (kCompensates) excess_[r] = 0;
     });
   }
 
-  [[nodiscard]] TW_INLINE Share<Real> share(int r) const {
-    return {reference_[r], Scores::sum_across_row(sum_[r]) / kUnit};
+  [[nodiscard]] TW_INLINE PartialState<Real> partial_state(int r) const {
+    return {row_max_[r], row_sum(r) / kUnit};
   }
 
-  // Replaces scores by weights; the logits are scale * score, with scale > 0. If it returns true,
-  // what was accumulated from earlier tiles must be multiplied by `rescale`. `pause`, if
-  // given, is called after the last branch and before the exponentials.
-  template <bool kFirstTile = false, class... Pause>
-  TW_INLINE bool absorb(Scores& scores, Real scale, Rows& rescale, Pause... pause) {
+  // The first half of a softmax step, which holds all of its branches. The logits are
+  // scale * score, with scale > 0.
+  template <bool kFirstTile = false>
+  TW_INLINE void update_max(Scores& scores, Real scale, Update& update) {
     const Real to_log2 = scale * kLog2E<Real>;
-    Rows shift;
-    bool moves = true;
+    update.rescales = true;
     if constexpr (Scores::kLazyRescale && !kFirstTile) {
       const auto bound_of = upper_bounds(scores);
       bool stays = true;
       for_each_row<Scores>([&](int r) TW_LAMBDA {
-        shift[r] = shift_for(reference_[r], to_log2);
-        stays &= reference_holds(r, bound_of(r), to_log2);
+        update.shift[r] = shift_for(row_max_[r], to_log2);
+        stays &= max_holds(r, bound_of(r), to_log2);
       });
-      moves = TW_RARELY(Scores::any(!stays));
+      update.rescales = TW_RARELY(Scores::any(!stays));
     }
-    if (moves) {
-      move_references<kFirstTile>(scores, to_log2, shift, rescale, [&](int r, Real top) TW_LAMBDA {
-        return reference_holds(r, top, to_log2);
+    if (update.rescales) {
+      raise_maxima<kFirstTile>(scores, to_log2, update, [&](int r, Real top) TW_LAMBDA {
+        return max_holds(r, top, to_log2);
       });
     }
+  }
 
-    (pause(), ...);
-
+  // The second half: replaces the scores by P, and adds that to the row sums.
+  TW_INLINE void exponentiate(Scores& scores, Real scale, const Update& update) {
+    const Real to_log2 = scale * kLog2E<Real>;
     Rows tile_sum{};
     if constexpr (kHasPasses) {
-      scores.exponentiate(to_log2, shift.values, tile_sum.values);
+      scores.exponentiate(to_log2, update.shift.values, tile_sum.values);
     } else {
       for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
-        score = Math::exp2(score * to_log2 + shift[r]);
+        score = Math::exp2(score * to_log2 + update.shift[r]);
         tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
       });
     }
-    for_each_row<Scores>([&](int r) TW_LAMBDA { sum_[r] += tile_sum[r]; });
-    return moves;
+    for_each_row<Scores>([&](int r) TW_LAMBDA { add_to_row_sum(r, tile_sum[r]); });
   }
 
-  // As absorb, for a tile after the first, but with no search for high scores. The weights go to
-  // keep(weights) at once, and their sums show afterwards whether any passed the ceiling. If so it
-  // is all done again, so the scores must stay in their registers until then.
+  // Both halves for a tile after the first, with no search for the maximum. P goes to keep(P) at
+  // once, and its row sums show afterwards whether a score was too high. In that rare case the
+  // maxima are raised and keep is called again, so the scores stay in their registers until then.
   template <class Keep>
-  TW_INLINE bool speculate(Scores& scores, Real scale, Rows& rescale, Keep keep) {
+  TW_INLINE void speculate(Scores& scores, Real scale, Update& update, Keep keep) {
     static_assert(Scores::kLazyRescale && !kNarrow);
     constexpr Real kCeiling = 1 << static_cast<int>(kCeilingLog2);
     const Real to_log2 = scale * kLog2E<Real>;
-    Rows shift;
     Rows tile_sum;
-    const auto weigh = [&]() TW_LAMBDA {
+    const auto take_exponentials = [&]() TW_LAMBDA {
       Scores weights = scores;
       for_each_element(weights, [&](Real& x, int r, int c) TW_LAMBDA {
-        // Fused by name, or the compiler would keep the products for the second call.
-        x = Math::exp2(std::fma(x, to_log2, shift[r]));
+        // An explicit FMA, or the compiler would keep score * to_log2 live for the second call.
+        x = Math::exp2(std::fma(x, to_log2, update.shift[r]));
         tile_sum[r] = c == 0 ? x : tile_sum[r] + x;
       });
       keep(weights);
     };
     const auto fits = [&](int r, Real sum) TW_LAMBDA {
-      return (sum <= kCeiling) & (Math::abs(shift[r]) <= kLargestFusedShift);
+      return (sum <= kCeiling) & (Math::abs(update.shift[r]) <= kLargestFusedShift);
     };
-    for_each_row<Scores>([&](int r) TW_LAMBDA { shift[r] = shift_for(reference_[r], to_log2); });
-    weigh();
+    for_each_row<Scores>([&](int r)
+                             TW_LAMBDA { update.shift[r] = shift_for(row_max_[r], to_log2); });
+    take_exponentials();
     bool stays = true;
     for_each_row<Scores>([&](int r) TW_LAMBDA { stays &= fits(r, tile_sum[r]); });
-    const bool moves = TW_RARELY(Scores::any(!stays));
-    if (moves) {
-      move_references<false>(scores, to_log2, shift, rescale, [&](int r, Real) TW_LAMBDA {
+    update.rescales = TW_RARELY(Scores::any(!stays));
+    if (update.rescales) {
+      raise_maxima<false>(scores, to_log2, update, [&](int r, Real) TW_LAMBDA {
         return fits(r, Scores::max_across_row(tile_sum[r]));
       });
-      weigh();
+      take_exponentials();
     }
-    for_each_row<Scores>([&](int r) TW_LAMBDA { sum_[r] += tile_sum[r]; });
-    return moves;
+    for_each_row<Scores>([&](int r) TW_LAMBDA { row_sum_[r] += tile_sum[r]; });
   }
 
-  // Closes row r. A row that is not `in_use` is empty, whatever it absorbed.
-  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, bool in_use) const {
-    const Real gathered = Scores::sum_across_row(sum_[r]);
-    const Real factor = Math::reciprocal(gathered);
-    const Real lse = Math::rounded_product(reference_[r], scale) + Math::log(gathered / kUnit);
-    const bool empty = !in_use | (gathered == 0);
+  // The sum over all of row r's columns, for finish. It is 0 if the row saw no key.
+  [[nodiscard]] TW_INLINE Real row_sum(int r) const { return Scores::sum_across_row(row_sum_[r]); }
+
+  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sum, bool empty) const {
+    const Real factor = Math::reciprocal(sum);
+    const Real lse = Math::rounded_product(row_max_[r], scale) + Math::log(sum / kUnit);
     return {empty ? 0 : factor, empty ? -kInfinity<Real> : lse};
   }
 
-  // The same with one more logit in the denominator. A sink of -inf changes nothing.
-  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, bool in_use, Real sink) const {
-    const Real sum = Scores::sum_across_row(sum_[r]) / kUnit;
-    if (!in_use || sum == 0) return {0, sink};
-    const Real top = Math::rounded_product(reference_[r], scale);
+  // The same with an attention sink: one more logit in the denominator. -inf changes nothing.
+  [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sum, bool empty, Real sink) const {
+    if (empty) return {0, sink};
+    const Real top = Math::rounded_product(row_max_[r], scale);
     const Real peak = larger(top, sink);
-    const Real share = Math::exp2((top - peak) * kLog2E<Real>);
-    const Real total = sum * share + Math::exp2((sink - peak) * kLog2E<Real>);
-    return {share * Math::reciprocal(total) / kUnit, peak + Math::log(total)};
+    const Real keys_weight = Math::exp2((top - peak) * kLog2E<Real>);
+    const Real total = sum / kUnit * keys_weight + Math::exp2((sink - peak) * kLog2E<Real>);
+    return {keys_weight * Math::reciprocal(total) / kUnit, peak + Math::log(total)};
   }
 
  private:
   static constexpr bool kHasPasses = requires { &Scores::exponentiate; };
 
-  // The reference weighs 1 and no weight passes 2^8, well inside fp16. But fp8 spans only 2^-9 to
-  // 448, so there the reference weighs 2^6, to leave most of that range below it.
+  // Where the inputs are as wide as the accumulator, the row sums use Kahan summation. Otherwise
+  // the many small terms that follow a large one would be lost.
+  static constexpr bool kCompensates = sizeof(Weight) >= sizeof(Real);
+
+  // A score equal to the row max has P = 1, and no P passes 2^8, well inside fp16. But e4m3 spans
+  // only 2^-9 to 448, so there that score has P = 2^6, which leaves most of the range below it.
   static constexpr bool kNarrow = std::is_same_v<Weight, Float8>;
   static constexpr int kUnitLog2 = kNarrow ? 6 : 0;
   static constexpr Real kUnit = 1 << kUnitLog2;
   static constexpr Real kCeilingLog2 = kNarrow ? 8.75 : 8;
 
-  // In score * to_log2 + shift the product is exact but the shift is rounded. Up to this size the
-  // difference is below 2^-12; at 2^31 it would overflow the exponential.
+  // In score * to_log2 + shift the FMA keeps the product exact, but the shift was rounded. Up to
+  // this size their mismatch is below 2^-12; at 2^31 it would overflow the exponential.
   static constexpr Real kLargestFusedShift = 4096;
 
-  TW_INLINE static Real shift_for(Real reference, Real to_log2) {
-    return kNarrow ? kUnitLog2 - reference * to_log2 : -reference * to_log2;
+  // A row takes this from either side of a warp-wide vote, depending on its neighbours. Left to
+  // itself the compiler fuses the multiply-add on one side only, and the row's bits would differ.
+  TW_INLINE static Real shift_for(Real row_max, Real to_log2) {
+    return kNarrow ? std::fma(-row_max, to_log2, Real{kUnitLog2}) : -row_max * to_log2;
   }
 
-  // Of this thread's scores and the references.
+  TW_INLINE void add_to_row_sum(int r, Real term) {
+    if constexpr (kCompensates) {
+      term -= excess_[r];
+      excess_[r] = ((row_sum_[r] + term) - row_sum_[r]) - term;
+    }
+    row_sum_[r] += term;
+  }
+
+  // For each row, the largest of this thread's scores and the row max.
   TW_INLINE Rows maxima(Scores& scores) const {
-    Rows top = reference_;
+    Rows top = row_max_;
     if constexpr (kHasPasses) {
       scores.raise_to_maxima(top.values);
     } else {
@@ -179,30 +199,30 @@ class OnlineSoftmax {
     }
   }
 
-  // Whether row r's reference can serve a tile whose scores reach `top`.
-  [[nodiscard]] TW_INLINE bool reference_holds(int r, Real top, Real to_log2) const {
-    const Real shift = shift_for(reference_[r], to_log2);
+  // Whether row r's max can stay as it is for a tile whose scores reach `top`.
+  [[nodiscard]] TW_INLINE bool max_holds(int r, Real top, Real to_log2) const {
+    const Real shift = shift_for(row_max_[r], to_log2);
     const bool has_headroom = top * to_log2 + shift <= kCeilingLog2;
     const bool can_fuse = Math::abs(shift) <= kLargestFusedShift;
     return Scores::kLazyRescale & has_headroom & can_fuse;
   }
 
-  // Raises each reference to the true maximum, unless it holds(r, maximum). So a row's bits never
-  // depend on the rows that it votes with.
+  // Raises each row's max to the exact maximum, unless holds(r, maximum). Deciding row by row keeps
+  // a row's bits independent of the other rows whose vote led here.
   template <bool kFirstTile, class Holds>
-  TW_INLINE void move_references(Scores& scores, Real to_log2, Rows& shift, Rows& rescale,
-                                 Holds holds) {
+  TW_INLINE void raise_maxima(Scores& scores, Real to_log2, Update& update, Holds holds) {
     Rows top = maxima(scores);
     bool any_unfused = !Scores::kLazyRescale;
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       const Real maximum = Scores::max_across_row(top[r]);
-      const Real moved = !kFirstTile && holds(r, maximum) ? reference_[r] : maximum;
-      const Real base = moved == -kInfinity<Real> ? 0 : moved;  // Nothing seen: avoid inf - inf.
-      rescale[r] = kFirstTile ? 0 : Math::exp2((reference_[r] - base) * to_log2);
-      reference_[r] = moved;
-      sum_[r] *= rescale[r];
+      const Real raised = !kFirstTile && holds(r, maximum) ? row_max_[r] : maximum;
+      const Real base = raised == -kInfinity<Real> ? 0 : raised;  // No key yet: avoid inf - inf.
+      update.rescale[r] = kFirstTile ? 0 : Math::exp2((row_max_[r] - base) * to_log2);
+      row_max_[r] = raised;
+      row_sum_[r] *= update.rescale[r];
+      if constexpr (kCompensates) excess_[r] *= update.rescale[r];
       const bool fused = Scores::kLazyRescale && Math::abs(base * to_log2) <= kLargestFusedShift;
-      shift[r] = fused ? shift_for(base, to_log2) : kUnitLog2;
+      update.shift[r] = fused ? shift_for(base, to_log2) : kUnitLog2;
       top[r] = fused ? 0 : base;
       if constexpr (Scores::kLazyRescale) any_unfused |= !fused;
     });
@@ -211,8 +231,9 @@ class OnlineSoftmax {
     }
   }
 
-  Rows reference_;
-  Rows sum_;  // This thread's columns only, until finish.
+  Rows row_max_;
+  Rows row_sum_;  // Of this thread's columns only, until finish.
+  Rows excess_;   // With kCompensates: by how much rounding has made row_sum_ too large.
 };
 
 }  // namespace tw

@@ -1,4 +1,4 @@
-// Numbers the tiles of rows, or of keys, that one head has in a batch.
+// Numbers the query tiles, or the key tiles, that one head has in a batch.
 //
 // Ordinarily every sequence gets the tiles of the longest. A packed batch is numbered compactly
 // instead, if that takes fewer: sequence b starts at tile starts[b] / height + b. That leaves each
@@ -12,11 +12,11 @@
 namespace tw {
 
 // Neighbouring sequences that have equally many tiles.
-struct alignas(16) Stretch {
-  int batch;  // The first of them.
+struct alignas(16) SequenceRun {
+  int batch;  // The first sequence.
   int sequences;
   int first_tile;
-  int tiles;  // Of each.
+  int tiles;  // Of each sequence.
 };
 
 class Tiling {
@@ -32,9 +32,9 @@ class Tiling {
 
   [[nodiscard]] TW_INLINE std::int64_t size() const { return size_; }
 
-  // The stretch that holds a tile. Even if the offsets are out of order, the stretches share out
-  // the tiles, and no sequence is in two. It may then get too few tiles, but always its first ones.
-  [[nodiscard]] TW_INLINE Stretch find(int tile) const {
+  // The run that holds a tile, by bisection. Even if the offsets are out of order, each tile is in
+  // one run and no sequence is in two. A sequence may then get too few tiles, but always its first.
+  [[nodiscard]] TW_INLINE SequenceRun find(int tile) const {
     if (starts_ == nullptr) return {0, batch_, 0, longest_};
     Interval batches{0, batch_};
     Interval tiles{0, static_cast<int>(size_)};
@@ -49,7 +49,7 @@ class Tiling {
     return {batches.begin, 1, tiles.begin, tiles.size()};
   }
 
-  // Of a sequence's nth tile. A spare tile starts past the sequence's end.
+  // The first row of a sequence's nth tile. A spare tile starts past the sequence's end.
   [[nodiscard]] TW_INLINE int first_row(int nth) const { return smaller(nth, longest_) * height_; }
 
  private:
@@ -64,7 +64,7 @@ class Tiling {
     if (size_ < rectangle) starts_ = packing.starts.at<const int>(0);
   }
 
-  const int* starts_ = nullptr;  // Unless every sequence gets the tiles of the longest.
+  const int* starts_ = nullptr;  // Null if every sequence gets the tiles of the longest.
   std::int64_t stride_ = 0;
   std::int64_t size_ = 0;
   int rows_ = 0;

@@ -8,14 +8,15 @@
 #include <cstdio>
 #include <cstring>
 #include <new>
+#include <optional>
 #include <span>
 #include <utility>
 
-#include "core/error.hpp"
-#include "core/kernel_table.hpp"
-#include "core/unowned.hpp"
+#include "core/interruption.hpp"
+#include "plan/error.hpp"
 #include "runtime/append.hpp"
 #include "runtime/dispatch.hpp"
+#include "runtime/left_out.hpp"
 #include "runtime/lengths.hpp"
 #include "runtime/merge.hpp"
 #include "runtime/tensor.hpp"
@@ -23,6 +24,8 @@
 
 struct tw_context {
   tw::Device device;
+  tw::Interruption::Callback should_stop;
+  void* should_stop_data;
 };
 
 namespace tw {
@@ -31,6 +34,7 @@ namespace {
 static_assert(static_cast<int>(DType::kBool) == TW_BOOL);
 static_assert(static_cast<int>(DeviceType::kHip) == TW_HIP);
 static_assert(static_cast<int>(Failure::kDevice) == TW_DEVICE_ERROR);
+static_assert(static_cast<int>(Failure::kInterrupted) == TW_INTERRUPTED);
 
 // Of fixed size, so that reporting a failure cannot fail.
 thread_local std::array<char, 2048> last_error{};
@@ -95,13 +99,31 @@ Request read_request(const tw_attention_args* args, const tw_gradients* gradient
           read_sized(gradients, "gradients", offsetof(tw_gradients, d_lse))};
 }
 
-void plan_request(const tw_context* context, const Request& request, tw_plan* plan) {
+// For the functions that serve both passes.
+Request read_either_request(const tw_attention_args* args, const tw_gradients* gradients) {
+  return gradients == nullptr ? read_request(args) : read_request(args, gradients);
+}
+
+// Writes as much of a result as the caller's struct has space for.
+template <class Struct>
+void write_sized(Struct* given, const char* name, std::size_t least, Struct result) {
+  result.size = declared_size(given, name, least);
+  std::memcpy(given, &result, std::min(result.size, sizeof result));
+}
+
+Choice choose(const tw_context* context, const Request& request) {
   const Device& device = required(context, "context").device;
-  const std::size_t size = declared_size(plan, "plan", offsetof(tw_plan, backend));
-  const Choice choice =
-      choose_backend(request.args.backend, validate(request, device, false), device);
-  const tw_plan result{size, choice.plan.workspace_bytes, choice.backend->name, choice.plan.name};
-  std::memcpy(plan, &result, std::min(size, sizeof result));
+  return choose_backend(request.args.backend, validate(request, device, false), device);
+}
+
+void plan_request(const tw_context* context, const Request& request, tw_plan* plan) {
+  declared_size(plan, "plan", offsetof(tw_plan, backend));
+  const Choice choice = choose(context, request);
+  write_sized(plan, "plan", offsetof(tw_plan, backend),
+              {.workspace_bytes = choice.plan.workspace_bytes,
+               .backend = choice.backend->name,
+               .kernel = choice.plan.name,
+               .launch_count = std::ssize(choice.plan.launches)});
 }
 
 bool checks_lengths(const Device& device, std::uint64_t flags) {
@@ -112,19 +134,18 @@ void run_request(const tw_context* context, const Request& request, void* worksp
                  std::size_t workspace_bytes, void* stream) {
   const Device& device = required(context, "context").device;
   const Problem problem = validate(request, device, true);
-  const auto [backend, plan] = choose_backend(request.args.backend, problem, device);
+  const Plan plan = choose_backend(request.args.backend, problem, device).plan;
   check_workspace(request, plan, workspace, workspace_bytes);
-  const Launch launch{device, stream, workspace};
-  if (checks_lengths(device, request.args.flags))
-    check_lengths(problem, *platform_of(device.type), launch);
-  if (problem.pass == Pass::kBackward || (problem.batch != 0 && problem.queries != 0)) {
-    backend->launch(problem, plan, launch);
-    for (const Kernel* kernel : {plan.kernel, plan.decoder}) {
-      if (kernel != nullptr && kernel->clears_unowned) return;
-    }
-  }
-  if (const Clearing clearing(problem, device); clearing.tasks() != 0)
-    platform_of(device.type)->clear(clearing, device, stream);
+  const Platform& platform = *platform_of(device.type);
+  std::optional<Interruption> interruption;
+  if (device.type == DeviceType::kCpu && context->should_stop != nullptr)
+    interruption.emplace(context->should_stop, context->should_stop_data);
+  const LaunchContext lent{platform, device, stream, workspace,
+                           interruption ? &*interruption : nullptr};
+  if (checks_lengths(device, request.args.flags)) check_lengths(problem, lent);
+  if (!plan.launches.empty()) platform.run(plan, problem, lent);
+  if (interruption && interruption->triggered())
+    throw Fault(Failure::kInterrupted, "should_stop ended the call; the outputs are incomplete");
 }
 
 void run_merge(const tw_context* context, const tw_merge_args* args,
@@ -152,14 +173,15 @@ Device describe(const tw_context_options& options) {
   const Platform* platform = find_platform(wanted.type);
   if (platform == nullptr) {
     throw Fault(Failure::kUnsupported,
-                text("device is ", name_of(wanted), ", but this build has no backend for it"));
+                text("device is ", name_of(wanted), ", but this build has no backend for it: ",
+                     why_left_out(wanted.type == TW_HIP ? "hip" : "sm80")));
   }
-  if (const int count = platform->count(); wanted.index >= count) {
+  if (const auto [count, error] = platform->count(); wanted.index >= count) {
     throw Fault(Failure::kDevice, text("device is ", name_of(wanted), ", but this machine has ",
-                                       count, " of that type"));
+                                       count, " of that type", error.empty() ? "" : ": ", error));
   }
   Device device = platform->describe(wanted.index);
-  if (device.type == DeviceType::kCpu) device.processors = options.threads;
+  if (device.type == DeviceType::kCpu) device.threads = options.threads;
   if (options.shared_memory_limit != 0) {
     device.shared_bytes = std::min(device.shared_bytes, options.shared_memory_limit);
   }
@@ -181,15 +203,17 @@ const char* tw_backend_name(std::int32_t index) {
 
 std::int32_t tw_device_count(std::int32_t type) {
   const Platform* platform = find_platform(type);
-  return platform == nullptr ? 0 : platform->count();
+  int count = 0;
+  if (platform != nullptr) guarded([&] { count = platform->count().count; });
+  return count;
 }
 
 tw_status tw_context_create(const tw_context_options* options, tw_context** context) {
   return guarded([&] {
     tw_context*& result = required(context, "context");
-    result = new tw_context{describe(options == nullptr
-                                         ? tw_context_options{}
-                                         : read_sized(options, "options", sizeof(size_t)))};
+    const tw_context_options wanted =
+        options == nullptr ? tw_context_options{} : read_sized(options, "options", sizeof(size_t));
+    result = new tw_context{describe(wanted), wanted.should_stop, wanted.should_stop_data};
   });
 }
 
@@ -231,14 +255,47 @@ tw_status tw_attention_backward(tw_context* context, const tw_attention_args* ar
   });
 }
 
+tw_status tw_attention_launch(const tw_context* context, const tw_attention_args* args,
+                              const tw_gradients* gradients, std::int64_t index,
+                              tw_launch* launch) {
+  return guarded([&] {
+    const auto launches = choose(context, read_either_request(args, gradients)).plan.launches;
+    if (index < 0 || index >= std::ssize(launches))
+      reject("index is ", index, "; expected 0 or more, and less than ", launches.size());
+    const Launch& found = launches[index];
+    write_sized(launch, "launch", offsetof(tw_launch, blocks),
+                {.name = found.name,
+                 .blocks = found.blocks,
+                 .min_queries = found.sequences.least,
+                 .max_queries = found.sequences.most,
+                 .packed_rows = found.decode.tile_rows,
+                 .kv_splits = found.decode.splits.most(),
+                 .workspace_offset = found.workspace.offset,
+                 .workspace_bytes = found.workspace.bytes});
+  });
+}
+
+tw_status tw_attention_layout(const tw_context* context, const tw_attention_args* args,
+                              const tw_gradients* gradients, tw_layout* layout) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    const Request request = read_either_request(args, gradients);
+    const Problem problem = validate(request, device, false);
+    const Backend* backend = choose_backend_for_copies(request.args.backend, problem, device);
+    const LayoutRule rule = backend != nullptr ? backend->layout : LayoutRule{};
+    write_sized(layout, "layout", sizeof(tw_layout),
+                {.head_size_multiple = head_size_multiple(rule, problem),
+                 .row_alignment = rule.row_alignment});
+  });
+}
+
 tw_status tw_cache_append(tw_context* context, const tw_append_args* args, void* stream) {
   return guarded([&] {
     const Device& device = required(context, "context").device;
     const Platform& platform = *platform_of(device.type);
     const auto request = read_sized(args, "args", offsetof(tw_append_args, flags));
     const Append append = validate_append(request, device);
-    if (checks_lengths(device, request.flags))
-      check_lengths(append, platform, {device, stream, nullptr});
+    if (checks_lengths(device, request.flags)) check_lengths(append, {platform, device, stream});
     platform.append(append, device, stream);
   });
 }

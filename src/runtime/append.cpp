@@ -3,7 +3,7 @@
 #include <array>
 #include <tuple>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 #include "runtime/operands.hpp"
 
 namespace tw {

@@ -3,8 +3,8 @@
 
 #include <tilewise/tilewise.h>
 
-#include "core/append.hpp"
-#include "core/backend.hpp"
+#include "core/tasks/append.hpp"
+#include "plan/backend.hpp"
 
 namespace tw {
 

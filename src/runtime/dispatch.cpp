@@ -5,10 +5,12 @@
 #include <cstring>
 #include <string_view>
 
-#include "core/append.hpp"
-#include "core/error.hpp"
-#include "core/merge.hpp"
-#include "core/unowned.hpp"
+#include "core/tasks/append.hpp"
+#include "core/tasks/merge.hpp"
+#include "core/tasks/unowned.hpp"
+#include "plan/error.hpp"
+#include "plan/planner.hpp"
+#include "runtime/left_out.hpp"
 
 namespace tw {
 
@@ -48,15 +50,22 @@ void run_on_host(const Work& work, const Device& /*device*/, void* /*stream*/) {
 }
 
 constexpr Platform kHostPlatform{
-    .count = [] { return 1; },
+    .count = [] { return DeviceCount{.count = 1}; },
     .describe = [](int) { return Device{.name = "CPU"}; },
     .read = [](const Device&, void*, const void* source, void* host,
                std::size_t bytes) { std::memcpy(host, source, bytes); },
+    .run = enqueue_launches,
     .merge = run_on_host,
     .append = run_on_host,
     .clear = run_on_host,
     .prepare = [](const Device&) {},
 };
+
+bool is_auto(const char* name) { return name == nullptr || std::string_view(name) == "auto"; }
+
+bool is_wanted(const Backend& backend, const char* name) {
+  return is_auto(name) || std::string_view(name) == backend.name;
+}
 
 }  // namespace
 
@@ -73,27 +82,39 @@ const Platform* platform_of(DeviceType type) {
 }
 
 Choice choose_backend(const char* name, const Problem& problem, const Device& device) {
-  const std::string_view wanted = name == nullptr ? "auto" : name;
-  const bool any = wanted == "auto";
+  const bool any = is_auto(name);
   std::string reasons;
   for (const Backend* backend : kBackends) {
-    if (!any && wanted != backend->name) continue;
-    const Verdict verdict = backend->plan(problem, device);
-    if (const Plan* plan = std::get_if<Plan>(&verdict)) return {backend, *plan};
+    if (!is_wanted(*backend, name)) continue;
+    OrRefusal<Plan> verdict = make_plan(*backend, problem, device);
+    if (Plan* plan = std::get_if<Plan>(&verdict)) return {backend, std::move(*plan)};
     reasons.append(any ? "\n  " : "").append(backend->name).append(": ");
     reasons.append(std::get<Refusal>(verdict).reason);
   }
   if (any) {
 #ifndef TILEWISE_HAS_KOKKOS
-    reasons += "\n  kokkos: not in this build; the CPU, and fp32 or fp64 on a GPU, need Kokkos";
+    reasons += text("\n  kokkos: not in this build (", why_left_out("kokkos"),
+                    "); the CPU, and fp32 or fp64 on a GPU, need Kokkos");
 #endif
     throw Fault(Failure::kUnsupported, "no backend takes this problem:" + reasons);
   }
   if (!reasons.empty()) throw Fault(Failure::kUnsupported, reasons);
+  const std::string_view wanted = name;
   if (std::ranges::count(kKnownBackends, wanted) == 0) {
     reject("backend is \"", wanted, "\"; expected auto, sm90, sm80, sm75, hip or kokkos");
   }
-  throw Fault(Failure::kUnsupported, text(wanted, ": not in this build"));
+  throw Fault(Failure::kUnsupported,
+              text(wanted, ": not in this build (", why_left_out(wanted), ")"));
+}
+
+const Backend* choose_backend_for_copies(const char* name, const Problem& problem,
+                                         const Device& device) {
+  for (const Backend* backend : kBackends) {
+    if (!is_wanted(*backend, name)) continue;
+    const Problem copied = conformed_to(backend->layout, problem);
+    if (std::holds_alternative<Plan>(make_plan(*backend, copied, device))) return backend;
+  }
+  return nullptr;
 }
 
 }  // namespace tw

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "core/backend.hpp"
+#include "plan/backend.hpp"
 
 namespace tw {
 
@@ -21,5 +21,10 @@ struct Choice {
 // The named backend's plan, or for null and "auto" the first that accepts. Throws Fault, with
 // each backend's reason.
 Choice choose_backend(const char* name, const Problem& problem, const Device& device);
+
+// The backend that choose_backend would give if the caller first padded the head sizes and copied
+// the tensors to suit Backend::layout. Null if none would accept even then.
+const Backend* choose_backend_for_copies(const char* name, const Problem& problem,
+                                         const Device& device);
 
 }  // namespace tw

@@ -5,7 +5,7 @@
 
 namespace tw {
 
-// Such as "TILEWISE_CUDA is OFF". Null if the backend is built, or if no backend has this name.
+// Such as "TILEWISE_CUDA is OFF". Empty if the backend is built, or if no backend has this name.
 const char* why_left_out(std::string_view backend);
 
 }  // namespace tw

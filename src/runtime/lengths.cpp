@@ -4,8 +4,8 @@
 #include <list>
 #include <vector>
 
-#include "core/append.hpp"
-#include "core/error.hpp"
+#include "core/tasks/append.hpp"
+#include "plan/error.hpp"
 
 namespace tw {
 namespace {
@@ -15,11 +15,10 @@ using Values = std::vector<int>;
 // Makes a device's int32 tensors readable on the host, for as long as it lives.
 class HostCopies {
  public:
-  HostCopies(const Platform& platform, const Launch& launch)
-      : platform_(platform), launch_(launch) {}
+  explicit HostCopies(const LaunchContext& context) : context_(context) {}
 
   void redirect(View& view, int rows, int columns = 1) {
-    if (!view || launch_.device.type == DeviceType::kCpu) return;
+    if (!view || context_.device.type == DeviceType::kCpu) return;
     Values& values = copies_.emplace_back(larger<std::size_t>(std::int64_t{rows} * columns, 1));
     const View copy{.data = values.data(), .batch_stride = columns, .column_stride = 1};
     if (rows != 0 && columns != 0) fetch(view, copy, {0, rows}, {0, columns});
@@ -54,15 +53,15 @@ class HostCopies {
     const int* lowest =
         entry(down < 0 ? rows.end - 1 : rows.begin, across < 0 ? columns.end - 1 : columns.begin);
     Values stretch(span);
-    platform_.read(launch_.device, launch_.stream, lowest, stretch.data(), span * sizeof(int));
+    context_.platform.read(context_.device, context_.stream, lowest, stretch.data(),
+                           span * sizeof(int));
     for (int row = rows.begin; row < rows.end; ++row) {
       for (int column = columns.begin; column < columns.end; ++column)
         copy.at<int>(row)[column] = stretch[entry(row, column) - lowest];
     }
   }
 
-  const Platform& platform_;
-  const Launch& launch_;
+  const LaunchContext& context_;
   std::list<Values> copies_;
 };
 
@@ -101,9 +100,9 @@ void check_pages(const Paging& paging, int batch, Interval keys) {
 
 }  // namespace
 
-void check_lengths(const Problem& problem, const Platform& platform, const Launch& launch) {
+void check_lengths(const Problem& problem, const LaunchContext& context) {
   Problem host = problem;
-  HostCopies copies(platform, launch);
+  HostCopies copies(context);
   for (Packing* packing : {&host.packed_queries, &host.packed_keys})
     copies.redirect(packing->starts, host.batch + 1);
   for (View* view : {&host.q_offsets, &host.q_lengths, &host.kv_starts, &host.kv_lengths})
@@ -124,9 +123,9 @@ void check_lengths(const Problem& problem, const Platform& platform, const Launc
   }
 }
 
-void check_lengths(const Append& append, const Platform& platform, const Launch& launch) {
+void check_lengths(const Append& append, const LaunchContext& context) {
   Append host = append;
-  HostCopies copies(platform, launch);
+  HostCopies copies(context);
   copies.redirect(host.packing.starts, host.batch + 1);
   copies.redirect(host.kv_lengths, host.batch);
   copies.redirect(host.paging, host.batch, host.capacity);

@@ -4,7 +4,7 @@
 #include <deque>
 #include <vector>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 #include "runtime/tensor.hpp"
 
 namespace tw {

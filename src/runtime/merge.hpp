@@ -3,8 +3,8 @@
 
 #include <tilewise/tilewise.h>
 
-#include "core/backend.hpp"
-#include "core/merge.hpp"
+#include "core/tasks/merge.hpp"
+#include "plan/backend.hpp"
 
 namespace tw {
 

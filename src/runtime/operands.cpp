@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 
 namespace tw {
 namespace {
@@ -58,7 +58,8 @@ void read_shapes(const tw_attention_args& args, Problem& problem) {
   }
 
   problem.queries = queries.longest;
-  problem.keys = keys.longest;
+  // The host cannot check max_seqlen_k, and keys beyond a wrong one must not be dropped.
+  problem.keys = keys.packing.rows;
   problem.packed_queries = queries.packing;
   problem.packed_keys = keys.packing;
   problem.type = q.type();

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 
 namespace tw {
 namespace {

@@ -5,15 +5,14 @@
 #include <limits>
 #include <vector>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 #include "runtime/operands.hpp"
+#include "runtime/options.hpp"
 
 namespace tw {
 namespace {
 
 using enum DType;
-
-constexpr std::uint64_t kKnownFlags = (std::uint64_t{TW_CHECK_LENGTHS} << 1) - 1;
 
 // The tensors that a call was given.
 struct Tensors {
@@ -31,26 +30,9 @@ Tensors tensors_of(const Request& request) {
       if (!argument.blank()) list.push_back(argument);
     }
   };
-  add(tensors.inputs, {{"q", args.q},
-                       {"k", args.k},
-                       {"v", args.v},
-                       {"q_offsets", args.q_offsets},
-                       {"q_lengths", args.q_lengths},
-                       {"kv_starts", args.kv_starts},
-                       {"kv_lengths", args.kv_lengths},
-                       {"alibi_slopes", args.alibi_slopes},
-                       {"sinks", args.sinks},
-                       {"bias", args.bias},
-                       {"mask", args.mask},
-                       {"device_seed", args.device_seed},
-                       {"cu_seqlens_q", args.cu_seqlens_q},
-                       {"cu_seqlens_k", args.cu_seqlens_k},
-                       {"page_table", args.page_table},
-                       {"q_scale", args.q_scale},
-                       {"k_scale", args.k_scale},
-                       {"v_scale", args.v_scale},
-                       {"d_out", gradients.d_out},
-                       {"d_lse", gradients.d_lse}});
+  add(tensors.inputs, {{"q", args.q}, {"k", args.k}, {"v", args.v}});
+  append_option_tensors(args, tensors.inputs);
+  add(tensors.inputs, {{"d_out", gradients.d_out}, {"d_lse", gradients.d_lse}});
   add(pass == Pass::kForward ? tensors.outputs : tensors.inputs,
       {{"out", args.out}, {"lse", args.lse}});
   add(tensors.outputs, {{"d_q", gradients.d_q},
@@ -61,28 +43,19 @@ Tensors tensors_of(const Request& request) {
   return tensors;
 }
 
-// A value without its flag would be ignored, and that is always a mistake.
-template <class T>
-bool has(const tw_attention_args& args, tw_flag flag, const char* flag_name, T value,
-         const char* name) {
-  const bool flagged = (args.flags & flag) != 0;
-  if (!flagged && value != 0) reject(name, " is ", value, " but flags lack ", flag_name);
-  return flagged;
-}
+bool has(const tw_attention_args& args, tw_flag flag) { return (args.flags & flag) != 0; }
 
 void read_visibility(const tw_attention_args& args, Problem& problem) {
-  const auto side = [&](tw_flag flag, const char* flag_name, std::int64_t keys, const char* name) {
-    if (!has(args, flag, flag_name, keys, name)) return kUnbounded;
+  const auto side = [&](tw_flag flag, std::int64_t keys, const char* name) {
+    if (!has(args, flag)) return kUnbounded;
     if (keys < 0) reject(name, " is ", keys, "; expected 0 or more");
     return smaller(keys, kUnbounded);
   };
-  problem.window_left =
-      side(TW_HAS_WINDOW_LEFT, "TW_HAS_WINDOW_LEFT", args.window_left, "window_left");
-  problem.window_right =
-      side(TW_HAS_WINDOW_RIGHT, "TW_HAS_WINDOW_RIGHT", args.window_right, "window_right");
-  if ((args.flags & TW_CAUSAL) != 0) problem.window_right = 0;
+  problem.window_left = side(TW_HAS_WINDOW_LEFT, args.window_left, "window_left");
+  problem.window_right = side(TW_HAS_WINDOW_RIGHT, args.window_right, "window_right");
+  if (has(args, TW_CAUSAL)) problem.window_right = 0;
 
-  problem.has_q_offset = has(args, TW_HAS_Q_OFFSET, "TW_HAS_Q_OFFSET", args.q_offset, "q_offset");
+  problem.has_q_offset = has(args, TW_HAS_Q_OFFSET);
   problem.q_offset = static_cast<int>(args.q_offset);
   if (problem.q_offset != args.q_offset) {
     reject("q_offset is ", args.q_offset, "; expected a value that fits in int32");
@@ -92,10 +65,7 @@ void read_visibility(const tw_attention_args& args, Problem& problem) {
   }
 
   const auto per_sequence = [&](const Argument& argument) {
-    if (argument.given()) {
-      argument.expect_type({kInt32});
-      argument.expect_shape({problem.batch}, "(B)");
-    }
+    if (argument.given()) argument.expect_shape({problem.batch}, "(B)");
     return argument.view({kBatch});
   };
   problem.q_offsets = per_sequence({"q_offsets", args.q_offsets});
@@ -107,9 +77,7 @@ void read_visibility(const tw_attention_args& args, Problem& problem) {
 void read_score_options(const tw_attention_args& args, Problem& problem) {
   constexpr double kLargest = std::numeric_limits<float>::max();
   constexpr double kSmallest = std::numeric_limits<float>::min();
-  problem.scale = has(args, TW_HAS_SCALE, "TW_HAS_SCALE", args.scale, "scale")
-                      ? args.scale
-                      : 1 / std::sqrt(problem.head_size);
+  problem.scale = has(args, TW_HAS_SCALE) ? args.scale : 1 / std::sqrt(problem.head_size);
   if (!(std::abs(problem.scale) <= kLargest)) {
     reject("scale is ", args.scale, "; expected a finite float32 value");
   }
@@ -120,7 +88,6 @@ void read_score_options(const tw_attention_args& args, Problem& problem) {
   }
 
   if (const Argument slopes{"alibi_slopes", args.alibi_slopes}; slopes.given()) {
-    slopes.expect_type({kFloat32});
     if (slopes.rank() == 2) {
       slopes.expect_shape({problem.batch, problem.heads}, "(H) or (B, H)");
     } else {
@@ -129,33 +96,31 @@ void read_score_options(const tw_attention_args& args, Problem& problem) {
     problem.alibi_slopes = slopes.view({kBatch, kHead});
   }
   if (const Argument sinks{"sinks", args.sinks}; sinks.given()) {
-    sinks.expect_type({kFloat32});
     sinks.expect_shape({problem.heads}, "(H)");
     problem.sinks = sinks.view({kHead});
   }
 
-  const auto per_score = [&](const Argument& argument, std::initializer_list<DType> types) {
+  const auto per_score = [&](const Argument& argument) {
     if (!argument.given()) return View{};
     if (problem.is_packed()) reject(argument.name(), " is given; expected none in a packed batch");
-    argument.expect_type(types);
     argument.expect_broadcast_to({problem.batch, problem.heads, problem.queries, problem.keys},
                                  "(B, H, Sq, Sk)");
     return problem.keys == 0 ? View{} : argument.view({kBatch, kHead, kRow, kColumn});
   };
-  problem.bias = per_score({"bias", args.bias},
-                           {problem.type == kFloat8E4M3 ? kBFloat16 : problem.type, kFloat32});
-  problem.bias_type = static_cast<DType>(args.bias.dtype);
-  problem.mask = per_score({"mask", args.mask}, {kBool});
+  const Argument bias{"bias", args.bias};
+  if (bias.given())
+    bias.expect_type({problem.type == kFloat8E4M3 ? kBFloat16 : problem.type, kFloat32});
+  problem.bias = per_score(bias);
+  problem.bias_type = bias.type();
+  problem.mask = per_score({"mask", args.mask});
 }
 
 void read_dropout(const tw_attention_args& args, Problem& problem) {
   if (!(args.dropout >= 0 && args.dropout < 1)) {
     reject("dropout is ", args.dropout, "; expected at least 0 and less than 1");
   }
-  if (const Argument seed{"device_seed", args.device_seed}; seed.given()) {
-    seed.expect_type({kInt64});
-    if (seed.rank() != 0) seed.expect_shape({1}, "one element");
-  }
+  if (const Argument seed{"device_seed", args.device_seed}; seed.given() && seed.rank() != 0)
+    seed.expect_shape({1}, "one element");
   problem.dropout = {static_cast<std::uint32_t>(std::ldexp(args.dropout, 32)),
                      1 / (1 - args.dropout), args.seed,
                      static_cast<const std::uint64_t*>(args.device_seed.data)};
@@ -198,13 +163,12 @@ void read_gradients(const tw_attention_args& args, const tw_gradients& gradients
 
 Problem validate(const Request& request, const Device& device, bool needs_data) {
   const tw_attention_args& args = request.args;
-  if ((args.flags & ~kKnownFlags) != 0) {
-    reject("flags has the unknown bits 0x", std::hex, args.flags & ~kKnownFlags);
-  }
+  check_flags(args);
   const auto [inputs, outputs] = tensors_of(request);
   const tw_device home{static_cast<std::int32_t>(device.type), device.index};
   for (const Argument& input : inputs) input.check_well_formed(home, needs_data);
   for (const Argument& output : outputs) output.check_well_formed(home, needs_data);
+  check_option_dtypes(args);
 
   Problem problem{.pass = request.pass};
   read_operands(args, problem);
@@ -212,9 +176,9 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
   read_score_options(args, problem);
   read_dropout(args, problem);
   if (request.pass == Pass::kBackward) read_gradients(args, request.gradients, problem);
-  problem.batch_invariant = (args.flags & TW_BATCH_INVARIANT) != 0;
-  // Sums in an order left to chance would not be invariant either.
-  problem.deterministic = (args.flags & TW_DETERMINISTIC) != 0 || problem.batch_invariant;
+  problem.batch_invariant = has(args, TW_BATCH_INVARIANT);
+  // Atomic adds in an arbitrary order would break batch invariance too.
+  problem.deterministic = has(args, TW_DETERMINISTIC) || problem.batch_invariant;
 
   expect_no_overlap(inputs, outputs);
   return problem;

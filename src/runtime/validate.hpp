@@ -3,7 +3,7 @@
 
 #include <tilewise/tilewise.h>
 
-#include "core/backend.hpp"
+#include "plan/backend.hpp"
 
 namespace tw {
 

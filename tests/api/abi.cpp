@@ -19,6 +19,8 @@ FIELD(tw_context_options, size, 0, 8);
 FIELD(tw_context_options, device, 8, 8);
 FIELD(tw_context_options, threads, 16, 4);
 FIELD(tw_context_options, shared_memory_limit, 20, 4);
+FIELD(tw_context_options, should_stop, 24, 8);
+FIELD(tw_context_options, should_stop_data, 32, 8);
 FIELD(tw_tensor, data, 0, 8);
 FIELD(tw_tensor, device, 8, 8);
 FIELD(tw_tensor, dtype, 16, 4);
@@ -91,14 +93,32 @@ FIELD(tw_merge_gradients, d_outs, 96, 8);
 FIELD(tw_merge_gradients, d_lses, 104, 8);
 // NOLINTEND(bugprone-sizeof-expression)
 FIELD(tw_merge_gradients, d_lse, 112, 88);
+FIELD(tw_option, name, 0, 8);
+FIELD(tw_option, type, 8, 8);
+FIELD(tw_option, offset, 16, 8);
+FIELD(tw_option, flag, 24, 8);
+FIELD(tw_option, dtype, 32, 4);
 FIELD(tw_plan, size, 0, 8);
 FIELD(tw_plan, workspace_bytes, 8, 8);
 FIELD(tw_plan, backend, 16, 8);
 FIELD(tw_plan, kernel, 24, 8);
+FIELD(tw_plan, launch_count, 32, 8);
+FIELD(tw_launch, size, 0, 8);
+FIELD(tw_launch, name, 8, 8);
+FIELD(tw_launch, blocks, 16, 8);
+FIELD(tw_launch, min_queries, 24, 8);
+FIELD(tw_launch, max_queries, 32, 8);
+FIELD(tw_launch, packed_rows, 40, 8);
+FIELD(tw_launch, kv_splits, 48, 8);
+FIELD(tw_launch, workspace_offset, 56, 8);
+FIELD(tw_launch, workspace_bytes, 64, 8);
+FIELD(tw_layout, size, 0, 8);
+FIELD(tw_layout, head_size_multiple, 8, 8);
+FIELD(tw_layout, row_alignment, 16, 8);
 
 static_assert(TW_OK == 0 && TW_INVALID_ARGUMENT == 1 && TW_UNSUPPORTED == 2 &&
               TW_WORKSPACE_TOO_SMALL == 3 && TW_DEVICE_ERROR == 4 && TW_OUT_OF_MEMORY == 5 &&
-              TW_INTERNAL_ERROR == 6);
+              TW_INTERNAL_ERROR == 6 && TW_INTERRUPTED == 7);
 static_assert(TW_MAX_PARTS >= 16);
 static_assert(TW_CPU == 0 && TW_CUDA == 1 && TW_HIP == 2);
 static_assert(TW_ABSENT == 0 && TW_FLOAT16 == 1 && TW_BFLOAT16 == 2 && TW_FLOAT32 == 3 &&
@@ -130,7 +150,7 @@ TEST_CASE("A shorter, older struct means zeros for the rest") {
   CHECK(tilewise::Context(options).device_name() == "CPU");
 }
 
-TEST_CASE("The same holds for the gradients") {
+TEST_CASE("tw_gradients may be shorter, or longer with zeros, like tw_attention_args") {
   Call call;
   call.differentiate();
   call.gradients.size = offsetof(tw_gradients, d_lse);

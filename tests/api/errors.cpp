@@ -106,7 +106,7 @@ TEST_CASE("Each tensor is checked for each kind of malformation") {
   }
 }
 
-TEST_CASE("So is each gradient") {
+TEST_CASE("Each gradient is checked for each kind of malformation") {
   using G = tw_gradients;
   const std::vector<std::pair<std::string, tw_tensor G::*>> tensors{
       {"d_out", &G::d_out}, {"d_q", &G::d_q},       {"d_k", &G::d_k},        {"d_v", &G::d_v},
@@ -118,7 +118,7 @@ TEST_CASE("So is each gradient") {
   }
 }
 
-TEST_CASE("So are the offsets of a packed batch") {
+TEST_CASE("cu_seqlens are checked for each kind of malformation") {
   using A = tw_attention_args;
   const std::vector<std::pair<std::string, Member>> tensors{{"cu_seqlens_q", &A::cu_seqlens_q},
                                                             {"cu_seqlens_k", &A::cu_seqlens_k}};
@@ -129,7 +129,7 @@ TEST_CASE("So are the offsets of a packed batch") {
   }
 }
 
-TEST_CASE("So are the page table and the scales") {
+TEST_CASE("The page table and the scales are checked for each kind of malformation") {
   using A = tw_attention_args;
   const std::vector<std::pair<std::string, Member>> tensors{{"page_table", &A::page_table},
                                                             {"q_scale", &A::q_scale},

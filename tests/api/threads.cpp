@@ -45,3 +45,39 @@ TEST_CASE("Threads share a context, and each has its own last error") {
   for (std::thread& thread : threads) thread.join();
   CHECK(failures == 0);
 }
+
+TEST_CASE("should_stop is called on the calling thread, and ends the call") {
+  struct Polls {
+    std::thread::id caller = std::this_thread::get_id();
+    std::atomic<int> on_caller = 0;
+    std::atomic<int> elsewhere = 0;
+  } polls;
+  const tilewise::Context context(tw_context_options{
+      .size = sizeof(tw_context_options),
+      .threads = GENERATE(1, 2),
+      .should_stop = [](void* data) -> std::int32_t {
+        Polls& seen = *static_cast<Polls*>(data);
+        ++(std::this_thread::get_id() == seen.caller ? seen.on_caller : seen.elsewhere);
+        return 1;
+      },
+      .should_stop_data = &polls});
+
+  // Every key is the same row, so 2^28 of them cost no memory, and would take hours.
+  Call call;
+  call.context = context;
+  std::vector<float> out(std::size_t{4096} * 8);
+  call.args.q = call.floats({1, 4096, 1, 8});
+  call.args.k = call.floats({1, 1 << 28, 1, 8});
+  call.args.q.strides[1] = call.args.k.strides[1] = 0;
+  call.args.v = call.args.k;
+  call.args.out = tilewise::Tensor(out.data(), {1, 4096, 1, 8});
+  call.args.lse = {};
+  CHECK(call.run() == TW_INTERRUPTED);
+  CHECK(polls.on_caller > 0);
+  CHECK(polls.elsewhere == 0);
+
+  Call next;
+  next.context = context;
+  CHECK(next.run() == TW_OK);
+  CHECK(next.out_is_right());
+}

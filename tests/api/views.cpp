@@ -10,6 +10,15 @@ namespace {
 
 using Space = Kokkos::DefaultHostExecutionSpace;
 
+// A device that is neither CUDA nor HIP, such as SYCL, must not pass for the host.
+struct OtherDevice {
+  using memory_space = OtherDevice;
+  using execution_space = OtherDevice;
+  using scratch_memory_space = void;
+};
+static_assert(!tilewise::detail::kHasHostMemory<OtherDevice>);
+static_assert(tilewise::detail::kHasHostMemory<Space>);
+
 template <class T, class Layout>
 void check_views() {
   constexpr int kLength = 300;

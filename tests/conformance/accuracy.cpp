@@ -41,6 +41,21 @@ TEST_CASE("With one large channel in q and k, the results meet the bound") {
   }
 }
 
+TEST_CASE("An fp32 sum over 131,072 keys keeps the small weights that follow a large one") {
+  // After a logit of 22, a whole tile of unit logits adds less than half an ulp to the row sum.
+  if (!target().covers({.type = TW_FLOAT32})) SKIP("the target has no fp32");
+  for (const int queries : {1, 20}) {
+    Attention attention(
+        {.type = TW_FLOAT32, .queries = queries, .keys = 1 << 17, .head_size = 8, .scale = 1});
+    attention.q.generate([](const Index& i) { return i[3] == 0 ? 1 : 0; });
+    attention.k.set({}, 22);
+    // The second column of out is a sum of terms of one sign.
+    for (int key = 0; key < attention.spec.keys; ++key)
+      attention.v.set({0, key, 0, 1}, 1 + (key > 0));
+    verify(attention);
+  }
+}
+
 TEST_CASE("Gradients meet the bound when v, and so out, is subnormal in fp16", "[backward]") {
   // Rounding out then costs a fixed step, whatever its size, and delta = d_out.out inherits that.
   const int keys = GENERATE(2, 5, 100);

@@ -227,7 +227,7 @@ TEST_CASE("A cache of more than 2^32 elements", "[append][paged]") {
   constexpr int kSize = 64;
   constexpr int kPageElements = kPageSize * kSize;
   const bool fp8 = GENERATE(false, true);
-  if (!target().covers({.fp8_cache = fp8})) return;
+  if (!target().covers({.fp8_cache = fp8})) SKIP("the target has no fp8 cache");
   const tilewise::Device device = target().device;
   const std::int64_t width = fp8 ? 1 : 2;
   const support::Buffer memory(device, width * ((kPages - 1) * kFarStride + 2 * kPageElements));

@@ -176,6 +176,23 @@ TEST_CASE("A NaN in a visible input propagates, and only to its own rows") {
   CHECK(std::isnan(lse_of(key, 1)));
 }
 
+TEST_CASE("A NaN in v propagates even when a sink makes every weight underflow") {
+  const tw_dtype type = each_type();
+  for (const auto& [queries, keys] : {std::pair{1, 5}, {1, 700}, {70, 200}}) {
+    for (const double sink : {90.0, 200.0, 1000.0}) {
+      Attention attention({.type = type, .queries = queries, .keys = keys, .sinks = true});
+      attention.q.fill(0);
+      attention.v.fill(std::nan(""));
+      attention.sinks.fill(sink);
+      run(attention);
+      int numbers = 0;
+      attention.out.for_each([&](const Index& i) { numbers += !std::isnan(attention.out.get(i)); });
+      INFO(attention.spec.describe() << " with a sink of " << sink);
+      CHECK(numbers == 0);
+    }
+  }
+}
+
 TEST_CASE("The forward pass addresses tensors of more than 2^32 elements") {
   // Five rows 2^30 elements apart, along the batch, row and head axes in turn. Each sees only
   // itself.

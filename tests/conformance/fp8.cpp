@@ -200,6 +200,33 @@ TEST_CASE("fp8 queries: the second-level accumulator is rescaled when the row ma
   CHECK(measure(attention).out <= 1e-5);
 }
 
+TEST_CASE("fp8 queries: under batch_invariant, the rows past q_lengths change no bit", "[fp8q]") {
+  require_fp8_queries();
+  const int head_size = GENERATE(64, 128, 256);
+  // The last rows in use share a warp with unused ones, whose logits are far larger, or NaN.
+  const int queries = target().size(584, 0, 68);
+  Case spec = in_fp8({.queries = queries,
+                      .keys = target().size(2000, 0, 600),
+                      .heads = target().size(8, 0, 1),
+                      .head_size = head_size,
+                      .batch_invariant = true,
+                      .float_out = true});
+  Attention alone(spec);
+  verify(alone);
+  spec.queries += target().size(200, 0, 20);
+  spec.q_lengths = {queries};
+  for (const double stray : {0.0, 64.0, std::nan("")}) {
+    Attention padded(spec);
+    padded.fill_unused(stray);
+    run(padded);
+    int differing = 0;
+    alone.out.for_each([&](const Index& i) { differing += alone.out.get(i) != padded.out.get(i); });
+    alone.lse.for_each([&](const Index& i) { differing += alone.lse.get(i) != padded.lse.get(i); });
+    INFO(spec.describe() << " with " << stray << " in the unused rows");
+    CHECK(differing == 0);
+  }
+}
+
 TEST_CASE("fp8 queries: a visible NaN propagates, and an empty row is 0 under any scale",
           "[fp8q]") {
   require_fp8_queries();

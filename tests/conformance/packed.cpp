@@ -152,15 +152,17 @@ void bad_offsets(bool backward) {
   const bool of_queries = GENERATE(true, false);
   const bool deterministic = backward && GENERATE(false, true);
   const std::string name = of_queries ? "cu_seqlens_q" : "cu_seqlens_k";
-  const std::vector<std::pair<std::vector<int>, std::string>> faults{
+  std::vector<std::pair<std::vector<int>, std::string>> faults{
       {{-1, 70, 140, 150}, "[0] is -1; expected 0 to 150"},
       {{0, INT32_MIN, 140, 150}, "[1] is -2147483648; expected 0 to 150"},
       {{0, 70, 30, 100}, "[2] is 30; expected 70 to 150"},
       {{0, 70, 0, 70}, "[2] is 0; expected 70 to 150"},
       {{0, 70, 140, 151}, "[3] is 151; expected 140 to 150"},
-      {{INT32_MAX, 0, INT32_MAX, 0}, "[0] is 2147483647; expected 0 to 150"},
-      {{0, 5, 145, 150},
-       " gives sequence 1 140 rows; expected at most max_seqlen_" + name.substr(11) + " = 70"}};
+      {{INT32_MAX, 0, INT32_MAX, 0}, "[0] is 2147483647; expected 0 to 150"}};
+  if (of_queries) {
+    faults.push_back(
+        {{0, 5, 145, 150}, " gives sequence 1 140 rows; expected at most max_seqlen_q = 70"});
+  }
   for (const auto& [values, message] : faults) {
     Attention attention(
         in_pass(backward, {.heads = 2, .causal = true, .deterministic = deterministic})
@@ -224,6 +226,15 @@ TEST_CASE("A NaN in one packed sequence reaches no other's output", "[packed]") 
 }
 TEST_CASE("Packed batches may have very many sequences, or very uneven ones", "[packed]") {
   many_sequences(false);
+}
+TEST_CASE("max_seqlen_k is a hint, and drops no key in either pass", "[packed][backward]") {
+  Attention attention(in_pass(true, {.heads = 2}).packed({70, 3}, {100, 300}));
+  run(attention);
+  attention.options().max_seqlen_k = GENERATE(0, 100, 1000);
+  attention.enqueue(stream());
+  attention.enqueue_backward(stream());
+  attention.download();
+  check_results(attention);
 }
 TEST_CASE("Bad cu_seqlens are reported when checked, and otherwise stay in bounds",
           "[packed][sample]") {

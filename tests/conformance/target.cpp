@@ -1,6 +1,7 @@
 #include "conformance/target.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <iomanip>
 #include <iostream>
@@ -118,7 +119,21 @@ class MarginLog {
 } margin_log;
 
 // A simulator is built with every kernel in fp16 and fp8, and with only some in bf16.
+// gfx90a computes attention over inputs whose subnormals are 0: see docs/amd.md.
+void flush_subnormals_as_the_chip_would(support::Attention& attention) {
+  const std::string name = context().device_name();
+  if (!name.starts_with("gfx90a") && name.find("Instinct MI2") == std::string::npos) return;
+  attention.spec.flushes_subnormals = true;
+  for (support::Array* operand : {&attention.q, &attention.k, &attention.v, &attention.d_out}) {
+    if (!*operand) continue;
+    operand->generate([&](const support::Index& i) {
+      return std::abs(operand->get(i)) < attention.spec.underflow() ? 0 : operand->get(i);
+    });
+  }
+}
+
 void upload_or_skip(support::Attention& attention) {
+  flush_subnormals_as_the_chip_would(attention);
   try {
     attention.upload(context(), target().device, target().backend);
   } catch (const tilewise::Error& error) {

@@ -87,6 +87,8 @@ struct Case {
 
   // The terms of q.k do not cancel, so the checks allow the worst case of a dot product's rounding.
   bool worst_case_dots = false;
+  // The chip's matrix instructions take a subnormal operand for 0, as gfx90a's do.
+  bool flushes_subnormals = false;
 
   // The same with sequences of these lengths end to end. A side with no list stays dense.
   [[nodiscard]] Case packed(const std::vector<int>& query_counts,
@@ -96,6 +98,10 @@ struct Case {
   [[nodiscard]] tw_dtype kv_type() const { return fp8_cache ? TW_FLOAT8_E4M3 : type; }
   // Of out and the bias, unless they are float32.
   [[nodiscard]] tw_dtype wide_type() const { return type == TW_FLOAT8_E4M3 ? TW_BFLOAT16 : type; }
+  // The most that a GEMM's operand can lose to underflow.
+  [[nodiscard]] double underflow() const {
+    return smallest_of(type) / (flushes_subnormals ? epsilon_of(type) : 1);
+  }
   [[nodiscard]] double score_scale() const;
   [[nodiscard]] double flops() const;  // By the convention of docs/performance.md.
 

@@ -354,7 +354,7 @@ class BackwardPass {
   tw_dtype type_;
   WeightErrors errors_{a_};
   double epsilon_ = std::max(epsilon_of(spec_.type), epsilon_of(a_.out.type()));
-  double smallest_ = smallest_of(spec_.type);
+  double smallest_ = spec_.underflow();
   double smallest_out_ = smallest_of(a_.out.type());
   std::mt19937 random_{static_cast<std::mt19937::result_type>(spec_.seed)};
 

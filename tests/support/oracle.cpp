@@ -95,7 +95,7 @@ class ForwardPass {
         errors_.of_accumulation(static_cast<double>(terms_.size()), spread);
     // A kernel scales the largest weight to 1 or more (64 in fp8), and the faintest underflow.
     const double underflow = largest_weight / (1 - spec_.dropout) *
-                             (spec_.type == TW_FLOAT8_E4M3 ? 0x1p-16 : smallest_of(spec_.type));
+                             (spec_.type == TW_FLOAT8_E4M3 ? 0x1p-16 : spec_.underflow());
     const Noise underflow_noise{square(underflow)};
     Noise noise;
     for (std::size_t i = 0; i < terms_.size(); ++i) {

@@ -1,6 +1,7 @@
 # The library hides its internals, so some of its objects are linked again.
-tilewise_test_program(unit banks.cpp dropout.cpp lengths.cpp numbers.cpp oracle.cpp pieces.cpp
-  ranges.cpp "$<FILTER:$<TARGET_OBJECTS:tilewise>,INCLUDE,/(lengths|operands|tensor|validate)[.]cpp>")
+tilewise_test_program(unit banks.cpp dropout.cpp key_tiles.cpp lengths.cpp numbers.cpp oracle.cpp
+  planner.cpp ranges.cpp split_kv.cpp
+  "$<FILTER:$<TARGET_OBJECTS:tilewise>,INCLUDE,/(plan/.*|lengths|operands|options|tensor|validate)[.]cpp>")
 target_link_libraries(test_unit PRIVATE tilewise_internal)
 if(kokkos IN_LIST TILEWISE_BACKENDS)
   target_sources(test_unit PRIVATE teams.cpp)
@@ -8,8 +9,8 @@ if(kokkos IN_LIST TILEWISE_BACKENDS)
   set_source_files_properties(teams.cpp PROPERTIES COMPILE_OPTIONS -O0)
   option(TILEWISE_TEST_PAIRS "Build the tests that need AVX512-BF16 to run" ON)
   if(TILEWISE_TEST_PAIRS AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-    target_sources(test_unit PRIVATE pairs.cpp)
-    set_source_files_properties(pairs.cpp PROPERTIES COMPILE_OPTIONS
+    target_sources(test_unit PRIVATE packed_bf16.cpp)
+    set_source_files_properties(packed_bf16.cpp PROPERTIES COMPILE_OPTIONS
       "$<$<NOT:$<BOOL:${TILEWISE_SANITIZE}>>:-O2>;-Wno-psabi")
   endif()
 endif()

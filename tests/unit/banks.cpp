@@ -8,16 +8,16 @@
 #include <set>
 
 #include "catch.hpp"
-#include "cuda/sm75/tiles.hpp"
-#include "cuda/sm80/tiles.hpp"
+#include "cuda/sm75/policies.hpp"
+#include "cuda/sm80/policies.hpp"
 
 namespace {
 
-using tw::cuda::DecodeTiles;
+using tw::cuda::DecodePolicy;
+using tw::cuda::MmaBackwardPolicy;
 using tw::cuda::MmaBackwardShared;
-using tw::cuda::MmaBackwardTiles;
+using tw::cuda::MmaForwardPolicy;
 using tw::cuda::MmaShared;
-using tw::cuda::MmaTiles;
 
 // The hardware serves as many lanes at a time as ask for 128 bytes. Each such group takes one
 // wavefront for every different word in its busiest bank; one would be ideal.
@@ -43,7 +43,7 @@ struct Excess {
   std::optional<int> query_loads;  // Decoding keeps Q out of shared memory.
   int key_loads = 0;
   int value_loads = 0;
-  int handing_over = 0;
+  int exchanges = 0;
 };
 
 template <class Tile, int kThreads>
@@ -70,76 +70,74 @@ int excess_in_filling() {
 
 // ldmatrix of each 16x16 block, addressed as the kernels do: one base, and constant steps.
 template <class Tile>
-int excess_in_loading(bool column_major, int head_size) {
+int excess_in_loading(bool column_major) {
   const auto block = [&](int row, int lane) {
     return column_major ? Tile::column_major_block(row, lane) : Tile::row_major_block(row, lane);
   };
   int excess = 0;
   for (int row = 0; row < Tile::kRows; row += 16) {
-    for (int chunk = 0; chunk < head_size / 8; chunk += 2) {
+    for (int chunk = 0; chunk < Tile::kColumns / Tile::kChunkColumns; chunk += 2) {
       excess += excess_wavefronts([&](int lane) { return Tile::step(block(0, lane), row, chunk); });
       excess += excess_wavefronts([&](int lane) { return Tile::step(block(row, lane), 0, chunk); });
-      excess += excess_wavefronts(
-          [&](int lane) { return Tile::column_major_block(row, lane, 8 * chunk); });
+      excess += excess_wavefronts([&](int lane) {
+        return Tile::column_major_block(row, lane, Tile::kChunkColumns * chunk);
+      });
     }
   }
   return excess;
 }
 
-template <const MmaTiles& kTiles, bool kSwizzled>
+template <const MmaForwardPolicy& kPolicy, bool kSwizzled>
 Excess excess_in_kernel() {
-  using Shared = MmaShared<kTiles, kSwizzled>;
+  using Shared = MmaShared<tw::Half, kPolicy, kSwizzled>;
   using Query = typename Shared::QueryTile;
   using Key = typename Shared::KeyTile;
   return {excess_in_filling<Query, Shared::kThreads>() + excess_in_filling<Key, Shared::kThreads>(),
-          excess_in_loading<Query>(true, kTiles.head_size),
-          excess_in_loading<Key>(false, kTiles.head_size),
-          excess_in_loading<Key>(true, kTiles.head_size)};
+          excess_in_loading<Query>(true), excess_in_loading<Key>(false),
+          excess_in_loading<Key>(true)};
 }
 
-template <const MmaBackwardTiles& kTiles, bool kSwizzled>
+template <const MmaBackwardPolicy& kPolicy, bool kSwizzled>
 Excess excess_in_kernel() {
-  using Shared = MmaBackwardShared<kTiles, kSwizzled>;
-  using Rows = typename Shared::RowTile;
+  using Shared = MmaBackwardShared<tw::Half, kPolicy, kSwizzled>;
+  using Rows = typename Shared::QueryTile;
   using Keys = typename Shared::KeyTile;
   using Scores = typename Shared::ScoreTile;
-  int handing_over = 0;
+  int exchanges = 0;
   for (int key = 0; key < Keys::kRows; key += 16) {
     for (int query = 0; query < Rows::kRows; query += 16) {
       const std::uint32_t block = Scores::block(key, query);
-      handing_over += excess_wavefronts([&](int lane) { return block + Scores::matrix_row(lane); });
+      exchanges += excess_wavefronts([&](int lane) { return block + Scores::matrix_row(lane); });
       for (int matrix = 0; matrix < 4; ++matrix)
-        handing_over +=
+        exchanges +=
             excess_wavefronts([&](int lane) { return block + Scores::word(matrix, lane); }, 1);
     }
   }
   return {excess_in_filling<Rows, Shared::kThreads>() + excess_in_filling<Keys, Shared::kThreads>(),
-          excess_in_loading<Rows>(false, kTiles.head_size),
-          excess_in_loading<Keys>(true, kTiles.head_size),
-          excess_in_loading<Rows>(true, kTiles.head_size), handing_over};
+          excess_in_loading<Rows>(false), excess_in_loading<Keys>(true),
+          excess_in_loading<Rows>(true), exchanges};
 }
 
-template <const DecodeTiles& kTiles, bool kSwizzled>
+template <const DecodePolicy& kPolicy, bool kSwizzled>
 Excess excess_in_kernel() {
-  using Shared = tw::cuda::DecodeShared<kTiles, kSwizzled>;
+  using Stored = std::conditional_t<kPolicy.fp8_cache, tw::Float8, tw::Half>;
+  using Shared = tw::cuda::DecodeShared<Stored, kPolicy, kSwizzled>;
   using Slice = typename Shared::Slice;
-  constexpr int kColumns = Slice::kPanels * tw::cuda::kPanelColumns;
-  int handing_over = 0;
-  using Handover = typename Shared::Handover;
-  constexpr int kRun = Handover::kRun;
-  for (int row = 0; row < Handover::kRows; row += 8) {
-    for (int column = 0; column < kTiles.head_size; column += 4 * kRun) {
-      handing_over += excess_wavefronts(
-          [&](int lane) { return Handover::offset(row + lane / 4, column + lane % 4 * kRun); },
+  int exchanges = 0;
+  using Exchange = typename Shared::Exchange;
+  constexpr int kRun = Exchange::kRun;
+  for (int row = 0; row < Exchange::kRows; row += 8) {
+    for (int column = 0; column < kPolicy.head_size; column += 4 * kRun) {
+      exchanges += excess_wavefronts(
+          [&](int lane) { return Exchange::offset(row + lane / 4, column + lane % 4 * kRun); },
           kRun);
     }
-    handing_over +=
-        excess_wavefronts([&](int lane) { return Handover::offset(row + 1, 4 * lane); });
+    exchanges += excess_wavefronts([&](int lane) { return Exchange::offset(row + 1, 4 * lane); });
   }
   return {.fills = excess_in_filling<Slice, tw::cuda::kDecodeThreads>(),
-          .key_loads = excess_in_loading<Slice>(false, kColumns),
-          .value_loads = excess_in_loading<Slice>(true, kColumns),
-          .handing_over = handing_over};
+          .key_loads = excess_in_loading<Slice>(false),
+          .value_loads = excess_in_loading<Slice>(true),
+          .exchanges = exchanges};
 }
 
 template <const auto&... kPolicies>
@@ -149,7 +147,7 @@ void check_policies() {
     CHECK(excess.query_loads.value_or(0) == 0);
     CHECK(excess.key_loads == 0);
     CHECK(excess.value_loads == 0);
-    CHECK(excess.handing_over == 0);
+    CHECK(excess.exchanges == 0);
   }
   // The same count must condemn the layout without its swizzle.
   for (const Excess& excess : {excess_in_kernel<kPolicies, false>()...}) {
@@ -163,31 +161,31 @@ void check_policies() {
 
 // The lists come from cmake/Kernels.cmake.
 TEST_CASE("sm75 has no bank conflicts") {
-  using namespace tw::sm75::tiles;
+  using namespace tw::sm75::forward_policies;
   check_policies<TILEWISE_SM75_FORWARD_POLICIES>();
 }
 
 TEST_CASE("sm80 has no bank conflicts") {
-  using namespace tw::sm80::tiles;
+  using namespace tw::sm80::forward_policies;
   check_policies<TILEWISE_SM80_FORWARD_POLICIES>();
 }
 
 TEST_CASE("sm75's backward pass has no bank conflicts") {
-  using namespace tw::sm75::backward_tiles;
+  using namespace tw::sm75::backward_policies;
   check_policies<TILEWISE_SM75_BACKWARD_POLICIES>();
 }
 
 TEST_CASE("sm80's backward pass has no bank conflicts") {
-  using namespace tw::sm80::backward_tiles;
+  using namespace tw::sm80::backward_policies;
   check_policies<TILEWISE_SM80_BACKWARD_POLICIES>();
 }
 
 TEST_CASE("sm75 decodes with no bank conflicts") {
-  using namespace tw::sm75::decode_tiles;
+  using namespace tw::sm75::decode_policies;
   check_policies<TILEWISE_SM75_DECODE_POLICIES>();
 }
 
 TEST_CASE("sm80 and sm90 decode with no bank conflicts") {
-  using namespace tw::cuda::decode_tiles;
+  using namespace tw::cuda::decode_policies;
   check_policies<TILEWISE_SM80_DECODE_POLICIES>();
 }

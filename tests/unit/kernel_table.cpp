@@ -1,7 +1,7 @@
 // Prints the CUDA kernels of this build as JSON, for ci/cuda_machine_code.py and the dashboard.
 // They use dynamic shared memory, whose size a disassembler cannot see.
 
-#include "core/kernel_table.hpp"
+#include "plan/kernel.hpp"
 
 #include <iostream>
 

@@ -30,7 +30,7 @@ TEST_CASE("A page table is read in one copy, unless its entries lie far apart") 
         ++copies;
       }};
   const tw::Device device{.type = tw::DeviceType::kCuda};
-  const auto check = [&] { check_lengths(problem, platform, {device, nullptr, nullptr}); };
+  const auto check = [&] { check_lengths(problem, {platform, device}); };
   for (int row = 0; row < 2; ++row) {
     for (int column = 0; column < 3; ++column) {
       CHECK_THROWS_WITH(check(), "page_table[" + std::to_string(row) + "][" +

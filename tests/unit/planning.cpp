@@ -3,9 +3,10 @@
 #include <string>
 
 #include "catch.hpp"
-#include "core/error.hpp"
-#include "core/kernel_table.hpp"
+#include "plan/error.hpp"
+#include "plan/kernel.hpp"
 #include "runtime/dispatch.hpp"
+#include "unit/plans.hpp"
 
 namespace {
 
@@ -17,8 +18,8 @@ struct Card {
   bool has_99k;
 };
 
-Card card(const char* name, int architecture, int processors, int kilobytes, const char* backend) {
-  return {{tw::DeviceType::kCuda, 0, name, architecture, processors, kilobytes * 1024},
+Card card(const char* name, int architecture, int sms, int kilobytes, const char* backend) {
+  return {{tw::DeviceType::kCuda, 0, name, architecture, sms, kilobytes * 1024},
           backend,
           kilobytes == 99};
 }
@@ -69,12 +70,12 @@ TEST_CASE("Each card gets its own backend, and a kernel that fits it, at every h
     const auto [backend, plan] = tw::choose_backend("auto", problem, each.device);
     CAPTURE(each.device.name, head_size, plan.name);
     CHECK(backend->name == each.backend);
-    CHECK(plan.kernel->shared_bytes * plan.kernel->blocks_per_processor <=
-          each.device.shared_bytes);
-    CHECK(plan.kernel->pass == pass);
-    CHECK(plan.kernel->modified == (softcap != 0));
-    CHECK(plan.kernel->head_size >= head_size);
-    CHECK(plan.kernel->head_size < 2 * std::max(head_size, 64));
+    const tw::Kernel* kernel = prefill_kernel(plan);
+    CHECK(kernel->shared_bytes * kernel->blocks_per_sm <= each.device.shared_bytes);
+    CHECK(kernel->pass == pass);
+    CHECK(kernel->has(tw::kSoftcapScores) == (softcap != 0));
+    CHECK(kernel->head_size >= head_size);
+    CHECK(kernel->head_size < 2 * std::max(head_size, 64));
     if (softcap == 0 && head_size > 64)
       CHECK((std::string(plan.name).find("99k") != std::string::npos) == each.has_99k);
   }
@@ -104,7 +105,7 @@ TEST_CASE("sm90's softcap kernel gets no other option") {
   problem.dropout.threshold = 1;
   CHECK(verdict() == "accepted by sm90_forward_f16_d128_modified");
   problem.dropout.threshold = 0;
-  problem.softcap = 1e12;  // Too large to be folded into the exponential.
+  problem.softcap = 1e12;  // Too large to be fused into the exponential.
   CHECK(verdict() == "accepted by sm90_forward_f16_d128_modified");
 }
 
@@ -146,7 +147,7 @@ TEST_CASE("Under batch_invariant the kernel does not depend on the shape") {
   const auto kernel_for = [](int length, bool invariant) {
     tw::Problem problem = problem_of(DType::kFloat16, 64, length);
     problem.batch_invariant = invariant;
-    return tw::choose_backend("auto", problem, kH100.device).plan.kernel;
+    return prefill_kernel(tw::choose_backend("auto", problem, kH100.device).plan);
   };
   CHECK(kernel_for(128, false) != kernel_for(16384, false));
   CHECK(kernel_for(128, true) == kernel_for(16384, true));
@@ -166,11 +167,11 @@ TEST_CASE("Each card decodes with a kernel that fits it, and a workspace that st
     const auto [backend, plan] = tw::choose_backend("auto", problem, each.device);
     CAPTURE(each.device.name, head_size, plan.name);
     CHECK(backend->name == each.backend);
-    CHECK(plan.kernel == nullptr);
-    REQUIRE(plan.decoder != nullptr);
-    CHECK(plan.decoder->shared_bytes <= each.device.shared_bytes);
-    CHECK(plan.decoder->head_size >= head_size);
-    CHECK(plan.decoder->head_size <= std::max(2 * head_size - 1, 128));
+    CHECK(prefill_kernel(plan) == nullptr);
+    REQUIRE(decode_kernel(plan) != nullptr);
+    CHECK(decode_kernel(plan)->shared_bytes <= each.device.shared_bytes);
+    CHECK(decode_kernel(plan)->head_size >= head_size);
+    CHECK(decode_kernel(plan)->head_size <= std::max(2 * head_size - 1, 128));
     CHECK(plan.workspace_bytes < 64 << 20);
   }
 }
@@ -181,9 +182,31 @@ TEST_CASE("A packed batch gets both kernels if it is paged or must be invariant"
   tw::Problem problem = problem_of(DType::kFloat16, 128);
   problem.batch_invariant = GENERATE(false, true);
   int integers = 0;
-  problem.packed_queries.starts.data = &integers;
+  problem.packed_queries = {{&integers}, 20000};
   if (paged) problem.paging = {{&integers}, 16, 512};
   const tw::Plan plan = tw::choose_backend("auto", problem, each.device).plan;
-  CHECK(plan.kernel != nullptr);
-  CHECK((plan.decoder != nullptr) == (paged || problem.batch_invariant));
+  CHECK(prefill_kernel(plan) != nullptr);
+  CHECK((decode_kernel(plan) != nullptr) == (paged || problem.batch_invariant));
+}
+
+TEST_CASE("A plan lists every launch of sm90, in the order of the stream") {
+  const auto launches = [](const tw::Problem& problem) {
+    return launch_names(tw::choose_backend("sm90", problem, kH100.device).plan);
+  };
+  int integers = 0;
+  tw::Problem mixed = problem_of(DType::kFloat16, 128);
+  mixed.packed_queries = {{&integers}, 20000};
+  mixed.kv_lengths = {&integers};
+  mixed.paging = {{&integers}, 16, 512};
+  CHECK(launches(mixed) ==
+        "tile_scheduler sm90_forward_f16_d128_plain sm90_decode_f16_d128 split_kv_combine");
+
+  tw::Problem backward = problem_of(DType::kFloat16, 128);
+  backward.pass = tw::Pass::kBackward;
+  backward.d.sinks = {&integers};
+  CHECK(launches(backward) ==
+        "backward_preprocess sm90_backward_f16_d128_plain backward_postprocess d_sinks");
+  backward = problem_of(DType::kFloat16, 256);
+  backward.pass = tw::Pass::kBackward;
+  CHECK(launches(backward) == "backward_preprocess backward_dq sm90_backward_f16_d256_plain");
 }

@@ -1,4 +1,4 @@
-// Intervals and schedules against brute force.
+// Intervals and tile schedulers against brute force.
 
 #include <array>
 #include <numeric>
@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "catch.hpp"
-#include "core/schedule.hpp"
+#include "core/scheduler.hpp"
 #include "core/sequence.hpp"
 #include "support/attention.hpp"
 
@@ -107,25 +107,25 @@ TEST_CASE("Key and row intervals equal the visibility rule, for every small prob
   }
 }
 
-TEST_CASE("A schedule holds every tile once") {
+TEST_CASE("A query scheduler yields every tile once") {
   const bool causal = GENERATE(false, true);
   const int workers = GENERATE(1, 3, 132);
   const int queries = GENERATE(1, 128, 129, 5000);
   const tw::Problem problem{
       .batch = 3, .heads = 7, .queries = queries, .window_right = causal ? 0 : tw::kUnbounded};
-  const tw::Schedule<unsigned> schedule(problem, 128, workers);
+  const tw::QueryScheduler<unsigned> scheduler(problem, 128, workers);
   std::set<std::tuple<int, int, int>> found;
   std::set<std::tuple<int, int, int>> expected;
-  for (unsigned i = 0; i < schedule.size(); ++i)
-    found.emplace(schedule[i].batch, schedule[i].head, schedule[i].first_row);
+  for (unsigned i = 0; i < scheduler.size(); ++i)
+    found.emplace(scheduler[i].batch, scheduler[i].head, scheduler[i].first_row);
   for (int head = 0; head < 21; ++head) {
     for (int row = 0; row < queries; row += 128) expected.emplace(head / 7, head % 7, row);
   }
-  CHECK(schedule.size() == expected.size());
+  CHECK(scheduler.size() == expected.size());
   CHECK(found == expected);
 }
 
-TEST_CASE("A key schedule holds every tile once, and each head's in order") {
+TEST_CASE("A key scheduler yields every tile once, and each head's in order") {
   const bool causal = GENERATE(false, true);
   const int workers = GENERATE(1, 3, 132);
   const int length = GENERATE(1, 129, 5000, 70000);
@@ -138,11 +138,11 @@ TEST_CASE("A key schedule holds every tile once, and each head's in order") {
                             .value_size = 64,
                             .window_right = causal ? 0 : tw::kUnbounded,
                             .deterministic = GENERATE(false, true)};
-  const tw::KeySchedule<unsigned> schedule(problem, 128, workers);
+  const tw::KeyScheduler<unsigned> scheduler(problem, 128, workers);
   std::vector<int> next_key(13 * 7);
   int out_of_order = 0;
-  for (unsigned i = 0; i < schedule.size(); ++i) {
-    const auto [batch, kv_head, first_key] = schedule[i];
+  for (unsigned i = 0; i < scheduler.size(); ++i) {
+    const auto [batch, kv_head, first_key] = scheduler[i];
     out_of_order += first_key != next_key.at(batch * 7 + kv_head);
     next_key[batch * 7 + kv_head] += 128;
   }
@@ -161,18 +161,18 @@ TEST_CASE("A packed batch has few tiles to spare, and gets each of its own once"
     for (int row = 0; row < starts[head / 3 + 1] - starts[head / 3]; row += 128)
       expected.emplace(head / 3, head % 3, row);
   }
-  const auto check = [&](const auto& schedule) {
+  const auto check = [&](const auto& scheduler) {
     std::multiset<std::tuple<int, int, int>> found;
-    for (unsigned i = 0; i < schedule.size(); ++i) {
-      const auto [batch, head, row] = schedule[i];
-      if (!tw::is_idle(problem, {batch, head, row})) found.emplace(batch, head, row);
+    for (unsigned i = 0; i < scheduler.size(); ++i) {
+      const auto [batch, head, row] = scheduler[i];
+      if (row < starts[batch + 1] - starts[batch]) found.emplace(batch, head, row);
     }
     CHECK(found == expected);
-    CHECK(schedule.size() <= 3U * (problem.packed_queries.rows / 128 + problem.batch));
+    CHECK(scheduler.size() <= 3U * (problem.packed_queries.rows / 128 + problem.batch));
   };
   const int workers = GENERATE(1, 132);
-  check(tw::Schedule<unsigned>(problem, 128, workers));
-  check(tw::KeySchedule<unsigned>(problem, 128, workers));
+  check(tw::QueryScheduler<unsigned>(problem, 128, workers));
+  check(tw::KeyScheduler<unsigned>(problem, 128, workers));
 }
 
 // The backward pass would otherwise wait for a tile that never comes.
@@ -182,10 +182,10 @@ TEST_CASE("Whatever the offsets, each head's key tiles come in order and from th
   for (int code = 0; code < 6 * 6 * 6 * 6 * 6; ++code) {
     std::vector<int> starts;
     for (int rest = code; starts.size() < 5; rest /= 6) starts.push_back(values.at(rest % 6));
-    const tw::KeySchedule<unsigned> schedule(packed(starts, 900, 640), 128, 2);
+    const tw::KeyScheduler<unsigned> scheduler(packed(starts, 900, 640), 128, 2);
     std::vector<int> next_key(4 * 3);
-    for (unsigned i = 0; i < schedule.size(); ++i) {
-      const auto [batch, kv_head, first_key] = schedule[i];
+    for (unsigned i = 0; i < scheduler.size(); ++i) {
+      const auto [batch, kv_head, first_key] = scheduler[i];
       wrong += first_key != std::min(next_key.at(batch * 3 + kv_head), 640);
       next_key[batch * 3 + kv_head] += 128;
     }
@@ -198,10 +198,10 @@ TEST_CASE("Workers that take causal tiles in order finish together") {
   const int queries = GENERATE(1024, 3000, 16384);
   const tw::Problem problem{
       .batch = 16384 / queries, .heads = 16, .queries = queries, .window_right = 0};
-  const tw::Schedule<unsigned> schedule(problem, 128, kWorkers);
+  const tw::QueryScheduler<unsigned> scheduler(problem, 128, kWorkers);
   std::vector<int> steps(kWorkers);
-  for (unsigned i = 0; i < schedule.size(); ++i)
-    *std::ranges::min_element(steps) += schedule[i].first_row / 128 + 1;
+  for (unsigned i = 0; i < scheduler.size(); ++i)
+    *std::ranges::min_element(steps) += scheduler[i].first_row / 128 + 1;
   const double even_share = std::reduce(steps.begin(), steps.end(), 0.0) / kWorkers;
   CHECK(std::ranges::max(steps) < 1.02 * even_share);
 }

@@ -6,10 +6,11 @@
 #include <vector>
 
 #include "catch.hpp"
-#include "kokkos/decode.hpp"
-#include "kokkos/gradient_stages.hpp"
-#include "kokkos/register_gradient_tiles.hpp"
-#include "kokkos/register_tiles.hpp"
+#include "kokkos/algorithm/decode.hpp"
+#include "kokkos/gpu/backward_stages.hpp"
+#include "kokkos/gpu/register_gradient_tiles.hpp"
+#include "kokkos/gpu/register_tiles.hpp"
+#include "plan/routing.hpp"
 #include "unit/passes.hpp"
 
 namespace {
@@ -63,15 +64,15 @@ void run_team(Body body) {
 }
 
 template <class Element>
-void run_tiles(const tw::Problem& problem) {
+void run_prefill(const tw::Problem& problem, int min_queries) {
   using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth>;
   const tw::TypedProblem<typename Tiles::Real> typed(problem);
-  const tw::Schedule<unsigned> schedule(problem, Tiles::kQueryTile, 1);
+  const tw::QueryScheduler<unsigned> scheduler(problem, Tiles::kQueryTile, 1, min_queries);
   run_team<Tiles>([&](auto& scratch) {
-    for (unsigned index = 0; index < schedule.size(); ++index) {
+    for (unsigned index = 0; index < scheduler.size(); ++index) {
       for (int column = 0; column < problem.value_size; column += kWidth) {
         Tiles tiles(team, typed, column, scratch);
-        tw::kokkos::attend(tiles, typed, schedule[index]);
+        tw::kokkos::attend(tiles, typed, scheduler, index, Tiles::kQueryTile);
       }
     }
   });
@@ -80,48 +81,54 @@ void run_tiles(const tw::Problem& problem) {
 template <class Element>
 void run_decoding(const tw::Problem& problem) {
   using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth, 1>;
-  const auto decoding_in = [&](void* workspace) {
-    return tw::kokkos::Decoding<Element>(problem, Tiles::kQueryTile, Tiles::kKeyTile, 64,
-                                         workspace);
-  };
-  std::vector<unsigned char> workspace(decoding_in(nullptr).workspace_bytes(), 0xFF);
-  const auto decoding = decoding_in(workspace.data());
-  CHECK((decoding.gathers() != 0) == (problem.keys > 256));  // The long cases are in pieces.
+  const tw::DecodeTiling tiling =
+      tw::choose_decode_tiling(problem, Tiles::kQueryTile, Tiles::kKeyTile, 64);
+  std::vector<unsigned char> workspace(
+      tw::SplitKvWorkspace<typename Tiles::Real>::bytes(problem, tiling), 0xFF);
+  const tw::kokkos::Decoding<Element> decoding(problem, tiling, workspace.data());
+  const std::int64_t combine_jobs = tw::kokkos::count_combine_jobs(problem, tiling);
+  CHECK((combine_jobs != 0) == (problem.keys > 256));  // The long cases use split-KV.
   run_team<Tiles>([&](auto& scratch) {
-    for (unsigned job = 0; job < decoding.sweeps(); ++job) {
+    for (unsigned job = 0; job < tiling.tiles(problem) * tiling.splits.most(); ++job) {
       for (int column = 0; column < problem.value_size; column += kWidth) {
         Tiles tiles(team, problem, column, scratch);
-        decoding.sweep_piece(tiles, job);
+        decoding.attend_split(tiles, job);
       }
     }
     team.team_barrier();
-    for (unsigned job = 0; job < decoding.gathers(); ++job)
-      decoding.template gather<typename Tiles::Scores::Math, 1>(job, team.rank, kThreads);
+    for (unsigned job = 0; job < combine_jobs; ++job)
+      decoding.template combine<typename Tiles::Scores::Math, 1>(job, team.rank, kThreads);
   });
 }
 
 template <class Element>
 void run_forward(const tw::Problem& problem) {
-  if (tw::kokkos::has_tiled_sequences(problem))
-    run_tiles<Element>(tw::kokkos::without_decoded_sequences(problem));
-  if (tw::kokkos::has_decoded_sequences(problem)) run_decoding<Element>(problem);
+  const tw::Routes routes = tw::choose_routes(problem);
+  if (routes.prefill) run_prefill<Element>(problem, routes.decode ? tw::kMaxDecodeQueries + 1 : 0);
+  if (routes.decode) run_decoding<Element>(problem);
 }
 
 template <class Element>
 void run_backward(const tw::Problem& problem) {
   using Tiles = tw::kokkos::RegisterGradientTiles<Element, Team, Lanes>;
-  using Stages = tw::kokkos::GradientStages<Tiles>;
+  using Stages = tw::kokkos::BackwardStages<Tiles>;
   std::vector<unsigned char> workspace(Stages::workspace_bytes(problem), 0xFF);
   const Stages stages(problem, workspace.data(), 1);
-  tw::kokkos::for_each_stage([&](auto stage) {
+  const auto run_stage = [&]<tw::kokkos::BackwardStage kStage> {
     run_team<Tiles>([&](auto& scratch) {
-      for (unsigned rank = 0; rank < stages.teams(stage); ++rank)
-        stages.template run<decltype(stage)::value>(team, rank, scratch);
+      for (unsigned rank = 0; rank < Stages::teams(kStage, problem); ++rank)
+        stages.template run<kStage>(team, rank, scratch);
     });
-  });
+  };
+  using enum tw::kokkos::BackwardStage;
+  run_stage.template operator()<kPreprocess>();
+  run_stage.template operator()<kDkDv>();
+  run_stage.template operator()<kDq>();
+  run_stage.template operator()<kBias>();
+  run_stage.template operator()<kSinks>();
 }
 
-// Between them these cross every tile's edge, and take both ways of loading and of folding d_bias.
+// Between them these cross every tile's edge, and take both ways of loading and of reducing d_bias.
 std::vector<support::Case> cases() {
   using enum support::Layout;
   return {{.queries = 37,
@@ -156,7 +163,8 @@ std::vector<support::Case> cases() {
               .packed({0, 2, 35, 5}, {3, 0, 18, 21})};
 }
 
-// Pieces and whole sequences; tiles that end within a token's heads; steps beside prefill chunks.
+// Split and unsplit sequences; tiles that end within a token's heads; decode steps beside prefill
+// chunks.
 std::vector<support::Case> cache_cases() {
   using enum support::Layout;
   return {{.batch = 2,

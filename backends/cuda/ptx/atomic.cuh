@@ -1,4 +1,4 @@
-// What blocks say to each other through global memory.
+// Atomics and semaphores in global memory.
 #pragma once
 
 #include "cuda/ptx/shared.cuh"

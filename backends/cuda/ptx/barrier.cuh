@@ -79,8 +79,8 @@ TW_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Lets the next kernel in the stream start, if it was launched to overlap this one. Before sm_90
-// none is, so kernels that every card shares can say both.
+// Programmatic dependent launch: lets the next kernel in the stream start, if it was launched to
+// overlap this one. Before sm_90 this and the wait below do nothing, so any kernel can call them.
 TW_DEVICE void start_next_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

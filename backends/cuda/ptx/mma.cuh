@@ -1,4 +1,4 @@
-// Warp matrix products: d (16 x 8, fp32) += a (16 x 16) * b (16 x 8).
+// Warp-level MMA: d (16 x 8, fp32) += a (16 x 16) * b (16 x 8).
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
-// Warpgroup matrix products: d (64 x N, fp32) = a (64 x 16) * b (16 x N) [+ d], asynchronously.
-// In fp8 the sum is 32 deep, neither operand can be transposed, and d keeps only 14 bits.
+// Warpgroup-level MMA: d (64 x N, fp32) = a (64 x 16) * b (16 x N) [+ d], asynchronously.
+// In fp8 K is 32, neither operand can be transposed, and d keeps only 14 bits.
 //
 // The protocol is: pin the registers, wgmma_fence, issue, wgmma_commit, wgmma_wait, pin again.
 // Touching a register in between makes ptxas serialise everything, and it says so only in a C75xx
@@ -14,6 +14,10 @@
 
 namespace tw::ptx {
 
+// The K extent of one instruction: 32 bytes.
+template <class Element>
+inline constexpr int kWgmmaK = 32 / sizeof(Element);
+
 // An operand in shared memory, in panels of 128-byte rows with the 128-byte swizzle.
 class Descriptor {
  public:
@@ -26,8 +30,8 @@ class Descriptor {
   }
 
   // For an operand that never changes. Hoisted out of a loop, the descriptors of all its steps
-  // would take registers that the sums need.
-  [[nodiscard]] TW_DEVICE Descriptor afresh() const {
+  // would take registers that the accumulators need.
+  [[nodiscard]] TW_DEVICE Descriptor unhoisted() const {
     Descriptor copy = *this;
     asm volatile("" : "+r"(copy.low_));
     return copy;
@@ -61,8 +65,8 @@ TW_DEVICE void pin(Matrices (&operands)[kCount]) {
 }
 
 // wgmma<Element, kTransposeB, kTransposeA>(d, a, b, accumulate), for N = 2 x the length of d. `a`
-// is a descriptor, or registers that cannot be transposed. Untransposed, an operand's rows in
-// memory run along the axis of the sum.
+// is a descriptor, or registers that cannot be transposed. An operand that is not transposed is
+// K-major in memory.
 //
 // Inline assembly must spell out every register, hence the macros.
 // clang-format off

@@ -1,13 +1,14 @@
-// The sm_75 backward kernel. K and V stay put, and there is one buffer for the rows. The product
-// for dQ does not read it, so the next rows wait in registers until then:
+// FlashAttention-2's backward pass with register double buffering, for sm_75. K and V stay in
+// shared memory, beside one buffer for Q and dO. The GEMM for dQ does not read that buffer, so the
+// next Q and dO wait in registers until then:
 //
 //   registers                                                          | Q(i+1), dO(i+1)
-//   products    S = K Q(i), dP = V dO(i), dV += P dO(i), dK += dS Q(i) | dQ(i) += dS K
+//   GEMMs       S = K Q(i), dP = V dO(i), dV += P dO(i), dK += dS Q(i) | dQ(i) += dS K
 #pragma once
 
-#include "cuda/common/mma_backward.cuh"
+#include "cuda/mma/backward.cuh"
 #include "cuda/sm75/in_flight.cuh"
-#include "cuda/sm75/tiles.hpp"
+#include "cuda/sm75/policies.hpp"
 
 namespace tw::sm75 {
 
@@ -16,10 +17,10 @@ class RowsInFlight {
  public:
   using Block = cuda::MmaBackward<Config>;
 
-  TW_DEVICE void request(const Block& block, cuda::Step step) {
-    queries_.request(block.queries(step));
-    d_out_.request(block.d_out(step));
-    terms_ = ptx::load_global(block.terms(step).chunk(), Terms::takes_part());
+  TW_DEVICE void request(const Block& block, HeadTile at) {
+    queries_.request(block.queries(at));
+    d_out_.request(block.d_out(at));
+    terms_ = ptx::load_global(block.terms(at).chunk(), Terms::takes_part());
   }
 
   TW_DEVICE void store(typename Config::Shared& shared) const {
@@ -37,45 +38,42 @@ class RowsInFlight {
 };
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     backward_kernel(const __grid_constant__ cuda::MmaBackwardArguments arguments) {
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   cuda::MmaBackward<Config> block(arguments, shared);
 
-  if (!block.job().rows.empty()) {
-    cuda::Step step = block.job().first_step();
+  if (!block.job().walk.rows.empty()) {
+    HeadTile at = block.job().walk.first();
     InFlight<decltype(block.keys())> keys;
     InFlight<decltype(block.keys())> values;
     RowsInFlight<Config> rows;
     keys.request(block.keys());
     values.request(block.values());
-    rows.request(block, step);
+    rows.request(block, at);
     keys.store(shared.k);
     values.store(shared.v);
     rows.store(shared);
-    __syncthreads();  // The first tiles are whole.
-    // A count of the steps would take a register too many.
-    const auto exists = [&](cuda::Step later) TW_LAMBDA {
-      return later.first_row + Config::kRowTile > block.job().rows.begin;
-    };
-    for (; exists(step); step = block.job().after(step)) {
-      block.differentiate_keys(step, 0);
-      const cuda::Step next = block.job().after(step);
-      rows.request(block, exists(next) ? next : step);
-      __syncthreads();  // dS is whole, no warp still reads the rows, and it is this block's turn.
-      block.add_d_queries(step);
+    __syncthreads();                      // The first tiles have landed.
+    const auto& walk = block.job().walk;  // A count of the tiles would take a register too many.
+    for (; walk.contains(at); at = walk.after(at)) {
+      block.dkdv_gemms(at, 0);
+      const HeadTile next = walk.after(at);
+      rows.request(block, walk.contains(next) ? next : at);
+      __syncthreads();  // dS is stored, no warp still reads Q or dO, and the semaphore is held.
+      block.dq_gemm(at);
       rows.store(shared);
-      __syncthreads();  // The next rows are whole, and no warp still reads dS.
-      block.end_turn(step);
+      __syncthreads();  // The next Q and dO have landed, and no warp still reads dS.
+      block.release_semaphore(at);
     }
   }
   block.write_gradients();
 }
 
-template <class Element, const BackwardTiles& kTiles>
+template <class Element, const BackwardPolicy& kPolicy>
 constexpr Kernel backward(const char* name) {
-  using Config = cuda::MmaBackwardConfig<Element, ptx::MmaK8, kTiles>;
-  static_assert(kTiles.stages == 1 && sizeof(typename Config::Shared) <= kSharedLimit);
+  using Config = cuda::MmaBackwardConfig<Element, ptx::MmaK8, kPolicy>;
+  static_assert(kPolicy.stages == 1 && sizeof(typename Config::Shared) <= kSharedLimit);
   return cuda::mma_backward_kernel<Config, backward_kernel<Config>>(name);
 }
 

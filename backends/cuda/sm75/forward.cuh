@@ -1,28 +1,28 @@
-// The sm_75 forward kernel. Turing cannot copy to shared memory in the background, and has only
-// 64 KB of it. So registers are the second buffer: a tile is requested before one product, and
-// stored after it.
+// FlashAttention-2's forward pass with register double buffering, for sm_75. Turing has no cp.async
+// and only 64 KB of shared memory, so a tile is loaded into registers before one GEMM, and stored
+// to shared memory after it:
 //
 //   registers   V(j)       | K(j-1)
-//   products    S = Q K(j) | softmax, O += P V(j)
+//   GEMMs       S = Q K(j) | softmax, O += P V(j)
 //
-// K and V take turns in the same registers. Each request stands before a barrier, because ptxas
-// would otherwise save registers by sinking the loads to their stores.
+// K and V alternate in the same registers. Each load stands before a barrier, because ptxas would
+// otherwise save registers by sinking it to its store.
 #pragma once
 
-#include "cuda/common/mma_forward.cuh"
+#include "cuda/mma/forward.cuh"
 #include "cuda/sm75/in_flight.cuh"
-#include "cuda/sm75/tiles.hpp"
+#include "cuda/sm75/policies.hpp"
 
 namespace tw::sm75 {
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     forward_kernel(const __grid_constant__ cuda::MmaArguments arguments) {
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   cuda::MmaForward<Config> block(arguments, shared);
   if (block.is_idle()) return;
 
-  if (int tiles = block.key_tiles(); tiles > 0) {
+  if (block.has_keys()) {
     auto queries = block.queries();
     auto keys = block.keys();
     auto values = block.values();
@@ -33,28 +33,28 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerProcessor)
     first.store(shared.q);
     next.store(shared.k);
     next.request(values);
-    __syncthreads();  // Q and K are whole.
+    __syncthreads();  // Q and K have landed.
     block.take_queries();
-    for (;;) {
-      block.multiply_keys();
+    for (;; block.advance()) {
+      block.qk_gemm();
       next.store(shared.v);
-      if (--tiles > 0) next.request(keys);
-      __syncthreads();  // V is whole, and no warp still reads K.
+      if (!block.is_last_tile()) next.request(keys);
+      __syncthreads();  // V has landed, and no warp still reads K.
 
-      block.weigh();
-      block.accumulate_values();
-      if (tiles == 0) break;
+      block.softmax_step();
+      block.pv_gemm();
+      if (block.is_last_tile()) break;
       next.store(shared.k);
       next.request(values);
-      __syncthreads();  // K is whole, and no warp still reads V.
+      __syncthreads();  // K has landed, and no warp still reads V.
     }
   }
   block.write_output();
 }
 
-template <class Element, const Tiles& kTiles>
+template <class Element, const ForwardPolicy& kPolicy>
 constexpr Kernel forward(const char* name) {
-  using Config = cuda::MmaConfig<Element, ptx::MmaK8, kTiles>;
+  using Config = cuda::MmaConfig<Element, ptx::MmaK8, kPolicy>;
   static_assert(sizeof(typename Config::Shared) <= kSharedLimit);
   return cuda::mma_kernel<Config, forward_kernel<Config>>(name);
 }

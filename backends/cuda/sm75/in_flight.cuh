@@ -1,4 +1,4 @@
-// Turing cannot copy to shared memory in the background, so registers are the second buffer.
+// Turing has no cp.async, so registers are the second buffer.
 #pragma once
 
 #include "core/portability.hpp"
@@ -6,7 +6,7 @@
 
 namespace tw::sm75 {
 
-// A thread's share of a tile on its way to shared memory.
+// A thread's part of a tile on its way to shared memory.
 template <class Source>
 class InFlight {
  public:

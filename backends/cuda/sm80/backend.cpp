@@ -1,6 +1,6 @@
-// Planning for sm_80, which also serves every newer card that has no backend of its own.
+// What the sm80 backend takes: Ampere, and every newer card that has no backend of its own.
 
-#include "cuda/common/platform.hpp"
+#include "cuda/runtime/platform.hpp"
 
 namespace tw {
 namespace sm80 {
@@ -9,24 +9,23 @@ KernelTable kernels();
 
 namespace {
 
-Verdict plan_tiles(const Problem& problem, const Device& device) {
-  return cuda::plan_kernel(kernels(), problem, device);
-}
-
-Verdict plan(const Problem& problem, const Device& device) {
-  if (auto refusal = cuda::refuse_device(device, 80, cuda::kAnyNewer)) return *refusal;
-  return cuda::plan_with_decoding(kernels(), problem, device, plan_tiles);
+std::optional<Refusal> refuse(const Problem& problem, const Device& device) {
+  if (auto refusal = cuda::refuse_device(device, 80, cuda::kAnyNewer)) return refusal;
+  return refuse_wide_types(problem);
 }
 
 void prepare(const Device& device, void* /*stream*/) {
-  if (device.type == DeviceType::kCuda && device.architecture >= 80 && device.architecture != 90) {
-    cuda::load_kernels(kernels(), device);
-  }
+  if (!cuda::refuse_device(device, 80, cuda::kAnyNewer) && device.architecture != 90)
+    cuda::load_backend(kernels(), device);
 }
 
 }  // namespace
 }  // namespace sm80
 
-extern const Backend kSm80Backend{"sm80", sm80::plan, cuda::launch_planned, sm80::prepare};
+extern const Backend kSm80Backend{.name = "sm80",
+                                  .refuse = sm80::refuse,
+                                  .layout = kTunedLayout,
+                                  .kernels = [](DType, const Device&) { return sm80::kernels(); },
+                                  .prepare = sm80::prepare};
 
 }  // namespace tw

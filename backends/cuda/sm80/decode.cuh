@@ -1,11 +1,11 @@
 // Decoding on sm_80, which widens fp8 with integer instructions.
 #pragma once
 
-#include "cuda/common/decode_async.cuh"
+#include "cuda/decode/async.cuh"
 
 namespace tw::sm80 {
 
-namespace decode_tiles = cuda::decode_tiles;
+namespace decode_policies = cuda::decode_policies;
 
 struct DecodeChip {
   using Mma = ptx::MmaK16;
@@ -13,9 +13,9 @@ struct DecodeChip {
   static constexpr bool kOverlapsGrids = false;
 };
 
-template <class Element, const cuda::DecodeTiles& kTiles>
+template <class Element, const cuda::DecodePolicy& kPolicy>
 constexpr Kernel decode(const char* name) {
-  return cuda::async_decode<Element, DecodeChip, kTiles>(name);
+  return cuda::async_decode<Element, DecodeChip, kPolicy>(name);
 }
 
 }  // namespace tw::sm80

@@ -1,8 +1,7 @@
-// Planning for sm_90.
+// What the sm90 backend takes: Hopper alone, since no later card has wgmma.
 
-#include "core/error.hpp"
-#include "cuda/common/platform.hpp"
-#include "cuda/sm90/agenda.hpp"
+#include "cuda/runtime/platform.hpp"
+#include "plan/error.hpp"
 
 namespace tw {
 namespace sm90 {
@@ -11,52 +10,32 @@ KernelTable kernels();
 
 namespace {
 
-constexpr int kArchitecture = 90;
-
-std::optional<Refusal> refuse_strides(const Problem& problem) {
+std::optional<Refusal> refuse(const Problem& problem, const Device& device) {
+  if (auto refusal = cuda::refuse_device(device, 90, 90)) return refusal;
+  if (auto refusal = refuse_wide_types(problem, /*takes_fp8_queries=*/true)) return refusal;
   constexpr std::int64_t kLongestStride = std::int64_t{1} << 39;  // TMA's 2^40 bytes.
   for (const auto& [name, view] : {std::pair{"q", &problem.q},
                                    {"k", &problem.k},
                                    {"v", &problem.v},
                                    {"out", &problem.out},
                                    {"d_out", &problem.d.out}}) {
-    if (larger(larger(view->batch_stride, view->head_stride), view->row_stride) >= kLongestStride) {
+    if (larger(larger(view->batch_stride, view->head_stride), view->row_stride) >= kLongestStride)
       return Refusal{text(name, " has a stride of 2^40 bytes or more")};
-    }
   }
   return std::nullopt;
 }
 
-bool is_persistent(const Kernel& kernel) { return kernel.blocks_per_processor == 1; }
-
-Verdict plan_tiles(const Problem& problem, const Device& device) {
-  if (auto refusal = refuse_strides(problem)) return *refusal;
-  Verdict verdict = cuda::plan_kernel(kernels(), problem, device, /*takes_fp8=*/true);
-  if (Plan* plan = std::get_if<Plan>(&verdict);
-      plan != nullptr && is_persistent(*plan->kernel) && plan->blocks > device.processors) {
-    plan->blocks = device.processors;
-    const int tile_rows = plan->kernel->query_tile;
-    if (problem.pass == Pass::kForward && Agenda::is_needed(problem, tile_rows, plan->blocks))
-      plan->workspace_bytes = Agenda::bytes(problem, tile_rows);
-  }
-  return verdict;
-}
-
-Verdict plan(const Problem& problem, const Device& device) {
-  if (auto refusal = cuda::refuse_device(device, kArchitecture, kArchitecture)) return *refusal;
-  return cuda::plan_with_decoding(kernels(), problem, device, plan_tiles);
-}
-
 void prepare(const Device& device, void* /*stream*/) {
-  if (cuda::refuse_device(device, kArchitecture, kArchitecture)) return;
-  const cuda::DeviceScope scope(device.index);
-  cuda::load_kernels(kernels(), device);
-  load_agenda_kernels();
+  if (!cuda::refuse_device(device, 90, 90)) cuda::load_backend(kernels(), device);
 }
 
 }  // namespace
 }  // namespace sm90
 
-extern const Backend kSm90Backend{"sm90", sm90::plan, cuda::launch_planned, sm90::prepare};
+extern const Backend kSm90Backend{.name = "sm90",
+                                  .refuse = sm90::refuse,
+                                  .layout = kTunedLayout,
+                                  .kernels = [](DType, const Device&) { return sm90::kernels(); },
+                                  .prepare = sm90::prepare};
 
 }  // namespace tw

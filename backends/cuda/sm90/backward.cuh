@@ -1,18 +1,22 @@
-// The sm_90 backward kernel: one persistent block on each multiprocessor.
+// The sm_90 backward kernel: FlashAttention-3's warp specialisation, with TMA and wgmma, in one
+// persistent block on each SM.
 //
-//   warpgroup 0       claims key tiles; loads by TMA; adds dQ to its sums by bulk reduction
-//   warpgroups 1, 2   the five products, by wgmma
+//   warpgroup 0       producer: takes key tiles, loads by TMA, and adds to dQ by bulk reduction
+//   warpgroups 1, 2   consumers: the five GEMMs, by one of the four BackwardSchedules
 //
-// They meet only at the rings in BackwardShared. Under a policy that does not sum dQ, the consumers
-// are those of backward_key_consumer.cuh, and the kernel of backward_queries.cuh runs first.
+// They meet only at the pipelines in BackwardShared. Under kSeparateDq, the kernel of dq_kernel.cuh
+// runs first.
 #pragma once
 
-#include "cuda/common/launch.cuh"
-#include "cuda/sm90/backward_consumer.cuh"
-#include "cuda/sm90/backward_key_consumer.cuh"
-#include "cuda/sm90/backward_producer.cuh"
-#include "cuda/sm90/backward_queries.cuh"
-#include "cuda/sm90/launch.hpp"
+#include "cuda/backward/stages.hpp"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/sm90/backward/dkdv_consumer.cuh"
+#include "cuda/sm90/backward/dq_kernel.cuh"
+#include "cuda/sm90/backward/ping_pong_consumer.cuh"
+#include "cuda/sm90/backward/producer.cuh"
+#include "cuda/sm90/backward/shared_keys_consumer.cuh"
+#include "cuda/sm90/backward/staggered_consumer.cuh"
+#include "cuda/tma/tensor_map.hpp"
 
 namespace tw::sm90 {
 
@@ -32,87 +36,110 @@ TW_DEVICE void take_roles(const Arguments& arguments) {
   }
 }
 
+template <class Config, BackwardSchedule kSchedule = Config::kSchedule>
+using BackwardConsumer = std::conditional_t<
+    kSchedule == BackwardSchedule::kPingPong, PingPongConsumer<Config>,
+    std::conditional_t<kSchedule == BackwardSchedule::kStaggered, StaggeredConsumer<Config>,
+                       std::conditional_t<kSchedule == BackwardSchedule::kSharedKeys,
+                                          SharedKeysConsumer<Config>, DkDvConsumer<Config>>>>;
+
 template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArguments arguments) {
-  if constexpr (Config::kSumsQueries) ptx::start_next_grid();
-  using Consumer =
-      std::conditional_t<Config::kSumsQueries, BackwardConsumer<Config>, KeyConsumer<Config>>;
-  take_roles<BackwardShared<Config>, BackwardProducer<Config>, Consumer>(arguments);
-  // It fills the query kernel's last wave, and needs nothing of it. What comes next in the stream
-  // does.
-  if (!Config::kSumsQueries && threadIdx.x == 0) ptx::wait_for_previous_grid();
+  if constexpr (Config::kReducesDq) ptx::start_next_grid();
+  take_roles<BackwardShared<Config>, BackwardProducer<Config>, BackwardConsumer<Config>>(arguments);
+  // This kernel overlaps the dQ kernel's last wave, and needs nothing of it. But the next kernel in
+  // the stream takes this one's end for the end of both.
+  if (!Config::kReducesDq && threadIdx.x == 0) ptx::wait_for_previous_grid();
 }
 
 template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
-    query_kernel(const __grid_constant__ QueryArguments arguments) {
+    dq_kernel(const __grid_constant__ DqArguments arguments) {
   ptx::start_next_grid();
-  take_roles<QueryShared<Config>, QueryProducer<Config>, QueryConsumer<Config>>(arguments);
+  take_roles<DqShared<Config>, DqProducer<Config>, DqConsumer<Config>>(arguments);
 }
 
 template <class Arguments>
-void set_maps(Arguments& arguments, int row_tile, int key_tile) {
+void set_maps(Arguments& arguments, int query_tile, int key_tile) {
   const Problem& problem = arguments.pass.problem;
   // A map cannot be empty, and with no rows or no keys nothing is loaded.
   if (problem.batch == 0 || problem.queries == 0 || problem.keys == 0) return;
-  arguments.q = query_map(problem, problem.q, problem.head_size, row_tile);
+  arguments.q = query_map(problem, problem.q, problem.type, problem.head_size, query_tile);
   arguments.k = key_map(problem, problem.k, problem.head_size, key_tile);
   arguments.v = key_map(problem, problem.v, problem.value_size, key_tile);
-  arguments.d_out = query_map(problem, problem.d.out, problem.value_size, row_tile);
+  arguments.d_out = query_map(problem, problem.d.out, problem.type, problem.value_size, query_tile);
+}
+
+inline std::int64_t dq_blocks(const Problem& problem, const Launch& launch) {
+  return smaller<std::int64_t>(QueryScheduler<unsigned>::count(problem, kDqJobRows),
+                               launch.workers);
 }
 
 template <class Config>
-void launch_backward(const Problem& problem, const Plan& plan, const Launch& launch) {
-  const int workers = launch.device.processors;
-  const cuda::Backward pass(problem, *plan.kernel, launch.workspace,
-                            Config::kSumsQueries ? cuda::Summing::kBulk : cuda::Summing::kNone);
-  BackwardArguments keys{.pass = pass, .schedule = {problem, Config::kKeyTile, workers}};
-  set_maps(keys, Config::kRowTile, Config::kKeyTile);
-  cuda::Grid grid{plan.blocks, kBackwardThreads, sizeof(BackwardShared<Config>)};
-  if constexpr (Config::kSumsQueries) {
-    cuda::open_backward(pass, launch.stream);
+void launch_dq(const Problem& problem, const Launch& launch, const LaunchContext& context) {
+  static_assert(sizeof(DqShared<Config>) <= sizeof(BackwardShared<Config>));
+  DqArguments arguments{.pass = {problem, launch, context, Config::kDqReduction},
+                        .scheduler = query_scheduler(problem, launch, kDqJobRows)};
+  set_maps(arguments, kDqJobRows, Config::kKeyTile);
+  cuda::launch_kernel(dq_kernel<Config>, arguments,
+                      {launch.blocks, kBackwardThreads, sizeof(DqShared<Config>)}, context.stream);
+}
+
+template <class Config>
+void launch_backward(const Problem& problem, const Launch& launch, const LaunchContext& context) {
+  BackwardArguments arguments{.pass = {problem, launch, context, Config::kDqReduction},
+                              .scheduler = key_scheduler(problem, launch, Config::kKeyTile)};
+  set_maps(arguments, Config::kQueryTile, Config::kKeyTile);
+  cuda::launch_kernel(backward_kernel<Config>, arguments,
+                      {.blocks = launch.blocks,
+                       .threads = kBackwardThreads,
+                       .shared_bytes = sizeof(BackwardShared<Config>),
+                       .overlaps = !Config::kReducesDq && dq_blocks(problem, launch) > 0},
+                      context.stream);
+}
+
+template <class Config>
+inline constexpr Stage kDq{
+    .name = "backward_dq", .blocks = dq_blocks, .enqueue = launch_dq<Config>, .load = [] {
+      cuda::load_kernel(dq_kernel<Config>, sizeof(DqShared<Config>));
+    }};
+
+template <class Config>
+inline constexpr Stage kBackward{
+    .enqueue = launch_backward<Config>,
+    .load = [] { cuda::load_kernel(backward_kernel<Config>, sizeof(BackwardShared<Config>)); }};
+
+template <class Config>
+constexpr std::span<const Stage* const> backward_stages() {
+  using cuda::kBiasGradient, cuda::kPostprocess, cuda::kPreprocess, cuda::kSinkGradient;
+  if constexpr (Config::kReducesDq) {
+    return kStagesOf<kPreprocess<Config::kDqReduction>, kBackward<Config>,
+                     kPostprocess<Config::kDqReduction>, kSinkGradient, kBiasGradient>;
   } else {
-    QueryArguments queries{.pass = pass, .schedule = {problem, kQueryJobRows, workers}};
-    set_maps(queries, kQueryJobRows, Config::kKeyTile);
-    const auto blocks = smaller<std::int64_t>(queries.schedule.size(), workers);
-    cuda::open_backward(pass, launch.stream);
-    cuda::launch_kernel(query_kernel<Config>, queries,
-                        {blocks, kBackwardThreads, sizeof(QueryShared<Config>)}, launch.stream);
-    grid.overlaps = blocks > 0;
-  }
-  cuda::launch_kernel(backward_kernel<Config>, keys, grid, launch.stream);
-  cuda::close_backward(pass, launch.stream);
-}
-
-template <class Config>
-void load_backward() {
-  cuda::load_kernel(backward_kernel<Config>, sizeof(BackwardShared<Config>));
-  if constexpr (!Config::kSumsQueries) {
-    static_assert(sizeof(QueryShared<Config>) <= sizeof(BackwardShared<Config>));
-    cuda::load_kernel(query_kernel<Config>, sizeof(QueryShared<Config>));
+    return kStagesOf<kPreprocess<Config::kDqReduction>, kDq<Config>, kBackward<Config>,
+                     kSinkGradient, kBiasGradient>;
   }
 }
 
-template <class Element, const BackwardTiles& kTiles>
+template <class Element, const BackwardPolicy& kPolicy>
 constexpr Kernel backward(const char* name) {
-  using Config = BackwardConfig<Element, kTiles>;
-  constexpr int kSharedBytes = sizeof(BackwardShared<Config>);
-  static_assert(kSharedBytes <= kSharedLimit);
+  using Config = BackwardConfig<Element, kPolicy>;
+  static_assert(sizeof(BackwardShared<Config>) <= kSharedLimit);
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
-          .modified = Config::kModified,
-          .clears_unowned = true,
+          .features = kPrefill | scores_if(Config::kModified) | kSameTypeCache,
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
-          .query_tile = Config::kRowTile,
+          .query_tile = Config::kQueryTile,
           .key_tile = Config::kKeyTile,
-          .shared_bytes = kSharedBytes,
-          .blocks_per_processor = 1,
-          .teraflops = Config::kTeraflops,
-          .load = load_backward<Config>,
-          .launch = launch_backward<Config>};
+          .shared_bytes = sizeof(BackwardShared<Config>),
+          .teraflops = kPolicy.teraflops,
+          .persistent = true,
+          .clears_unowned_rows = true,
+          .stages = backward_stages<Config>(),
+          .workspace_bytes = cuda::backward_workspace_bytes};
 }
 
 }  // namespace tw::sm90

@@ -1,13 +1,13 @@
 // Decoding on sm_90. Memory is the limit, so mma and cp.async do as well as wgmma and TMA would,
-// and they take any page size and fp8. Hopper adds the conversion, and starts the second kernel
-// early.
+// and they take any page size and fp8. Hopper adds an instruction that converts fp8, and starts
+// the split-KV combine early.
 #pragma once
 
-#include "cuda/common/decode_async.cuh"
+#include "cuda/decode/async.cuh"
 
 namespace tw::sm90 {
 
-namespace decode_tiles = cuda::decode_tiles;
+namespace decode_policies = cuda::decode_policies;
 
 struct DecodeChip {
   using Mma = ptx::MmaK16;
@@ -15,9 +15,9 @@ struct DecodeChip {
   static constexpr bool kOverlapsGrids = true;
 };
 
-template <class Element, const cuda::DecodeTiles& kTiles>
+template <class Element, const cuda::DecodePolicy& kPolicy>
 constexpr Kernel decode(const char* name) {
-  return cuda::async_decode<Element, DecodeChip, kTiles>(name);
+  return cuda::async_decode<Element, DecodeChip, kPolicy>(name);
 }
 
 }  // namespace tw::sm90

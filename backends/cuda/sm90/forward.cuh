@@ -1,20 +1,21 @@
-// The sm_90 forward kernel: one persistent block on each multiprocessor.
+// The sm_90 forward kernel: FlashAttention-3's warp specialisation, with TMA and wgmma, in one
+// persistent block on each SM.
 //
-//   warpgroup 0        claims query tiles, longest first; moves Q, K, V and O by TMA
-//   warpgroups 1...    64 rows each: S = Q K, softmax, O += P V, by wgmma
-//   one more, in fp8   transposes V
+//   warpgroup 0        producer: runs the tile scheduler, and moves Q, K, V and O by TMA
+//   warpgroups 1...    consumers, in ping-pong: S = Q K, softmax, O += P V, for 64 rows each
+//   one more, in fp8   transposes V in shared memory
 //
-// They meet only at the rings in ForwardShared.
+// They meet only at the pipelines in ForwardShared.
 #pragma once
 
 #include <numeric>
 
-#include "cuda/common/forward_async.cuh"
-#include "cuda/common/launch.cuh"
-#include "cuda/sm90/forward_consumer.cuh"
-#include "cuda/sm90/forward_producer.cuh"
-#include "cuda/sm90/forward_transposer.cuh"
-#include "cuda/sm90/launch.hpp"
+#include "cuda/mma/forward_async.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/sm90/forward/consumer.cuh"
+#include "cuda/sm90/forward/producer.cuh"
+#include "cuda/sm90/forward/transposer.cuh"
+#include "cuda/tma/tensor_map.hpp"
 
 namespace tw::sm90 {
 
@@ -44,10 +45,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
-// Under a causal mask the last tile is the longest, so idle warpgroups belong in the first. But
-// lifting is not worth moving the diagonal off the key tiles' corners.
+// Under a causal mask the last query tile is the longest, so idle warpgroups belong in the first:
+// all tiles are shifted up by whole warpgroups. But that is not worth moving the diagonal off the
+// corners of the key tiles.
 template <class Config>
-int choose_lift(const Problem& problem) {
+int choose_row_shift(const Problem& problem) {
   if (Config::kQueryTile % Config::kKeyTile == 0 || !may_be_even(problem)) return 0;
   if (problem.window_right == kUnbounded || problem.batch_invariant) return 0;
   const int rows = ceil_div(problem.queries, Config::kQueryTile) * Config::kQueryTile;
@@ -55,63 +57,59 @@ int choose_lift(const Problem& problem) {
 }
 
 template <class Config>
-void launch_forward(const Problem& problem, const Plan& plan, const Launch& launch) {
-  const auto blocks = static_cast<int>(plan.blocks);
+void launch_forward(const Problem& problem, const Launch& launch, const LaunchContext& context) {
   const int box_keys =
       problem.is_paged() ? std::gcd(problem.paging.page_size, Config::kKeyTile) : Config::kKeyTile;
-  const bool claims = Agenda::is_needed(problem, Config::kQueryTile, blocks);
-  const auto map = [&](auto encode, const View& view, int size, int box_rows) {
-    constexpr int kPer = Config::kPerColumn;
-    const View in_columns{view.data, view.batch_stride / kPer, view.head_stride / kPer,
-                          view.row_stride / kPer, 1};
-    return encode(problem, in_columns, size / kPer, box_rows);
-  };
-  ForwardArguments arguments{
-      .q = map(query_map, problem.q, problem.head_size, kGroupRows),
-      .k = map(key_map, problem.k, problem.head_size, box_keys),
-      .v = map(key_map, problem.v, problem.value_size, box_keys),
+  const ForwardArguments arguments{
+      .q = query_map(problem, problem.q, problem.type, problem.head_size, kGroupRows),
+      .k = key_map(problem, problem.k, problem.head_size, box_keys),
+      .v = key_map(problem, problem.v, problem.value_size, box_keys),
       .out = problem.out_type != DType::kFloat32
-                 ? query_map(problem, problem.out, problem.value_size, kGroupRows)
+                 ? query_map(problem, problem.out, problem.out_type, problem.value_size, kGroupRows)
                  : CUtensorMap{},
       .problem = TypedProblem<float>(problem),
-      .schedule = {problem, Config::kQueryTile, blocks},
+      .scheduler = query_scheduler(problem, launch, Config::kQueryTile),
       .box_keys = box_keys,
       .boxes_per_tile = Config::kKeyTile / box_keys,
-      .lift = choose_lift<Config>(problem),
-      .agenda = claims ? Agenda(problem, Config::kQueryTile, launch.workspace) : Agenda{}};
-  if (claims) open_agenda(arguments.agenda, problem, Config::kQueryTile, launch.stream);
+      .row_shift = choose_row_shift<Config>(problem),
+      .queue = TileQueue::of(problem, launch, context.workspace)};
   cuda::launch_kernel(forward_kernel<Config>, arguments,
-                      {blocks, Config::kThreads, sizeof(ForwardShared<Config>), claims},
-                      launch.stream);
+                      {.blocks = launch.blocks,
+                       .threads = Config::kThreads,
+                       .shared_bytes = sizeof(ForwardShared<Config>),
+                       .overlaps = TileQueue::is_needed(problem, launch)},
+                      context.stream);
 }
 
-template <class Element, const Tiles& kTiles>
+template <class Config>
+inline constexpr Stage kForward{
+    .enqueue = launch_forward<Config>,
+    .load = [] { cuda::load_kernel(forward_kernel<Config>, sizeof(ForwardShared<Config>)); }};
+
+template <class Element, const ForwardPolicy& kPolicy>
 constexpr Kernel forward(const char* name) {
-  using Config = ForwardConfig<Element, kTiles>;
-  constexpr int kSharedBytes = sizeof(ForwardShared<Config>);
-  static_assert(kSharedBytes <= kSharedLimit);
+  using Config = ForwardConfig<Element, kPolicy>;
+  static_assert(sizeof(ForwardShared<Config>) <= kSharedLimit);
   return {.name = name,
           .type = kDTypeOf<Element>,
-          .modified = Config::kModified,
-          .only_softcap = Config::kOnlySoftcap,
-          .paged = true,
-          .clears_unowned = true,
+          .features = kPrefill | kPolicy.scores | kSameTypeCache | kPagedCache,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,
           .query_tile = Config::kQueryTile,
           .key_tile = Config::kKeyTile,
-          .shared_bytes = kSharedBytes,
-          .blocks_per_processor = 1,
-          .teraflops = Config::kTeraflops,
-          .load = [] { cuda::load_kernel(forward_kernel<Config>, kSharedBytes); },
-          .launch = launch_forward<Config>};
+          .shared_bytes = sizeof(ForwardShared<Config>),
+          .teraflops = kPolicy.teraflops,
+          .persistent = true,
+          .clears_unowned_rows = true,
+          .stages = kStagesOf<kPrepareTileQueue, kForward<Config>>,
+          .workspace_bytes = TileQueue::bytes};
 }
 
-// A sequence of a few dozen tokens is over before that pipeline has filled. Small blocks of mma do
+// A sequence of a few dozen tokens is over before those pipelines fill. Small mma.sync blocks do
 // better there, since all of them start at once.
-template <class Element, const cuda::MmaTiles& kTiles>
+template <class Element, const cuda::MmaForwardPolicy& kPolicy>
 constexpr Kernel forward(const char* name) {
-  return cuda::async_forward<Element, kTiles>(name);
+  return cuda::async_forward<Element, kPolicy>(name);
 }
 
 }  // namespace tw::sm90

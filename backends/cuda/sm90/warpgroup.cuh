@@ -1,8 +1,8 @@
-// Warpgroups: their size, a warp's place in one, and taking turns at the tensor cores.
+// Warpgroups: their size, a warp's place in one, and ping-pong scheduling between them.
 #pragma once
 
-#include "cuda/common/accumulator.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/tile/accumulator.cuh"
 
 namespace tw::sm90 {
 
@@ -11,18 +11,31 @@ inline constexpr int kGroupThreads = kGroupWarps * cuda::kWarpSize;
 inline constexpr int kGroupRows = 64;
 inline constexpr int kSharedLimit = 227 * 1024;
 
-// The first of this warp's 16 rows of a product.
+// The first of this warp's 16 rows of a wgmma.
 TW_DEVICE int warp_row() {
   return static_cast<int>(threadIdx.x % kGroupThreads / cuda::kWarpSize * 16);
 }
 
-// Taking turns keeps one warpgroup's products together, so that its other work falls under the
-// next one's products. Barrier 1 + g joins warpgroup g with the one before it; the last one starts
-// things off by passing once.
-TW_DEVICE void wait_turn(int group) { ptx::barrier_sync(1 + group, 2 * kGroupThreads); }
-
-TW_DEVICE void pass_turn(int group, int groups) {
-  ptx::barrier_arrive(1 + (group + 1 == groups ? 0 : group + 1), 2 * kGroupThreads);
+// Where this lane points ldmatrix or stmatrix, in a tile of the warpgroup's 64 rows.
+template <class Tile>
+TW_DEVICE std::uint32_t warp_block(const Tile& tile) {
+  return ptx::shared_address(&tile) + Tile::column_major_block(warp_row(), cuda::lane_index());
 }
+
+// FlashAttention-3's ping-pong barrier. Warpgroups issue their GEMMs in rotation, each between a
+// wait() and a pass(), so that the softmax of one runs under the GEMMs of the next. Named barrier
+// 1 + g joins warpgroup g with the one before it.
+template <int kGroups>
+struct PingPong {
+  int group;
+
+  TW_DEVICE void start() const {
+    if (group == kGroups - 1) pass();
+  }
+  TW_DEVICE void wait() const { ptx::barrier_sync(1 + group, 2 * kGroupThreads); }
+  TW_DEVICE void pass() const {
+    ptx::barrier_arrive(1 + (group + 1 == kGroups ? 0 : group + 1), 2 * kGroupThreads);
+  }
+};
 
 }  // namespace tw::sm90

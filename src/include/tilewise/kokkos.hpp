@@ -18,9 +18,17 @@
 namespace tilewise {
 namespace detail {
 
+template <class Space>
+inline constexpr bool kHasHostMemory =
+    Kokkos::SpaceAccessibility<Kokkos::DefaultHostExecutionSpace,
+                               typename Space::memory_space>::accessible;
+
 // GPU spaces are told apart by their members, so this header needs no vendor's macros or types.
 template <class Space, class = void>
 struct SpaceTraits {
+  static_assert(kHasHostMemory<Space>,
+                "Tilewise runs on host, CUDA and HIP execution spaces. For another, such as SYCL, "
+                "pass Kokkos::DefaultHostExecutionSpace() and Views that the host can reach");
   static constexpr bool kIsHost = true;
   static Device device(const Space& /*space*/) { return cpu(); }
   static void* stream(const Space& /*space*/) { return nullptr; }

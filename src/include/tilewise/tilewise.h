@@ -31,7 +31,8 @@ typedef enum tw_status {
   TW_WORKSPACE_TOO_SMALL = 3, /* Ask the plan function for the size. */
   TW_DEVICE_ERROR = 4,        /* The device is missing, or its driver reported a failure. */
   TW_OUT_OF_MEMORY = 5,
-  TW_INTERNAL_ERROR = 6
+  TW_INTERNAL_ERROR = 6,
+  TW_INTERRUPTED = 7 /* By tw_context_options.should_stop. The outputs are partly written. */
 } tw_status;
 
 /* The message of the calling thread's latest failure. It lasts until that thread's next one. */
@@ -63,6 +64,12 @@ typedef struct tw_context_options {
   tw_device device;
   int32_t threads;             /* The most CPU threads a call may use. 0: all of them. */
   int32_t shared_memory_limit; /* The most bytes a GPU thread block may use. 0: the card's. */
+
+  /* Optional. During attention on the CPU, the calling thread calls should_stop(should_stop_data)
+   * about ten times a second. If it returns other than 0, the call soon ends with TW_INTERRUPTED.
+   */
+  int32_t (*should_stop)(void* data);
+  void* should_stop_data;
 } tw_context_options;
 
 /* NULL options give the CPU. */
@@ -150,13 +157,13 @@ typedef struct tw_attention_args {
   uint64_t seed;
   tw_tensor device_seed; /* One int64, added to `seed` when the kernel runs. */
 
-  /* Packed batches: sequence b is rows cu_seqlens[b] to cu_seqlens[b + 1] - 1, and has at most
-   * max_seqlen. With cu_seqlens_q, q and out are (Tq, H, D) and lse is (H, Tq). With cu_seqlens_k,
-   * k and v are (Tk, Hk, D). Neither goes with a bias or a mask. */
+  /* Packed batches: sequence b is rows cu_seqlens[b] to cu_seqlens[b + 1] - 1. With
+   * cu_seqlens_q, q and out are (Tq, H, D) and lse is (H, Tq). With cu_seqlens_k, k and v are
+   * (Tk, Hk, D). Neither goes with a bias or a mask. */
   tw_tensor cu_seqlens_q; /* int32 (B + 1) */
   tw_tensor cu_seqlens_k; /* int32 (B + 1) */
-  int64_t max_seqlen_q;
-  int64_t max_seqlen_k;
+  int64_t max_seqlen_q;   /* No sequence has more queries. */
+  int64_t max_seqlen_k;   /* A hint, which never changes a result. */
 
   /* A paged cache: k is (N, page_size, Hk, D) and v likewise, and key j of sequence b is row
    * j % page_size of page page_table[b][j / page_size]. Sk is max_pages * page_size. An entry whose
@@ -170,12 +177,66 @@ typedef struct tw_attention_args {
   tw_tensor v_scale;
 } tw_attention_args;
 
+/* The table of options: every flag, and every field of tw_attention_args that is not required. The
+ * C++ struct Options, the library's checks, the Python mirror and the PyTorch operators' schema all
+ * follow from it. The order is that of Options, so new rows go last.
+ *
+ *   FLAG(name, bit)              A bit of `flags`.
+ *   NUMBER(name, type)           A number whose zero means "not given".
+ *   OPTIONAL(name, type, bit)    A number that is given when this bit of `flags` is set.
+ *   TENSOR(name, dtype)          A tw_tensor. TW_ABSENT if its type depends on other arguments.
+ *   STRING(name, default_value)  A string. NULL means the default. */
+#define TW_ATTENTION_OPTIONS(FLAG, NUMBER, OPTIONAL, TENSOR, STRING) \
+  FLAG(causal, TW_CAUSAL)                                            \
+  OPTIONAL(window_left, int64_t, TW_HAS_WINDOW_LEFT)                 \
+  OPTIONAL(window_right, int64_t, TW_HAS_WINDOW_RIGHT)               \
+  OPTIONAL(scale, double, TW_HAS_SCALE)                              \
+  OPTIONAL(q_offset, int64_t, TW_HAS_Q_OFFSET)                       \
+  TENSOR(q_offsets, TW_INT32)                                        \
+  TENSOR(q_lengths, TW_INT32)                                        \
+  TENSOR(kv_starts, TW_INT32)                                        \
+  TENSOR(kv_lengths, TW_INT32)                                       \
+  NUMBER(softcap, double)                                            \
+  TENSOR(alibi_slopes, TW_FLOAT32)                                   \
+  TENSOR(sinks, TW_FLOAT32)                                          \
+  TENSOR(bias, TW_ABSENT)                                            \
+  TENSOR(mask, TW_BOOL)                                              \
+  NUMBER(dropout, double)                                            \
+  NUMBER(seed, uint64_t)                                             \
+  TENSOR(device_seed, TW_INT64)                                      \
+  FLAG(deterministic, TW_DETERMINISTIC)                              \
+  FLAG(batch_invariant, TW_BATCH_INVARIANT)                          \
+  FLAG(check_lengths, TW_CHECK_LENGTHS)                              \
+  TENSOR(lse, TW_ABSENT)                                             \
+  STRING(backend, "auto")                                            \
+  TENSOR(cu_seqlens_q, TW_INT32)                                     \
+  TENSOR(cu_seqlens_k, TW_INT32)                                     \
+  NUMBER(max_seqlen_q, int64_t)                                      \
+  NUMBER(max_seqlen_k, int64_t)                                      \
+  TENSOR(page_table, TW_INT32)                                       \
+  TENSOR(q_scale, TW_FLOAT32)                                        \
+  TENSOR(k_scale, TW_FLOAT32)                                        \
+  TENSOR(v_scale, TW_FLOAT32)
+
+/* One row of that table, for bindings that cannot include this header. */
+typedef struct tw_option {
+  const char* name;
+  const char* type; /* The field's C type, such as "double" or "tw_tensor". "bool" for a flag. */
+  size_t offset;    /* Of the field in tw_attention_args. 0 for a flag, which has no field. */
+  uint64_t flag;    /* The bit of `flags` that is set when the option is given, or 0. */
+  int32_t dtype;    /* The tw_dtype that a tensor must have, or TW_ABSENT. */
+} tw_option;
+
+/* The rows in order, and NULL past the last. They are static. */
+TW_API const tw_option* tw_attention_option(int32_t index);
+
 /* What a call would do. Set `size`; the library fills in the rest. The strings are static. */
 typedef struct tw_plan {
   size_t size;
   size_t workspace_bytes;
   const char* backend;
-  const char* kernel;
+  const char* kernel;   /* The one that takes the longest sequences. */
+  int64_t launch_count; /* tw_attention_launch describes each. */
 } tw_plan;
 
 /* Validates `args` and chooses a kernel, touching no tensor. A NULL data pointer stands for
@@ -218,6 +279,44 @@ TW_API tw_status tw_attention_backward_plan(const tw_context* context,
 TW_API tw_status tw_attention_backward(tw_context* context, const tw_attention_args* args,
                                        const tw_gradients* gradients, void* workspace,
                                        size_t workspace_bytes, void* stream);
+
+/* ---- Looking into a plan -------------------------------------------------------------------- */
+
+/* Both functions take the forward pass if `gradients` is NULL, and otherwise the backward pass.
+ * Like the plan functions they touch no tensor. Set the result's `size`; the library fills in the
+ * rest. */
+
+typedef struct tw_launch {
+  size_t size;
+  const char* name;    /* A kernel, or a step such as "split_kv_combine". It is static. */
+  int64_t blocks;      /* The size of its grid. On the CPU, roughly its number of tasks. */
+  int64_t min_queries; /* It takes the sequences that have at least this many queries, */
+  int64_t max_queries; /* and at most this many. */
+  int64_t packed_rows; /* With GQA packing: the rows of a tile. Otherwise 0. */
+  int64_t kv_splits;   /* The most parts into which it splits the keys of a sequence. */
+  size_t workspace_offset;
+  size_t workspace_bytes;
+} tw_launch;
+
+/* A call's launches, in the order in which they run. */
+TW_API tw_status tw_attention_launch(const tw_context* context, const tw_attention_args* args,
+                                     const tw_gradients* gradients, int64_t index,
+                                     tw_launch* launch);
+
+/* How q, k, v, out and their gradients must lie in memory. */
+typedef struct tw_layout {
+  size_t size;
+  int64_t head_size_multiple;
+  /* If not 0: the last stride is 1, and the address and the other strides are non-negative
+   * multiples of this many bytes. */
+  int64_t row_alignment;
+} tw_layout;
+
+/* The layout of the fastest backend that would take the call if the caller first copied its
+ * tensors, and padded their heads with zeros, to suit it. {1, 0} if none would. The library never
+ * copies. */
+TW_API tw_status tw_attention_layout(const tw_context* context, const tw_attention_args* args,
+                                     const tw_gradients* gradients, tw_layout* layout);
 
 /* ---- Appending to a cache ------------------------------------------------------------------- */
 

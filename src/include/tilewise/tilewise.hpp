@@ -113,41 +113,44 @@ class Tensor : public tw_tensor {
   }
 };
 
-// Each member is the field or flag of that name in tw_attention_args. New ones come last.
-struct Options {
-  bool causal = false;
-  std::optional<std::int64_t> window_left;
-  std::optional<std::int64_t> window_right;
-  std::optional<double> scale;
-  std::optional<std::int64_t> q_offset;
-  Tensor q_offsets;
-  Tensor q_lengths;
-  Tensor kv_starts;
-  Tensor kv_lengths;
-  double softcap = 0;
-  Tensor alibi_slopes;
-  Tensor sinks;
-  Tensor bias;
-  Tensor mask;
-  double dropout = 0;
-  std::uint64_t seed = 0;
-  Tensor device_seed;
-  bool deterministic = false;
-  bool batch_invariant = false;
-  bool check_lengths = false;
-  Tensor lse;  // An output of the forward pass, and an input of the backward pass.
-  std::string backend = "auto";
-  Tensor cu_seqlens_q;
-  Tensor cu_seqlens_k;
-  std::int64_t max_seqlen_q = 0;
-  std::int64_t max_seqlen_k = 0;
-  Tensor page_table;
-  Tensor q_scale;
-  Tensor k_scale;
-  Tensor v_scale;
+// A Tensor that a call writes. Making one from a pointer to const still compiles, with a warning.
+class Output : public Tensor {
+ public:
+  Output() = default;
+
+  template <class Source, class = std::enable_if_t<std::is_convertible_v<const Source&, Tensor>>>
+  Output(const Source& source) : Tensor(source) {}  // NOLINT(google-explicit-constructor)
+
+  template <class T>
+  Output(T* elements, std::initializer_list<std::int64_t> extents, Device home = cpu())
+      : Tensor(elements, extents, home) {}
+
+  template <class T>
+  [[deprecated("this output is const, and will be overwritten")]] Output(
+      const T* elements, std::initializer_list<std::int64_t> extents, Device home = cpu())
+      : Tensor(elements, extents, home) {}
 };
 
-// Likewise for tw_append_args.
+// One member for each row of TW_ATTENTION_OPTIONS, such as `bool causal`, `Tensor bias` and
+// `std::optional<double> scale`. tw_attention_args documents them. `lse` is an output of the
+// forward pass and an input of the backward pass.
+struct Options {
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types.
+#define TW_FLAG(name, bit) bool name = false;
+#define TW_NUMBER(name, type) type name = 0;
+#define TW_OPTIONAL(name, type, bit) std::optional<type> name;
+#define TW_TENSOR(name, dtype) Tensor name;
+#define TW_STRING(name, default_value) std::string name = default_value;
+  // NOLINTEND(bugprone-macro-parentheses)
+  TW_ATTENTION_OPTIONS(TW_FLAG, TW_NUMBER, TW_OPTIONAL, TW_TENSOR, TW_STRING)
+#undef TW_FLAG
+#undef TW_NUMBER
+#undef TW_OPTIONAL
+#undef TW_TENSOR
+#undef TW_STRING
+};
+
+// The optional fields and flags of tw_append_args.
 struct AppendOptions {
   bool check_lengths = false;
   Tensor page_table;
@@ -157,15 +160,15 @@ struct AppendOptions {
   Tensor v_scale;
 };
 
-// Likewise for tw_gradients. The first four are required.
+// The fields of tw_gradients. The first four are required.
 struct Gradients {
   Tensor d_out;
-  Tensor d_q;
-  Tensor d_k;
-  Tensor d_v;
+  Output d_q;
+  Output d_k;
+  Output d_v;
   Tensor d_lse = {};
-  Tensor d_bias = {};
-  Tensor d_sinks = {};
+  Output d_bias = {};
+  Output d_sinks = {};
 };
 
 // What attention gives, for all of the keys or for some; or the gradients of the two.
@@ -190,46 +193,22 @@ struct Plan {
 // The C form of a call. It borrows options.backend.
 inline tw_attention_args to_args(const Tensor& q, const Tensor& k, const Tensor& v,
                                  const Tensor& out, const Options& options) {
-  const auto flag = [](bool set, tw_flag bit) { return set ? static_cast<std::uint64_t>(bit) : 0; };
   tw_attention_args args{};
   args.size = sizeof args;
   args.q = q;
   args.k = k;
   args.v = v;
   args.out = out;
-  args.lse = options.lse;
-  args.backend = options.backend.c_str();
-  args.flags = flag(options.causal, TW_CAUSAL) | flag(options.scale.has_value(), TW_HAS_SCALE) |
-               flag(options.window_left.has_value(), TW_HAS_WINDOW_LEFT) |
-               flag(options.window_right.has_value(), TW_HAS_WINDOW_RIGHT) |
-               flag(options.q_offset.has_value(), TW_HAS_Q_OFFSET) |
-               flag(options.deterministic, TW_DETERMINISTIC) |
-               flag(options.batch_invariant, TW_BATCH_INVARIANT) |
-               flag(options.check_lengths, TW_CHECK_LENGTHS);
-  args.scale = options.scale.value_or(0);
-  args.window_left = options.window_left.value_or(0);
-  args.window_right = options.window_right.value_or(0);
-  args.q_offset = options.q_offset.value_or(0);
-  args.q_offsets = options.q_offsets;
-  args.q_lengths = options.q_lengths;
-  args.kv_starts = options.kv_starts;
-  args.kv_lengths = options.kv_lengths;
-  args.softcap = options.softcap;
-  args.alibi_slopes = options.alibi_slopes;
-  args.sinks = options.sinks;
-  args.bias = options.bias;
-  args.mask = options.mask;
-  args.dropout = options.dropout;
-  args.seed = options.seed;
-  args.device_seed = options.device_seed;
-  args.cu_seqlens_q = options.cu_seqlens_q;
-  args.cu_seqlens_k = options.cu_seqlens_k;
-  args.max_seqlen_q = options.max_seqlen_q;
-  args.max_seqlen_k = options.max_seqlen_k;
-  args.page_table = options.page_table;
-  args.q_scale = options.q_scale;
-  args.k_scale = options.k_scale;
-  args.v_scale = options.v_scale;
+#define TW_FLAG(name, bit) \
+  if (options.name) args.flags |= (bit);
+#define TW_COPY(name, type) args.name = options.name;
+#define TW_OPTIONAL(name, type, bit) TW_FLAG(name, bit) args.name = options.name.value_or(0);
+#define TW_STRING(name, default_value) args.name = options.name.c_str();
+  TW_ATTENTION_OPTIONS(TW_FLAG, TW_COPY, TW_OPTIONAL, TW_COPY, TW_STRING)
+#undef TW_FLAG
+#undef TW_COPY
+#undef TW_OPTIONAL
+#undef TW_STRING
   return args;
 }
 
@@ -250,7 +229,8 @@ inline tw_gradients to_args(const Gradients& gradients) {
 class Context {
  public:
   explicit Context(Device device = cpu(), int threads = 0)
-      : Context(tw_context_options{sizeof(tw_context_options), device, threads, 0}) {}
+      : Context(
+            tw_context_options{sizeof(tw_context_options), device, threads, 0, nullptr, nullptr}) {}
 
   explicit Context(const tw_context_options& options) {
     tw_context* created = nullptr;
@@ -271,7 +251,7 @@ class Context {
     return {result.workspace_bytes, result.backend, result.kernel};
   }
 
-  void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+  void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& out,
                  const Options& options = {}, const Launch& launch = {}) const {
     const tw_attention_args args = to_args(q, k, v, out, options);
     detail::check(tw_attention_forward(get(), &args, launch.workspace, launch.workspace_bytes,
@@ -300,7 +280,7 @@ class Context {
   }
 
   // Makes k and v the last keys and values of each sequence. kv_lengths already counts them.
-  void cache_append(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+  void cache_append(const Tensor& k, const Tensor& v, const Output& k_cache, const Output& v_cache,
                     const Tensor& kv_lengths, const AppendOptions& options = {},
                     void* stream = nullptr) const {
     tw_append_args args{};

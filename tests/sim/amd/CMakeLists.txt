@@ -31,8 +31,6 @@ file(CONFIGURE OUTPUT small_kernels.inc CONTENT "${includes}")
 
 set(element_f16 Half)
 set(element_bf16 BFloat16)
-set(policies_forward tiles)
-set(policies_backward backward_tiles)
 set(entries "")
 foreach(pass forward backward)
   foreach(type IN LISTS tilewise_hip_types)
@@ -40,7 +38,7 @@ foreach(pass forward backward)
       set(name hip_${pass}_${type}_${tiles})
       if(name MATCHES "${TILEWISE_KERNELS}")
         string(APPEND entries
-          "${pass}<${element_${type}}, ${policies_${pass}}::${tiles}>(\"${name}\"),\n")
+          "${pass}<${element_${type}}, ${pass}_policies::${tiles}>(\"${name}\"),\n")
       endif()
     endforeach()
   endforeach()
@@ -79,10 +77,10 @@ function(tilewise_wavefront_fault chip fault filter symptom)
     TYPE float16 FAULT ${fault} SYMPTOM "${symptom}")
 endfunction()
 
-# The chips share one schedule, so one of them takes the whole suite. The others take the sample and
-# the model's own tests, and bf16 takes the sample.
-tilewise_wavefront_test(gfx942 "" * TYPE float16 COST 100)
-foreach(chip gfx90a gfx1100 gfx1201)
+# The chips share one schedule, so one takes the whole suite: gfx90a, which also flushes subnormals.
+# The others take the sample and the model's own tests, and bf16 takes the sample.
+tilewise_wavefront_test(gfx90a "" * TYPE float16 COST 100)
+foreach(chip gfx942 gfx1100 gfx1201)
   tilewise_wavefront_test(${chip} "" [sample],[model] TYPE float16 COST 50)
 endforeach()
 tilewise_wavefront_test(gfx942 .bf16 [sample] TYPE bfloat16)

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstring>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 #include "sim/amd/chip.hpp"
 
 namespace sim::amd {

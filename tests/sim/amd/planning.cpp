@@ -1,7 +1,8 @@
 // What the hip backend plans, and which devices it turns away.
 
 #include "catch.hpp"
-#include "core/kernel_table.hpp"
+#include "plan/planner.hpp"
+#include "unit/plans.hpp"
 
 namespace tw {
 
@@ -19,8 +20,8 @@ Problem problem_of(int head_size, double softcap = 0) {
           .keys = 1000,
           .head_size = head_size,
           .value_size = head_size,
-          .type = DType::kBFloat16,
-          .kv_type = DType::kBFloat16,
+          .type = DType::kFloat16,
+          .kv_type = DType::kFloat16,
           .q = kRows,
           .k = kRows,
           .v = kRows,
@@ -34,8 +35,8 @@ Device card(DeviceType type = DeviceType::kHip, int architecture = 0x942) {
 
 // The kernel's name, or the reason for having none.
 std::string verdict_on(DeviceType type, int architecture, int head_size = 64, double softcap = 0) {
-  const Verdict verdict =
-      kHipBackend.plan(problem_of(head_size, softcap), card(type, architecture));
+  const OrRefusal<Plan> verdict =
+      make_plan(kHipBackend, problem_of(head_size, softcap), card(type, architecture));
   const Plan* plan = std::get_if<Plan>(&verdict);
   return plan != nullptr ? plan->name : std::get<Refusal>(verdict).reason;
 }
@@ -43,19 +44,19 @@ std::string verdict_on(DeviceType type, int architecture, int head_size = 64, do
 }  // namespace
 
 TEST_CASE("The hip backend takes the smallest kernel that fits", "[model]") {
-  CHECK(verdict_on(DeviceType::kHip, 0x942, 64) == "hip_forward_bf16_d64_plain");
-  CHECK(verdict_on(DeviceType::kHip, 0x90a, 72) == "hip_forward_bf16_d128_plain");
-  CHECK(verdict_on(DeviceType::kHip, 0x1201, 136, 30) == "hip_forward_bf16_d256_modified");
+  CHECK(verdict_on(DeviceType::kHip, 0x942, 64) == "hip_forward_f16_d64_plain");
+  CHECK(verdict_on(DeviceType::kHip, 0x90a, 72) == "hip_forward_f16_d128_plain");
+  CHECK(verdict_on(DeviceType::kHip, 0x1201, 136, 30) == "hip_forward_f16_d256_modified");
 }
 
 TEST_CASE("The hip backend gives pages and short sequences to a modified kernel", "[model]") {
   const auto route = [](const Problem& problem) {
-    const Plan plan = std::get<Plan>(kHipBackend.plan(problem, card()));
+    const Plan plan = std::get<Plan>(make_plan(kHipBackend, problem, card()));
     const auto kind = [](const Kernel* kernel) -> std::string {
       if (kernel == nullptr) return "none";
-      return kernel->modified ? "modified" : "plain";
+      return kernel->has(kModifiedScores) ? "modified" : "plain";
     };
-    return kind(plan.kernel) + ", " + kind(plan.decoder);
+    return kind(prefill_kernel(plan)) + ", " + kind(decode_kernel(plan));
   };
   int integers = 0;
   Problem problem = problem_of(128);
@@ -74,14 +75,14 @@ TEST_CASE("The hip backend gives pages and short sequences to a modified kernel"
   CHECK(route(problem) == "modified, none");
 }
 
-TEST_CASE("The hip backend needs a workspace to decode only if it may cut keys", "[model]") {
+TEST_CASE("The hip backend needs a workspace to decode only if it may split keys", "[model]") {
   Problem problem = problem_of(128);
   problem.queries = 2;
   problem.heads = 3;
   problem.batch_invariant = true;
   const auto bytes_for = [&](int keys) {
     problem.keys = keys;
-    return std::get<Plan>(kHipBackend.plan(problem, card())).workspace_bytes;
+    return std::get<Plan>(make_plan(kHipBackend, problem, card())).workspace_bytes;
   };
   CHECK(bytes_for(512) == 0);
   CHECK(bytes_for(5 * 512) == 2 * 3 * 5 * (16 + 128 * 4));
@@ -89,14 +90,14 @@ TEST_CASE("The hip backend needs a workspace to decode only if it may cut keys",
 
 TEST_CASE("The hip backend refuses fp8, and more decoding than it can count", "[model]") {
   Problem problem = problem_of(64);
-  const auto reason = [&] { return std::get<Refusal>(kHipBackend.plan(problem, card())).reason; };
+  const auto reason = [&] {
+    return std::get<Refusal>(make_plan(kHipBackend, problem, card())).reason;
+  };
   problem.queries = 1;
-  problem.heads = 1 << 27;
-  CHECK(reason() == "q has 134217728 heads for each of k; the limit is 2^26");
-  problem.kv_heads = problem.heads;
+  problem.heads = problem.kv_heads = 1 << 27;
   problem.keys = 1 << 14;
   problem.batch_invariant = true;
-  CHECK(reason() == "k has 4294967296 pieces; the limit is 2^32 - 1");
+  CHECK(reason() == "hip_forward_f16_d64_modified has 4294967296 blocks; the limit is 2^30");
   problem.kv_type = DType::kFloat8E4M3;
   CHECK(reason() == "k and v are float8_e4m3; this backend has no fp8 kernels");
   problem.type = DType::kFloat8E4M3;
@@ -109,8 +110,8 @@ TEST_CASE("The hip backend's workspace grows with the rows that there are", "[mo
   problem.d = {.out = kRows, .q = kRows, .k = kRows, .v = kRows};
   problem.batch = 50;
   problem.heads = 3;
-  const auto plan = [&] { return std::get<Plan>(kHipBackend.plan(problem, card())); };
-  CHECK(plan().name == std::string("hip_backward_bf16_d128_plain"));
+  const auto plan = [&] { return std::get<Plan>(make_plan(kHipBackend, problem, card())); };
+  CHECK(plan().name == std::string("hip_backward_f16_d128_plain"));
   CHECK(plan().workspace_bytes == 24 * 50 * 3 * 1000);
   int starts = 0;
   problem.packed_queries = {{&starts}, 1200};
@@ -119,11 +120,14 @@ TEST_CASE("The hip backend's workspace grows with the rows that there are", "[mo
 
 TEST_CASE("The hip backend refuses a d_bias whose tiles it cannot count", "[model]") {
   Problem problem = problem_of(64);
-  problem.d.bias_shape = {.queries = 1 << 21, .keys = 1 << 21};
-  CHECK(std::holds_alternative<Plan>(kHipBackend.plan(problem, card())));
+  float bias = 0;
+  problem.pass = Pass::kBackward;
+  problem.d = {.out = kRows, .q = kRows, .k = kRows, .v = kRows, .bias = {&bias}};
+  problem.d.bias_shape = {.queries = 1 << 20, .keys = 1 << 20};
+  CHECK(std::holds_alternative<Plan>(make_plan(kHipBackend, problem, card())));
   problem.d.bias_shape.heads = 2;
-  CHECK(std::get<Refusal>(kHipBackend.plan(problem, card())).reason ==
-        "d_bias has more than 2^32 tiles");
+  CHECK(std::get<Refusal>(make_plan(kHipBackend, problem, card())).reason ==
+        "d_bias has 2147483648 blocks; the limit is 2^30");
 }
 
 TEST_CASE("The hip backend refuses a device that it has no code for", "[model]") {

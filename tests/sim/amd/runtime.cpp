@@ -44,7 +44,7 @@ hipError_t hipGetDevice(int* index) {
 hipError_t hipSetDevice(int index) { return check_device(index); }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int index) {
-  *properties = {"the wavefront model", sim::amd::chip().name, 2, sim::amd::Lds::kCapacity};
+  *properties = {sim::amd::chip().name, sim::amd::chip().name, 2, sim::amd::Lds::kCapacity};
   return check_device(index);
 }
 

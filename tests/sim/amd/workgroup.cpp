@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 #include "sim/amd/banks.hpp"
 #include "sim/amd/lds.hpp"
 #include "sim/common/fibers.hpp"

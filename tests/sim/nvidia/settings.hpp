@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/error.hpp"
+#include "plan/error.hpp"
 #include "sim/common/faults.hpp"
 
 namespace sim::nvidia {

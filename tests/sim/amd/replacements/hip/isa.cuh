@@ -34,7 +34,7 @@ using sim::amd::workgroup_index;
 
 inline int uniform(int value) { return static_cast<int>(read_lane(value, 0)); }
 inline void pin_schedule() {}
-inline void pin_sums(float* /*sums*/) {}
+inline void pin_accumulator(float* /*sums*/) {}
 
 template <class T>
 T opaque(T value) {

@@ -8,6 +8,9 @@
 
 namespace tw::ptx {
 
+template <class Element>
+inline constexpr int kWgmmaK = 32 / sizeof(Element);
+
 class Descriptor {
  public:
   Descriptor(std::uint32_t address, std::uint32_t panel_bytes)
@@ -17,7 +20,7 @@ class Descriptor {
     return std::uint64_t{kHigh} << 32 | (low_ + (offset_bytes >> 4));
   }
 
-  [[nodiscard]] Descriptor afresh() const { return *this; }
+  [[nodiscard]] Descriptor unhoisted() const { return *this; }
 
  private:
   static constexpr std::uint32_t kHigh = 1U << 30 | 1024 >> 4;

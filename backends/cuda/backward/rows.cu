@@ -1,0 +1,245 @@
+// The preprocess and postprocess of a backward pass, and d_sinks. They are memory-bound: a warp
+// takes a strip of 16 rows, and neighbouring warps take neighbouring heads.
+
+#include "cuda/backward/stages.hpp"
+#include "cuda/ptx/atomic.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/tile/epilogue.cuh"
+#include "cuda/tile/writer.cuh"
+
+namespace tw::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kClearingBlocks = 256;
+
+struct Strip {
+  bool exists;
+  int batch;
+  int head;
+  int first_row;
+  std::int64_t index;  // Among the strips of all heads.
+
+  TW_DEVICE static Strip of_this_warp(const Backward& pass) {
+    const Problem& problem = pass.problem;
+    const std::int64_t warp = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+    const Workspace& workspace = pass.workspace;
+    const auto head = static_cast<int>(warp % problem.heads);
+    const std::int64_t strip = warp / problem.heads;
+    if (strip >= workspace.padded_strips()) return {};
+    const int per_tile = workspace.tile_rows() / kStripRows;
+    const auto tile = static_cast<int>(strip / per_tile);
+    const SequenceRun run = workspace.tiling().find(tile);
+    const int nth = tile - run.first_tile;
+    return {true, run.batch + nth / run.tiles, head,
+            workspace.tiling().first_row(nth % run.tiles) +
+                static_cast<int>(strip % per_tile) * kStripRows,
+            head * workspace.padded_strips() + strip};
+  }
+};
+
+TW_DEVICE float sum_across_lanes(float x, int lanes) {
+  TW_UNROLL
+  for (int bit = 1; bit < lanes; bit *= 2) x += __shfl_xor_sync(kWholeWarp, x, bit);
+  return x;
+}
+
+// Eight elements, or zeros.
+template <class T>
+struct Eight {
+  T elements[8];
+
+  TW_DEVICE static Eight load(const T* first, bool exists) {
+    struct {
+      uint4 chunks[sizeof(T) / 2];
+    } raw;
+    TW_UNROLL
+    for (unsigned i = 0; i < sizeof(T) / 2; ++i)
+      raw.chunks[i] = ptx::load_global(reinterpret_cast<const uint4*>(first) + i, exists);
+    return bit_cast<Eight>(raw);
+  }
+};
+
+// dO.O. Eight lanes share four rows; lane i of them ends up with the sum for row i % 4.
+template <class Element, class Out>
+TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Sequence& sequence) {
+  const int first_row = strip.first_row + lane_index() / 8 * 4;
+  float dots[4] = {};
+  for (int column = lane_index() % 8 * 8; column < problem.value_size; column += 64) {
+    Eight<Out> out[4];
+    Eight<Element> d_out[4];
+    TW_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const int row = sequence.query_rows.begin + first_row + r;
+      const bool in_use = first_row + r < sequence.queries;
+      out[r] = Eight<Out>::load(problem.out.at<const Out>(strip.batch, strip.head, row) + column,
+                                in_use);
+      d_out[r] = Eight<Element>::load(
+          problem.d.out.at<const Element>(strip.batch, strip.head, row) + column, in_use);
+    }
+    TW_UNROLL
+    for (int i = 0; i < 4 * 8; ++i) {
+      dots[i / 8] += ptx::Math::widen(out[i / 8].elements[i % 8]) *
+                     ptx::Math::widen(d_out[i / 8].elements[i % 8]);
+    }
+  }
+  float mine = 0;
+  TW_UNROLL
+  for (int r = 0; r < 4; ++r) {
+    const float dot = sum_across_lanes(dots[r], 8);
+    mine = lane_index() % 4 == r ? dot : mine;
+  }
+  return mine;
+}
+
+// A semaphore is not zeroed by the warp that takes its tile, because bad offsets can leave a tile
+// with no such warp, and the main kernel would then wait on it for ever.
+TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
+  const Writer writer = warps_of_first_blocks(kClearingBlocks);
+  if (writer.thread() == 0)
+    *pass.workspace.next_key_block() = *pass.workspace.next_query_block() = 0;
+  TW_NO_UNROLL
+  for (std::int64_t i = writer.thread(); i < pass.workspace.semaphores(); i += writer.threads())
+    pass.workspace.semaphore({})[i] = 0;
+  UnownedRows<true>::clear_gradients(pass.problem, writer);
+}
+
+template <class Element, class Out>
+__global__ void __launch_bounds__(kThreads)
+    preprocess_kernel(const __grid_constant__ Backward pass) {
+  const Problem& problem = pass.problem;
+  const Workspace& workspace = pass.workspace;
+  if (blockIdx.x < kClearingBlocks) clear_counters_and_unowned_rows(pass);
+  const Strip strip = Strip::of_this_warp(pass);
+  if (!strip.exists) return;
+
+  const Sequence sequence = Sequence::of(problem, strip.batch);
+  const Workspace::Place place{strip.batch, strip.head, sequence.query_rows.begin, strip.first_row};
+  if (pass.reduction == DqReduction::kAtomic && strip.first_row < sequence.query_rows.size()) {
+    auto* accumulator = reinterpret_cast<uint4*>(workspace.dq_accumulator(place));
+    for (int i = lane_index(); i < workspace.strip_floats() / 4; i += kWarpSize)
+      accumulator[i] = {};
+  }
+
+  const float dot = dot_rows<Element, Out>(problem, strip, sequence);
+  const int row = strip.first_row + lane_index() / 8 * 4 + lane_index() % 4;
+  const int row_in_tile = row & (workspace.tile_rows() - 1);
+  RowTerms<float> terms;
+  if (lane_index() % 8 < 4 && row - row_in_tile < sequence.query_rows.size()) {
+    terms = RowTerms<float>::of<ptx::Math>(problem, sequence, strip.batch, strip.head, row, dot,
+                                           pass.modified);
+    const TermsAt stored = workspace.terms(place).from(row_in_tile);
+    *stored.shifts = terms.shift;
+    *stored.deltas = terms.delta;
+    if (pass.modified) *stored.dropout_states = terms.dropout_state;
+  }
+  if (problem.d.sinks) {
+    const float partial = sum_across_lanes(terms.d_sink, kWarpSize);
+    if (lane_index() == 0) workspace.sink_partials()[strip.index] = partial;
+  }
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads)
+    postprocess_kernel(const __grid_constant__ Backward pass) {
+  constexpr int kWidth = 64;
+  const TypedProblem<float>& problem = pass.problem;
+  // One block always waits, so that the end of this kernel is the end of the main one too.
+  const bool waits = pass.contributions == 0 || blockIdx.x + 1 == gridDim.x;
+  if (waits) ptx::wait_for_previous_grid();
+  const Strip strip = Strip::of_this_warp(pass);
+  if (!strip.exists) return;
+  const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
+  if (strip.first_row >= rows.size()) return;
+
+  const Workspace::Place place{strip.batch, strip.head, rows.begin, strip.first_row};
+  const bool bulk = pass.reduction == DqReduction::kBulk;
+  const unsigned* arrived = pass.workspace.semaphore(place);
+  if (!waits && ptx::read_count(arrived) < pass.contributions) ptx::wait_for_previous_grid();
+  const bool untouched = bulk && pass.contributions == 0 && *arrived == 0;
+  const float* fragment = pass.workspace.dq_accumulator(place);
+  for (int column = 0; column < problem.head_size; column += kWidth) {
+    Accumulator<1, kWidth> d_queries{};
+    TW_UNROLL
+    for (int i = 0; i < kWidth / 2 && !untouched; i += 4, fragment += kFragmentFloats) {
+      const float* lane = fragment + lane_index();
+      const float4 four = bulk ? reinterpret_cast<const float4*>(fragment)[lane_index()]
+                               : float4{lane[0], lane[32], lane[64], lane[96]};
+      d_queries.blocks[0][i] = four.x;
+      d_queries.blocks[0][i + 1] = four.y;
+      d_queries.blocks[0][i + 2] = four.z;
+      d_queries.blocks[0][i + 3] = four.w;
+    }
+    d_queries.scale(problem.typed_scale);
+    store_rows<Element>(d_queries, problem.d.type,
+                        {problem.d.q, strip.batch, strip.head, rows, {column, problem.head_size}},
+                        strip.first_row + lane_row());
+  }
+}
+
+// One warp adds up one head's partial sums, always in the same order.
+__global__ void __launch_bounds__(kWarpSize) sinks_kernel(const __grid_constant__ Backward pass) {
+  const auto head = static_cast<int>(blockIdx.x);
+  const std::int64_t count = pass.workspace.padded_strips();
+  const float* partials = pass.workspace.sink_partials() + head * count;
+  float sum = 0;
+  for (std::int64_t i = lane_index(); i < count; i += kWarpSize) sum += partials[i];
+  sum = sum_across_lanes(sum, kWarpSize);
+  if (lane_index() == 0) *pass.problem.d.sinks.at<float>(0, head) = sum;
+}
+
+using Function = void (*)(Backward);
+
+// By whether q is bfloat16, and then by whether out is float32.
+constexpr Function kPreprocessKernels[2][2]{
+    {preprocess_kernel<Half, Half>, preprocess_kernel<Half, float>},
+    {preprocess_kernel<BFloat16, BFloat16>, preprocess_kernel<BFloat16, float>}};
+constexpr Function kPostprocessKernels[2]{postprocess_kernel<Half>, postprocess_kernel<BFloat16>};
+
+}  // namespace
+
+std::int64_t blocks_for_strips(const Problem& problem, const Launch& launch) {
+  const Workspace workspace(problem, *launch.kernel, nullptr);
+  return ceil_div<std::int64_t>(problem.heads * workspace.padded_strips(), kWarps);
+}
+
+void launch_preprocess(const Backward& pass, std::int64_t blocks, void* stream) {
+  const Problem& problem = pass.problem;
+  launch_kernel(
+      kPreprocessKernels[problem.type == DType::kBFloat16][problem.out_type == DType::kFloat32],
+      pass, {blocks, kThreads}, stream);
+}
+
+void launch_postprocess(const Backward& pass, std::int64_t blocks, void* stream) {
+  launch_kernel(
+      kPostprocessKernels[pass.problem.type == DType::kBFloat16], pass,
+      {.blocks = blocks, .threads = kThreads, .overlaps = pass.reduction == DqReduction::kBulk},
+      stream);
+}
+
+void load_preprocess() {
+  for (const auto& of_type : kPreprocessKernels) {
+    for (const Function kernel : of_type) load_kernel(kernel);
+  }
+}
+
+void load_postprocess() {
+  for (const Function kernel : kPostprocessKernels) load_kernel(kernel);
+}
+
+const Stage kSinkGradient{
+    .name = "d_sinks",
+    .blocks = [](const Problem& problem, const Launch&) -> std::int64_t {
+      return problem.d.sinks ? problem.heads : 0;
+    },
+    .enqueue =
+        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+          launch_kernel(sinks_kernel, {problem, launch, context, DqReduction::kNone},
+                        {launch.blocks, kWarpSize}, context.stream);
+        },
+    .load = [] { load_kernel(sinks_kernel); }};
+
+}  // namespace tw::cuda

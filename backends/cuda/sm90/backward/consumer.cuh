@@ -1,0 +1,282 @@
+// What the three schedules that reduce dQ share: a consumer warpgroup's accumulators for dK and dV,
+// and the parts of its work on one query tile. Each schedule puts those parts in its own order.
+//
+// Scores are computed transposed, so P and dS are already the A operands for dV and dK. Only dQ
+// sums over both warpgroups' keys. For that they exchange dS, and each takes half of the GEMM.
+#pragma once
+
+#include "cuda/sm90/backward/gemm.cuh"
+#include "cuda/sm90/backward/state.cuh"
+#include "cuda/tile/epilogue.cuh"
+
+namespace tw::sm90 {
+
+// RowTerms in shared memory, of which the first few shifts are read ahead of their use.
+template <class Scores, int kShifts>
+class EarlyTerms : public cuda::TermsOf<Scores> {
+ public:
+  TW_DEVICE explicit EarlyTerms(cuda::TermsAt at) : Stored{at} {
+    TW_UNROLL
+    for (int r = 0; r < kShifts; ++r) shifts_[r] = Stored::shift(r);
+  }
+
+  [[nodiscard]] TW_DEVICE float shift(int r) const {
+    return r < kShifts ? shifts_[r] : Stored::shift(r);
+  }
+
+ private:
+  using Stored = cuda::TermsOf<Scores>;
+  PerRow<Scores> shifts_;
+};
+
+template <class Config>
+class BackwardGroup {
+  using Element = typename Config::Element;
+  static constexpr bool kSharesKeys = Config::kSharesKeys;
+  static constexpr int kRows = Config::kQueryTile / (kSharesKeys ? 2 : 1);    // Of S and dP.
+  static constexpr int kColumns = Config::kHeadSize / (kSharesKeys ? 2 : 1);  // Of dK and dV.
+  // The warpgroups split dQ by rows if there are enough, and otherwise by columns.
+  static constexpr bool kSplitsDqRows = Config::kQueryTile == 2 * kGroupRows;
+  static constexpr int kDqColumns = Config::kHeadSize / (kSplitsDqRows ? 1 : 2);
+
+ public:
+  // While GEMMs run, any access to shared memory takes hundreds of cycles. A kernel without
+  // modifiers has the registers to make those of the next query tile early.
+  static constexpr bool kReadsAhead = !Config::kModified;
+
+  using Job = typename Config::Job;
+  using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
+  using Terms = EarlyTerms<Scores, kReadsAhead ? 8 : 0>;
+  using Dq = cuda::Accumulator<1, kDqColumns>;
+
+  // The pipeline stages of one query tile.
+  struct Slots {
+    PipelineState<Config::kStages> rows;
+    PipelineState<Config::kScoreStages> scores;
+
+    TW_DEVICE void advance() {
+      rows.advance();
+      scores.advance();
+    }
+  };
+
+  TW_DEVICE BackwardGroup(const BackwardArguments& arguments, BackwardShared<Config>& shared,
+                          int group)
+      : problem_(arguments.pass.problem), shared_(shared), group_(group) {}
+
+  // ---- Jobs ----
+
+  // Calls main_loop(job, tiles) for each job that has query tiles, and writes every job's dK and
+  // dV.
+  template <class MainLoop>
+  TW_DEVICE void for_each_job(MainLoop main_loop) {
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      d_keys_ = {};
+      d_values_ = {};
+      if (const int tiles = cuda::uniform(job.walk.count()); tiles > 0) main_loop(job, tiles);
+      cuda::store_key_gradients<Element, Config::kModified>(
+          d_keys_, d_values_, problem_, job, group_key() + warp_row(), group_column());
+    });
+  }
+
+  // The rows that see all of this warpgroup's keys.
+  [[nodiscard]] TW_DEVICE Interval unmasked_rows(const Job& job) const {
+    return cuda::uniform(
+        job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key + group_key()));
+  }
+
+  TW_DEVICE void wait_for_keys_and_values() {
+    key_slot_ = value_slot_;
+    key_slot_.advance();
+    shared_.key_pipeline.wait(value_slot_);
+    shared_.key_pipeline.wait(key_slot_);
+  }
+
+  TW_DEVICE void release_values() { shared_.key_pipeline.release(value_slot_); }
+
+  TW_DEVICE void release_keys() {
+    shared_.key_pipeline.release(key_slot_);
+    value_slot_ = key_slot_;
+    value_slot_.advance();
+  }
+
+  // ---- S and dP become P and dS ----
+
+  // For the current tile's Q, dO and RowTerms.
+  TW_DEVICE void wait_for_rows() const { shared_.row_pipeline.wait(current_.rows); }
+
+  // The caller declares the two accumulators in a function of their own. Declared in its main loop,
+  // nvcc would carry them from one tile to the next, and run out of registers.
+  TW_DEVICE Terms issue_s_and_dp(Scores& scores, Scores& gradients) {
+    const int stage = current_.rows.stage;
+    issue_nt(scores.tile, shared_.keys[key_slot_.stage], group_key(), shared_.rows[stage].q,
+             group_row());
+    const Terms terms(shared_.terms[stage].from(group_row() + cuda::lane_column()));
+    issue_nt(gradients.tile, shared_.keys[value_slot_.stage], group_key(),
+             shared_.rows[stage].d_out, group_row());
+    return terms;
+  }
+
+  // Leaves P and dS in registers, and stores what the other warpgroup needs of them.
+  TW_DEVICE void differentiate(Scores& scores, Scores& gradients, const Terms& terms,
+                               const Job& job, HeadTile tile, Interval unmasked) {
+    ptx::wgmma_wait<1>();
+    ptx::pin(scores.tile.blocks[0]);
+
+    const Interval rows = Interval{0, kRows} + tile.first_row + group_row();
+    const TileCoord at{job.batch, tile.head, rows.begin + cuda::lane_column(),
+                       job.first_key + group_key() + warp_row() + cuda::lane_row()};
+    const auto mask = [&]() TW_LAMBDA {
+      if (TW_RARELY(!unmasked.contains(rows))) mask_by_column(scores, job.sequence, at);
+    };
+    const auto wait_for_dp = [&]() TW_LAMBDA {
+      ptx::pin(scores.tile.blocks[0]);
+      ptx::wgmma_wait<0>();
+      ptx::pin(gradients.tile.blocks[0]);
+    };
+    differentiate_scores<Element, Config::kModified>(scores, gradients, terms, problem_,
+                                                     job.sequence.q_offset, at, mask, wait_for_dp);
+
+    round_into<Element>(p_, scores.tile);
+    round_into<Element>(ds_, gradients.tile);
+    ptx::MBarrier& full = shared_.score_pipeline.acquire(current_.scores);
+    store_for_exchange(shared_.scores[current_.scores.stage], ds_);
+    if constexpr (kSharesKeys) store_for_exchange(shared_.scores[1], p_);
+    ptx::fence_async_proxy();
+    __syncwarp();
+    full.warp_arrive();
+  }
+
+  // Makes the next tile the current one, and returns the stages of the one just differentiated.
+  TW_DEVICE Slots advance() {
+    const Slots finished = current_;
+    current_.advance();
+    return finished;
+  }
+
+  // ---- dV += P dO and dK += dS Q ----
+
+  TW_DEVICE void issue_dkdv(Slots tile) {
+    const auto& [q, d_out] = shared_.rows[tile.rows.stage];
+    if constexpr (!kSharesKeys) {
+      ptx::pin(p_);
+      ptx::pin(ds_);
+    }
+    ptx::pin(d_values_.blocks[0]);
+    ptx::pin(d_keys_.blocks[0]);
+    ptx::wgmma_fence();
+    if constexpr (kSharesKeys) {
+      issue_from_exchange(d_values_, shared_.scores[1], d_out);
+      issue_from_exchange(d_keys_, shared_.scores[0], q);
+    } else {
+      issue_nn(d_values_, p_, d_out);
+      issue_nn(d_keys_, ds_, q);
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int kLaterGemms>
+  TW_DEVICE void collect_dkdv(Slots tile) {
+    ptx::wgmma_wait<kLaterGemms>();
+    ptx::pin(d_values_.blocks[0]);
+    ptx::pin(d_keys_.blocks[0]);
+    shared_.rows_read[tile.rows.stage].warp_arrive();
+  }
+
+  // ---- dQ = dS K, of the earliest tile whose dQ has not been staged ----
+
+  // For both warpgroups' parts of that tile's dS.
+  TW_DEVICE void wait_for_exchange() const { shared_.score_pipeline.wait(pending_.scores); }
+
+  TW_DEVICE void issue_dq(Dq& dq) {
+    const ptx::Descriptor a = operand(shared_.scores[pending_.scores.stage], 0, dq_row());
+    const ptx::Descriptor b = operand(shared_.keys[key_slot_.stage], 0, dq_column()).unhoisted();
+    ptx::wgmma_fence();
+    TW_UNROLL
+    for (int step = 0; step < Config::kKeyTile / 16; ++step) {
+      ptx::wgmma<Element, true, true>(dq.blocks[0], a.at(ScoreTile::offset(16 * step, 0)),
+                                      b.at(Config::KeyTile::offset(16 * step, 0)), step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  // Stages dQ for the producer, over that tile's Q and dO, which both warpgroups must have read. A
+  // caller with a later GEMM in flight knows so already, from the ping-pong barrier.
+  template <int kLaterGemms>
+  TW_DEVICE void collect_dq(Dq& dq) {
+    ptx::wgmma_wait<kLaterGemms>();
+    ptx::pin(dq.blocks[0]);
+    shared_.score_pipeline.release(pending_.scores);
+    const int stage = pending_.rows.stage;
+    if constexpr (kLaterGemms == 0) shared_.rows_read[stage].wait(pending_.rows.phase);
+    const int first = (dq_row() + warp_row()) * Config::kHeadSize + dq_column() * cuda::kStripRows +
+                      4 * cuda::lane_index();
+    const std::uint32_t address = ptx::shared_address(&shared_.rows[stage]) + 4 * first;
+    TW_UNROLL
+    for (int i = 0; i < kDqColumns / 8; ++i) {
+      const float* four = &dq.blocks[0][4 * i];
+      ptx::store_shared(address + i * cuda::kFragmentFloats * 4,
+                        bit_cast<uint4>(float4{four[0], four[1], four[2], four[3]}));
+    }
+    __syncwarp();
+    shared_.d_q_staged[stage].warp_arrive();
+    pending_.advance();
+  }
+
+  // For a schedule that takes dQ a tile late: the last of a job, with nothing to overlap it.
+  TW_DEVICE void last_dq() {
+    Dq dq;
+    wait_for_exchange();
+    issue_dq(dq);
+    collect_dq<0>(dq);
+  }
+
+ private:
+  using ScoreTile = typename Config::ScoreTile;
+  using QueryTile = typename Config::QueryTile;
+  using Operand = ptx::Matrices[kRows / 16];
+  using Gradient = cuda::Accumulator<1, kColumns>;
+
+  [[nodiscard]] TW_DEVICE int group_key() const { return kSharesKeys ? 0 : group_ * kGroupRows; }
+  [[nodiscard]] TW_DEVICE int group_row() const { return kSharesKeys ? group_ * kRows : 0; }
+  [[nodiscard]] TW_DEVICE int group_column() const { return kSharesKeys ? group_ * kColumns : 0; }
+  [[nodiscard]] TW_DEVICE int dq_row() const { return kSplitsDqRows ? group_ * kGroupRows : 0; }
+  [[nodiscard]] TW_DEVICE int dq_column() const { return kSplitsDqRows ? 0 : group_ * kDqColumns; }
+
+  TW_DEVICE void store_for_exchange(ScoreTile& tile, const Operand& rounded) const {
+    const std::uint32_t block =
+        ptx::shared_address(&tile) +
+        ScoreTile::column_major_block(group_key() + warp_row(), cuda::lane_index(), group_row());
+    TW_UNROLL
+    for (int i = 0; i < kRows / 16; ++i)
+      ptx::store_matrices(ScoreTile::step(block, 0, 2 * i), rounded[i]);
+  }
+
+  // issue_nn with A in shared memory, for this warpgroup's columns.
+  TW_DEVICE void issue_from_exchange(Gradient& c, const ScoreTile& a_tile,
+                                     const QueryTile& b_tile) const {
+    const ptx::Descriptor a = operand(a_tile);
+    const ptx::Descriptor b = operand(b_tile, 0, group_column());
+    TW_UNROLL
+    for (int step = 0; step < Config::kQueryTile / 16; ++step) {
+      ptx::wgmma<Element, true>(c.blocks[0], a.at(ScoreTile::offset(0, 2 * step)),
+                                b.at(QueryTile::offset(16 * step, 0)), true);
+    }
+  }
+
+  const TypedProblem<float>& problem_;
+  BackwardShared<Config>& shared_;
+  const int group_;
+
+  PipelineState<Config::kKeySlots> value_slot_;
+  PipelineState<Config::kKeySlots> key_slot_;
+  Slots current_;
+  Slots pending_;  // Of the earliest tile whose dQ has not been staged.
+
+  Operand p_;
+  Operand ds_;
+  Gradient d_keys_;
+  Gradient d_values_;
+};
+
+}  // namespace tw::sm90

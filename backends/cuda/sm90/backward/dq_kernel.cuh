@@ -1,0 +1,246 @@
+// A warp-specialised kernel for dQ alone, shaped like a forward pass: a block holds 128 rows of Q
+// and dO, and K and V stream past. Each consumer has 64 of the rows, and needs nothing of the
+// other:
+//
+//   dP = dO V   S = Q K   S, dP -> dS   dQ += dS K
+//
+// It repeats two of the main kernel's GEMMs. Where a block has registers for the dK and dV of only
+// 64 keys, that costs less than reducing so many contributions to dQ in L2.
+#pragma once
+
+#include "cuda/sm90/backward/clean_loader.cuh"
+#include "cuda/sm90/backward/gemm.cuh"
+#include "cuda/sm90/backward/state.cuh"
+#include "cuda/tile/epilogue.cuh"
+
+namespace tw::sm90 {
+
+inline constexpr int kDqJobRows = kBackwardConsumers * kGroupRows;
+
+struct DqArguments {
+  CUtensorMap q, k, v, d_out;
+  cuda::Backward pass;
+  QueryScheduler<unsigned> scheduler;
+};
+
+template <int kKeyTile>
+struct DqJob : QueryBlock {
+  TileWalk<kKeyTile> walk;
+  Sequence sequence;
+};
+
+template <class Config>
+struct DqShared {
+  static constexpr int kKeySlots = 3;
+  using Job = DqJob<Config::kKeyTile>;
+  using QueryTile = cuda::SharedTile<typename Config::Element, kDqJobRows, Config::kHeadSize>;
+
+  QueryTile rows[2];                         // dO and then Q, which is the order of use.
+  typename Config::KeyTile keys[kKeySlots];  // Each tile's V and then its K.
+  JobRing<Job> jobs;
+  Pipeline<2> row_pipeline;
+  Pipeline<kKeySlots> key_pipeline;
+  ptx::MBarrier ragged_landed[2];  // For each loading warp.
+
+  TW_DEVICE void init_barriers() {
+    jobs.init(kConsumerWarps + 1);
+    row_pipeline.init(kConsumerWarps);
+    key_pipeline.init(kConsumerWarps);
+    for (ptx::MBarrier& landed : ragged_landed) landed.init(1);
+    ptx::fence_async_proxy();
+  }
+};
+
+template <class Config>
+class DqProducer {
+ public:
+  TW_DEVICE DqProducer(const DqArguments& arguments, DqShared<Config>& shared)
+      : arguments_(arguments), problem_(arguments.pass.problem), shared_(shared) {}
+
+  TW_DEVICE void run(int warp) {
+    if (warp == 0) schedule_and_load_keys();
+    if (warp == 1) load_rows();
+  }
+
+ private:
+  using Job = typename DqShared<Config>::Job;
+
+  TW_DEVICE void schedule_and_load_keys() {
+    CleanLoader loader(shared_.ragged_landed[0]);
+    PipelineState<DqShared<Config>::kKeySlots> slot;
+    const auto load_keys = [&](const Job& job) TW_LAMBDA {
+      const int kv_head = problem_.kv_head_of(job.head);
+      for (auto walk = job.walk; !walk.done(); walk.advance()) {
+        const int key = walk.first();
+        const ptx::BoxCorner at{0, job.sequence.key_rows.begin + key, kv_head, job.batch};
+        for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
+          loader.load_tile(shared_.keys[slot.stage], tensor == 0 ? arguments_.v : arguments_.k, at,
+                           {job.sequence.keys - key, problem_.packed_keys.rows - at.row},
+                           shared_.key_pipeline.acquire(slot), ptx::L2Policy::kNormal);
+        }
+      }
+    };
+    shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(job); }, load_keys);
+  }
+
+  TW_DEVICE bool claim(Job& job) const {
+    for (;;) {
+      const unsigned index = atomicAdd(arguments_.pass.workspace.next_query_block(), 1U);
+      if (index >= arguments_.scheduler.size()) return false;
+      const QueryBlock tile = arguments_.scheduler[index];
+      const Sequence sequence = Sequence::of(problem_, tile.batch);
+      if (tile.first_row >= sequence.query_rows.size()) continue;
+      const Interval rows = Interval{0, kDqJobRows} + tile.first_row;
+      job = {tile, key_tiles<Config::kKeyTile>(sequence, rows, Config::kKeyTile), sequence};
+      return true;
+    }
+  }
+
+  // The stages are not empty until the last job ends, so the tiles are prefetched into L2.
+  TW_DEVICE void load_rows() {
+    using QueryTile = typename DqShared<Config>::QueryTile;
+    CleanLoader loader(shared_.ragged_landed[1]);
+    PipelineState<2> slot;
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      if (job.walk.done()) return;
+      const ptx::BoxCorner at{0, job.sequence.query_rows.begin + job.first_row, job.head,
+                              job.batch};
+      if (ptx::elect_one()) {
+        prefetch_tile<QueryTile>(arguments_.d_out, at);
+        prefetch_tile<QueryTile>(arguments_.q, at);
+      }
+      const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) - job.first_row,
+                          problem_.packed_queries.rows - at.row};
+      for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
+        loader.load_tile(shared_.rows[tensor], tensor == 0 ? arguments_.d_out : arguments_.q, at,
+                         rows, shared_.row_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
+      }
+    });
+  }
+
+  const DqArguments& arguments_;
+  const Problem& problem_;
+  DqShared<Config>& shared_;
+};
+
+template <class Config>
+class DqConsumer {
+ public:
+  TW_DEVICE DqConsumer(const DqArguments& arguments, DqShared<Config>& shared, int group)
+      : pass_(arguments.pass),
+        problem_(arguments.pass.problem),
+        shared_(shared),
+        group_row_(group * kGroupRows) {}
+
+  TW_DEVICE void run() {
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      const int row = job.first_row + group_row_ + warp_row() + cuda::lane_row();
+      const Terms terms = terms_of(job, row);
+      d_queries_ = {};
+      const auto walk = job.walk.through([](int value) TW_LAMBDA { return cuda::uniform(value); });
+      if (!walk.done()) main_loop(job, walk, terms, row);
+      d_queries_.scale(problem_.typed_scale);
+      cuda::store_rows<Element>(
+          d_queries_, problem_.d.type,
+          {problem_.d.q, job.batch, job.head, job.sequence.query_rows, {0, problem_.head_size}},
+          row);
+    });
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Job = typename DqShared<Config>::Job;
+  using Scores = cuda::Accumulator<1, Config::kKeyTile>;
+  using KeySlot = PipelineState<DqShared<Config>::kKeySlots>;
+
+  struct Terms {
+    PerRow<Scores> shifts;
+    PerRow<Scores> deltas;
+
+    [[nodiscard]] TW_DEVICE float shift(int r) const { return shifts[r]; }
+    [[nodiscard]] TW_DEVICE float delta(int r) const { return deltas[r]; }
+  };
+
+  [[nodiscard]] TW_DEVICE Terms terms_of(const Job& job, int row) const {
+    const Interval owned = job.sequence.query_rows;
+    Terms terms{};
+    if (job.first_row + group_row_ >= owned.size()) return terms;
+    const cuda::TermsOf<Scores> stored{
+        pass_.workspace.terms({job.batch, job.head, owned.begin, row}).from(row % kGroupRows)};
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      terms.shifts[r] = stored.shift(r);
+      terms.deltas[r] = stored.delta(r);
+    });
+    return terms;
+  }
+
+  TW_DEVICE void main_loop(const Job& job, TileWalk<Config::kKeyTile> walk, const Terms& terms,
+                           int row) {
+    const Interval rows = Interval{0, kGroupRows} + job.first_row + group_row_;
+    const Interval seen = cuda::uniform(job.sequence.keys_seen_by_any(rows));
+    const Interval unmasked = cuda::uniform(job.sequence.keys_seen_by_all(rows));
+    const PipelineState<2> d_out{0, row_phase_};
+    const PipelineState<2> q{1, row_phase_};
+    for (const int tiles = walk.remaining(); !walk.done(); walk.advance()) {
+      const bool last = walk.is_last();
+      const KeySlot v = next_slot();
+      const KeySlot k = next_slot();
+      const auto await = [&](PipelineState<2> held, KeySlot passing) TW_LAMBDA {
+        if (walk.remaining() == tiles) shared_.row_pipeline.wait(held);
+        shared_.key_pipeline.wait(passing);
+      };
+      const auto release_values = [&]() TW_LAMBDA {
+        shared_.key_pipeline.release(v);
+        if (last) shared_.row_pipeline.release(d_out);
+      };
+
+      await(d_out, v);
+      if (TW_RARELY(walk.span().within(seen).empty())) {
+        release_values();
+        await(q, k);
+        if (last) shared_.row_pipeline.release(q);
+        shared_.key_pipeline.release(k);
+        continue;
+      }
+      Scores scores;
+      Scores gradients;
+      issue_nt(gradients, shared_.rows[0], group_row_, shared_.keys[v.stage]);
+      await(q, k);
+      issue_nt(scores, shared_.rows[1], group_row_, shared_.keys[k.stage]);
+      ptx::wgmma_wait<1>();
+      ptx::pin(gradients.blocks[0]);
+      release_values();
+      ptx::wgmma_wait<0>();
+      ptx::pin(scores.blocks[0]);
+      if (last) shared_.row_pipeline.release(q);
+
+      const TileCoord at{job.batch, job.head, row, walk.first() + cuda::lane_column()};
+      differentiate_scores<Element, false>(
+          scores, gradients, terms, problem_, job.sequence.q_offset, at,
+          [&]() TW_LAMBDA { mask_by_row(scores, job.sequence, walk.tile(unmasked), at); },
+          []() TW_LAMBDA {});
+      ptx::Matrices rounded[Scores::kSteps];
+      round_into<Element>(rounded, gradients);
+      gemm_nn(d_queries_, rounded, shared_.keys[k.stage]);
+      shared_.key_pipeline.release(k);
+    }
+    row_phase_ ^= 1;
+  }
+
+  TW_DEVICE KeySlot next_slot() {
+    const KeySlot slot = key_slot_;
+    key_slot_.advance();
+    return slot;
+  }
+
+  const cuda::Backward& pass_;
+  const TypedProblem<float>& problem_;
+  DqShared<Config>& shared_;
+  const int group_row_;
+
+  std::uint32_t row_phase_ = 0;
+  KeySlot key_slot_;
+  cuda::Accumulator<1, Config::kHeadSize> d_queries_;
+};
+
+}  // namespace tw::sm90

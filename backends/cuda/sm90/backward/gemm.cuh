@@ -1,0 +1,61 @@
+// The two shapes of wgmma GEMM that every sm_90 backward kernel is built from.
+#pragma once
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/shared_tile.hpp"
+
+namespace tw::sm90 {
+
+// The part of a tile that starts at this row, and at this column of a whole panel.
+template <class Tile>
+TW_DEVICE ptx::Descriptor operand(const Tile& tile, int row = 0, int column = 0) {
+  return {ptx::shared_address(&tile) + row * cuda::kPanelRowBytes +
+              column / Tile::kPanelColumns * Tile::kPanelBytes,
+          Tile::kPanelBytes};
+}
+
+// Issues and commits C = A B^T, as for S and dP. A stays in shared memory, and B streams past.
+template <class C, class A, class B>
+TW_DEVICE void issue_nt(C& c, const A& a_tile, int a_row, const B& b_tile, int b_row = 0) {
+  const ptx::Descriptor a = operand(a_tile, a_row).unhoisted();
+  const ptx::Descriptor b = operand(b_tile, b_row);
+  ptx::wgmma_fence();
+  TW_UNROLL
+  for (int step = 0; step < A::kColumns / 16; ++step) {
+    ptx::wgmma<typename A::Element, false>(c.blocks[0], a.at(A::offset(0, 2 * step)),
+                                           b.at(B::offset(0, 2 * step)), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// Issues C += A B with A in registers, as for dV, dK and dQ. The caller fences and commits.
+template <class C, int kSteps, class B>
+TW_DEVICE void issue_nn(C& c, const ptx::Matrices (&a)[kSteps], const B& b_tile) {
+  const ptx::Descriptor b = operand(b_tile);
+  TW_UNROLL
+  for (int step = 0; step < kSteps; ++step) {
+    ptx::wgmma<typename B::Element, true>(c.blocks[0], a[step], b.at(B::offset(16 * step, 0)),
+                                          true);
+  }
+}
+
+// The same from fence to wait.
+template <class C, int kSteps, class B>
+TW_DEVICE void gemm_nn(C& c, ptx::Matrices (&a)[kSteps], const B& b_tile) {
+  ptx::pin(a);
+  ptx::pin(c.blocks[0]);
+  ptx::wgmma_fence();
+  issue_nn(c, a, b_tile);
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin(c.blocks[0]);
+}
+
+// An accumulator becomes an A operand.
+template <class Element, class Source, int kSteps>
+TW_DEVICE void round_into(ptx::Matrices (&rounded)[kSteps], const Source& source) {
+  TW_UNROLL
+  for (int i = 0; i < kSteps; ++i) rounded[i] = source.template packed<Element>(0, i);
+}
+
+}  // namespace tw::sm90

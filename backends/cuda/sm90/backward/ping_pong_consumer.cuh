@@ -1,0 +1,86 @@
+// The ping-pong schedule of the backward kernel. Each consumer has 64 keys, and takes the tensor
+// cores twice for each query tile i:
+//
+//   tensor cores   S = K Q(i), dP = V dO(i) |                      | dQ(i-1) = dS K, dV, dK |
+//   other units                             | S -> P, dP -> dS(i)  |          stage dQ(i-1) |
+//
+// The other consumer's GEMMs fill the gaps. Taking dQ a tile late lets it run that far behind,
+// which measured 8% faster.
+#pragma once
+
+#include "cuda/sm90/backward/consumer.cuh"
+
+namespace tw::sm90 {
+
+template <class Config>
+class PingPongConsumer {
+ public:
+  TW_DEVICE PingPongConsumer(const BackwardArguments& arguments, BackwardShared<Config>& shared,
+                             int group)
+      : group_(arguments, shared, group), ping_pong_{group} {}
+
+  TW_DEVICE void run() {
+    ping_pong_.start();
+    group_.for_each_job([&](const Job& job, int tiles) TW_LAMBDA { main_loop(job, tiles); });
+  }
+
+ private:
+  using Group = BackwardGroup<Config>;
+  using Job = typename Config::Job;
+  static constexpr bool kReadsAhead = Group::kReadsAhead;
+  static_assert(Config::kKeyTile == kBackwardConsumers * kGroupRows);
+
+  TW_DEVICE void main_loop(const Job& job, int tiles) {
+    const Interval unmasked = group_.unmasked_rows(job);
+    // The walk is copied to uniform registers where there are some to spare.
+    const decltype(job.walk) walk{cuda::uniform(job.walk.heads), job.walk.rows};
+    HeadTile tile = job.walk.first();
+    if constexpr (kReadsAhead) tile = {walk.heads.begin, cuda::uniform(tile.first_row)};
+    group_.wait_for_keys_and_values();
+    if constexpr (kReadsAhead) group_.wait_for_rows();
+
+    for (int left = tiles; left > 0; --left) {
+      if constexpr (!kReadsAhead) group_.wait_for_rows();
+      score_gemms(job, tile, unmasked);
+      if constexpr (kReadsAhead) tile = walk.after(tile);
+      if (left == 1) group_.release_values();
+      if (left < tiles) {
+        gradient_gemms<true>(left - 1);
+      } else {
+        gradient_gemms<false>(left - 1);
+      }
+      if constexpr (!kReadsAhead) tile = job.walk.after(tile);
+    }
+    group_.last_dq();
+    group_.release_keys();
+  }
+
+  TW_DEVICE void score_gemms(const Job& job, HeadTile tile, Interval unmasked) {
+    typename Group::Scores scores;
+    typename Group::Scores gradients;
+    ping_pong_.wait();
+    const auto terms = group_.issue_s_and_dp(scores, gradients);
+    ping_pong_.pass();
+    group_.differentiate(scores, gradients, terms, job, tile, unmasked);
+  }
+
+  // This tile's dK and dV, and the previous tile's dQ. Passing the ping-pong barrier shows that the
+  // other consumer has stored its dS of that tile, so dQ needs no other wait.
+  template <bool kHasPrevious>
+  TW_DEVICE void gradient_gemms(int tiles_to_come) {
+    typename Group::Dq dq;
+    const auto slots = group_.advance();
+    ping_pong_.wait();
+    if constexpr (kHasPrevious) group_.issue_dq(dq);
+    group_.issue_dkdv(slots);
+    ping_pong_.pass();
+    if constexpr (kHasPrevious) group_.template collect_dq<1>(dq);
+    if (kReadsAhead && tiles_to_come > 0) group_.wait_for_rows();
+    group_.template collect_dkdv<0>(slots);
+  }
+
+  Group group_;
+  const PingPong<kBackwardConsumers> ping_pong_;
+};
+
+}  // namespace tw::sm90

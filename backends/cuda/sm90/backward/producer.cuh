@@ -1,0 +1,153 @@
+// The producer warpgroup of the backward kernel. One warp takes jobs and loads their Q and dO, one
+// loads their K and V, and two alternate at adding dQ to its accumulator in global memory.
+#pragma once
+
+#include "cuda/ptx/atomic.cuh"
+#include "cuda/sm90/backward/clean_loader.cuh"
+#include "cuda/sm90/backward/state.cuh"
+
+namespace tw::sm90 {
+
+template <class Config>
+class BackwardProducer {
+ public:
+  TW_DEVICE BackwardProducer(const BackwardArguments& arguments, BackwardShared<Config>& shared)
+      : arguments_(arguments),
+        problem_(arguments.pass.problem),
+        workspace_(arguments.pass.workspace),
+        shared_(shared) {}
+
+  TW_DEVICE void run(int warp) {
+    if (warp == 0) schedule_and_load_rows();
+    if (warp == 1) load_keys();
+    if (warp >= 2 && Config::kReducesDq) add_d_queries(warp - 2);
+  }
+
+ private:
+  using Job = typename Config::Job;
+  using Terms = typename Config::Terms;
+
+  // Even a block's first job comes from the counter. A job that waits on the dQ semaphore therefore
+  // waits for one that a running block has taken.
+  TW_DEVICE void schedule_and_load_rows() {
+    CleanLoader loader(shared_.ragged_rows_landed);
+    PipelineState<Config::kStages> slot;
+    const auto load_tiles = [&](const Job& job) TW_LAMBDA {
+      for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
+        load_rows(loader, job, tile, slot);
+        slot.advance();
+      });
+    };
+    shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(job); }, load_tiles);
+  }
+
+  TW_DEVICE bool claim(Job& job) const {
+    for (;;) {
+      const unsigned index = atomicAdd(workspace_.next_key_block(), 1U);
+      if (index >= arguments_.scheduler.size()) return false;
+      job = Job::of(problem_, arguments_.scheduler[index]);
+      // A packed sequence may be given more tiles than it has.
+      if (job.first_key < job.sequence.key_rows.size()) return true;
+    }
+  }
+
+  TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, HeadTile tile,
+                           PipelineState<Config::kStages> slot) {
+    constexpr bool kTogether = Config::kReducesDq;
+    auto& [q, d_out] = shared_.rows[slot.stage];
+    const ptx::BoxCorner at{0, job.sequence.query_rows.begin + tile.first_row, tile.head,
+                            job.batch};
+    const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) - tile.first_row,
+                        problem_.packed_queries.rows - at.row};
+    const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
+      landed.arrive_expecting((kTogether ? 2 : 1) * Config::QueryTile::kBytes + Terms::kBytes);
+      start_load(q, arguments_.q, at, landed, ptx::L2Policy::kNormal);
+      if (kTogether) start_load(d_out, arguments_.d_out, at, landed, ptx::L2Policy::kNormal);
+      ptx::bulk_load(ptx::shared_address(&shared_.terms[slot.stage]),
+                     workspace_.terms(job.place(tile)).shifts, Terms::kBytes, landed);
+    };
+    if constexpr (kTogether) {
+      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q, d_out);
+    } else {
+      loader.load_tile(d_out, arguments_.d_out, at, rows, shared_.d_out_pipeline.acquire(slot),
+                       ptx::L2Policy::kNormal);
+      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q);
+    }
+  }
+
+  // A stage may not be empty until the last job ends, so the tiles are prefetched into L2.
+  TW_DEVICE void load_keys() {
+    CleanLoader loader(shared_.ragged_keys_landed);
+    PipelineState<Config::kKeySlots> slot;
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      if (job.walk.rows.empty()) return;
+      const ptx::BoxCorner at{0, job.sequence.key_rows.begin + job.first_key, job.kv_head,
+                              job.batch};
+      if (ptx::elect_one()) {
+        prefetch_tile<typename Config::KeyTile>(arguments_.v, at);
+        prefetch_tile<typename Config::KeyTile>(arguments_.k, at);
+      }
+      for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
+        loader.load_tile(shared_.keys[slot.stage], tensor == 0 ? arguments_.v : arguments_.k, at,
+                         {job.sequence.keys - job.first_key, problem_.packed_keys.rows - at.row},
+                         shared_.key_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
+      }
+    });
+  }
+
+  // Waiting on the semaphore, and then for the bulk reduction to complete, takes longer than the
+  // consumers need for a query tile. So two warps alternate.
+  TW_DEVICE void add_d_queries(int skips_next) {
+    PipelineState<Config::kStages> slot;
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
+        if (skips_next == 0 && cuda::lane_index() == 0) add_d_query(job, tile, slot);
+        skips_next ^= 1;
+        slot.advance();
+      });
+    });
+  }
+
+  // The first key tile stores its contribution, which spares zeroing the accumulator and reading
+  // those zeros back. The others wait on the semaphore for that one alone, or in deterministic mode
+  // for all that come before them.
+  TW_DEVICE void add_d_query(const Job& job, HeadTile tile,
+                             PipelineState<Config::kStages> slot) const {
+    constexpr int kStripBytes = cuda::kStripRows * Config::kHeadSize * sizeof(float);
+    const int rows = smaller(job.sequence.query_rows.size() - tile.first_row, Config::kQueryTile);
+    const int bytes = ceil_div(rows, cuda::kStripRows) * kStripBytes;
+    const std::uint32_t staged = ptx::shared_address(&shared_.rows[slot.stage]);
+    const unsigned rank = job.rank(tile);
+    unsigned* semaphore = workspace_.semaphore(job.place(tile));
+    if (rank > 0) {
+      ptx::wait_for_count(semaphore, problem_.deterministic ? rank : 1);
+      ptx::fence_async_global();
+    }
+    shared_.d_q_staged[slot.stage].wait(slot.phase);
+    ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
+    if (rank == 0) {
+      ptx::bulk_store(workspace_.dq_accumulator(job.place(tile)), staged, bytes);
+    } else {
+      ptx::bulk_add(workspace_.dq_accumulator(job.place(tile)), staged, bytes);
+    }
+    ptx::tma_drain_stores();
+    shared_.row_pipeline.empty[slot.stage].arrive();
+    if (rank == 0 || problem_.deterministic || arguments_.pass.contributions != 0) {
+      ptx::tma_complete_stores();
+      ptx::raise_count(semaphore);
+    }
+  }
+
+  template <class Body>
+  TW_DEVICE static void for_each_tile(const Job& job, Body body) {
+    HeadTile tile = job.walk.first();
+    for (int left = job.walk.count(); left > 0; --left, tile = job.walk.after(tile)) body(tile);
+  }
+
+  const BackwardArguments& arguments_;
+  const Problem& problem_;
+  const cuda::Workspace& workspace_;
+  BackwardShared<Config>& shared_;
+};
+
+}  // namespace tw::sm90

@@ -1,0 +1,261 @@
+// A consumer warpgroup of the forward kernel: 64 query rows, from scores to output.
+//
+// It follows FlashAttention-3's intra-warpgroup pipeline. Each step issues two GEMMs, and takes the
+// softmax of the first while the second runs:
+//
+//   tensor cores   S = Q K(j)   O += P(j-1) V(j-1)
+//   other units                 softmax of S          rescale O, round S to P(j)
+//
+// By ping-pong, the next warpgroup's GEMMs run under the rest of that work. (ptxas lifts the wait
+// for P V above the exponentials. Forcing it below them measured 2% slower.)
+//
+// The pipeline does not drain between jobs. The step that starts a job also issues the last P V of
+// the job before, and runs that job's epilogue where another step would rescale O.
+#pragma once
+
+#include "cuda/sm90/forward/pv_gemm.cuh"
+#include "cuda/sm90/forward/qk_gemm.cuh"
+#include "cuda/tile/key_mask.cuh"
+#include "cuda/tile/prefetch.cuh"
+
+namespace tw::sm90 {
+
+template <class Config>
+class Consumer {
+ public:
+  TW_DEVICE Consumer(const ForwardArguments& arguments, ForwardShared<Config>& shared, int group)
+      : problem_(arguments.problem),
+        shared_(shared),
+        ping_pong_{group},
+        qk_(shared, group),
+        pv_(shared),
+        epilogue_(arguments.problem, shared, group) {}
+
+  TW_DEVICE void run() {
+    ping_pong_.start();
+    take_job();  // Every block has a first job.
+    first_step();
+    for (;;) {
+      middle_steps();
+      const JobSlot finished = job_slot_;
+      job_slot_.advance();
+      qk_.end_job();
+      if (!take_job()) return last_step(finished);
+      step_between_jobs(finished);
+    }
+  }
+
+ private:
+  using Job = typename Config::Job;
+  using Scores = typename Config::Scores;
+  using State = RowState<typename Config::Element, Scores, Config::kModified || Config::kFp8>;
+  using Update = typename State::Update;
+  using KeyMask = cuda::KeyMask<Scores>;
+  // Whether fp8's second accumulator level can be worked on while a tile of scores is live.
+  static constexpr bool kHasSpareRegisters = Config::kConsumers == 2 && Config::kValueSize <= 128;
+  enum Step : std::uint8_t { kInterior, kMiddle, kBetweenJobs };
+
+  // ---- The schedule ----
+
+  TW_DEVICE void first_step() {
+    qk_.wait_for_keys();
+    ping_pong_.wait();
+    qk_.issue(scores_);
+    ping_pong_.pass();
+    collect_scores<0>(/*first_tile=*/true);
+    const ScoreScales<float> scales = scales_of(job_slot_);
+    exponentiate(scales, first_max(scales));
+  }
+
+  TW_DEVICE void middle_step() {
+    issue_both_gemms<kMiddle>();
+    const ScoreScales<float> scales = scales_of(job_slot_);
+    collect_scores<1>(/*first_tile=*/false);
+    softmax_and_rescale(scales, walk_.tile(unmasked_));
+  }
+
+  // The exponentials leave most issue slots free. With all of the epilogue's branches before them,
+  // the finished O is scaled and rounded in those slots.
+  TW_DEVICE void step_between_jobs(JobSlot finished) {
+    constexpr bool kOverlapsEpilogue = !Config::kFp8 || kHasSpareRegisters;
+    issue_both_gemms<kBetweenJobs>();
+    auto output_scales = finish_rows(finished);
+    collect_scores<1>(/*first_tile=*/true);
+    if constexpr (!kOverlapsEpilogue) whole_epilogue(output_scales, finished);
+    const ScoreScales<float> scales = scales_of(job_slot_);
+    const Update update = first_max(scales);
+    if constexpr (kOverlapsEpilogue) {
+      pv_.collect();
+      auto& output = pv_.result(epilogue_);
+      epilogue_.prepare(output, output_scales, finished);
+      exponentiate(scales, update);
+      epilogue_.stage(output, output_scales, finished);
+    } else {
+      exponentiate(scales, update);
+    }
+  }
+
+  TW_DEVICE void last_step(JobSlot finished) {
+    pv_.issue();
+    auto output_scales = finish_rows(finished);
+    whole_epilogue(output_scales, finished);
+  }
+
+  // A branch that a step skips still costs as much as a dozen instructions, and keeps the work on
+  // its two sides from being interleaved. So the usual modifiers each have a loop of their own, for
+  // the tiles that need no mask. Plain scores skip so few that it pays only with four consumers.
+  TW_DEVICE void middle_steps() {
+    constexpr bool kPlain = !Config::kModified && !Config::kFp8;
+    if constexpr (kPlain && Config::kConsumers < 4) {
+      while (!walk_.done()) middle_step();
+    } else if constexpr (kPlain || Config::kOnlySoftcap) {
+      for (;; middle_step()) {
+        interior_steps<kPlain ? 0 : kSoftcapModifier>();
+        if (walk_.done()) return;
+      }
+    } else {
+      for (;; middle_step()) {
+        const unsigned modifiers = cuda::uniform(static_cast<int>(scales_of(job_slot_).modifiers));
+        if constexpr (!Config::kModified) {
+          if (modifiers == 0) interior_steps<0>();
+        } else if (modifiers == kSoftcapModifier) {
+          interior_steps<kSoftcapModifier>();
+        } else if (modifiers == kAlibiModifier) {
+          interior_steps<kAlibiModifier>();
+        } else if (modifiers == kMaskModifier && KeyMask::takes(problem_.mask)) {
+          interior_steps<kMaskModifier>({problem_.mask, job().batch, job().head});
+        }
+        if (walk_.done()) return;
+      }
+    }
+  }
+
+  template <unsigned kModifiers>
+  TW_DEVICE void interior_steps(KeyMask mask = {}) {
+    constexpr bool kMasks = kModifiers == kMaskModifier;
+    const ScoreScales<float> scales = scales_of(job_slot_).with_modifiers(kMasks ? 0 : kModifiers);
+    while (!walk_.done() && unmasked_.contains(walk_.span())) {
+      if constexpr (kMasks) mask.fetch(walk_.first());
+      issue_both_gemms<kInterior>();
+      const std::uint32_t kept = kMasks ? mask.vote() : 0;
+      collect_scores<1>(/*first_tile=*/false);
+      if constexpr (kMasks) KeyMask::apply(scores_, kept);
+      softmax_and_rescale(scales, Tile{});
+    }
+  }
+
+  // ---- The parts of a step ----
+
+  template <Step kStep>
+  TW_DEVICE void issue_both_gemms() {
+    constexpr bool kMayPromote = Config::kFp8 && kStep != kBetweenJobs;
+    if constexpr (kMayPromote && !kHasSpareRegisters) pv_.promote_if_due(epilogue_, job_slot_);
+    qk_.wait_for_keys();
+    ping_pong_.wait();
+    qk_.issue(scores_);
+    // P V cannot start until Q K ends, so the work between the two is free.
+    if (Config::kModified && !Config::kOnlySoftcap && kStep != kInterior && !walk_.is_last())
+      cuda::prefetch_entries<Scores>(problem_, coord(job()));
+    if constexpr (kMayPromote && kHasSpareRegisters) pv_.promote_if_due(epilogue_, job_slot_);
+    pv_.issue();
+    ping_pong_.pass();
+  }
+
+  template <int kLaterGemms>
+  TW_DEVICE void collect_scores(bool first_tile) {
+    qk_.template collect<kLaterGemms>(scores_, first_tile, walk_.is_last());
+  }
+
+  // For the first tile of a job: the softmax up to the row max.
+  TW_DEVICE Update first_max(const ScoreScales<float>& scales) {
+    state_ = {};
+    pv_.set_accumulates(false);
+    Update update;
+    State::to_logits(scores_, problem_, scales, job().sequence, walk_.tile(unmasked_),
+                     coord(job()));
+    state_.template update_max<true>(scores_, scales, update);
+    return update;
+  }
+
+  // The rest of the softmax, which ends the tile.
+  TW_DEVICE void exponentiate(const ScoreScales<float>& scales, const Update& update) {
+    state_.exponentiate(scores_, problem_, scales, coord(job()), update);
+    pv_.set_p(scores_);
+    walk_.advance();
+  }
+
+  // For every later tile. P V still reads the last P, so it must end before the next is written.
+  TW_DEVICE void softmax_and_rescale(const ScoreScales<float>& scales, Tile tile) {
+    Update update;
+    State::to_logits(scores_, problem_, scales, job().sequence, tile, coord(job()));
+    if constexpr (Config::kSpeculates) {
+      pv_.collect();
+      state_.speculate(scores_, scales, update, [&](const Scores& p) TW_LAMBDA { pv_.set_p(p); });
+      walk_.advance();
+    } else {
+      state_.update_max(scores_, scales, update);
+      pv_.collect();
+      exponentiate(scales, update);
+    }
+    if (TW_RARELY(update.rescales)) pv_.rescale(update.rescale);
+    pv_.set_accumulates(true);
+  }
+
+  // Writes a job's LSE.
+  [[nodiscard]] TW_DEVICE OutputScales<Scores> finish_rows(JobSlot at) const {
+    const Job& finished = shared_.jobs[at.stage];
+    return state_.finish(problem_, scales_of(at), finished.sequence, coord(finished),
+                         cuda::lane_column() == 0);
+  }
+
+  TW_DEVICE void whole_epilogue(OutputScales<Scores>& output_scales, JobSlot at) {
+    pv_.collect();
+    auto& output = pv_.result(epilogue_);
+    epilogue_.prepare(output, output_scales, at);
+    epilogue_.stage(output, output_scales, at);
+  }
+
+  // ---- Jobs ----
+
+  TW_DEVICE bool take_job() {
+    shared_.job_pipeline.wait(job_slot_);
+    walk_ = job().walk.through([](int value) TW_LAMBDA { return cuda::uniform(value); });
+    if (walk_.done()) return false;
+    const int first_row = job().first_row(ping_pong_.group, problem_);
+    unmasked_ = cuda::uniform(job().sequence.keys_seen_by_all({first_row, first_row + kGroupRows}));
+    qk_.wait_for_queries();
+    return true;
+  }
+
+  [[nodiscard]] TW_DEVICE const Job& job() const { return shared_.jobs[job_slot_.stage]; }
+
+  // Even plain scores may need a modifier in fp8, for scales that are zero, negative or extreme.
+  [[nodiscard]] TW_DEVICE ScoreScales<float> scales_of(JobSlot at) const {
+    const ScoreScales<float>& scales =
+        Config::kFp8 ? shared_.scales[at.stage].scores : problem_.scales;
+    if constexpr (Config::kOnlySoftcap) return scales.with_modifiers(kSoftcapModifier);
+    return Config::kModified ? scales : scales.with_modifiers(scales.modifiers & kScaleModifier);
+  }
+
+  [[nodiscard]] TW_DEVICE TileCoord coord(const Job& of) const {
+    return {of.batch, of.head,
+            of.first_row(ping_pong_.group, problem_) + warp_row() + cuda::lane_row(),
+            walk_.first() + cuda::lane_column()};
+  }
+
+  const TypedProblem<float>& problem_;
+  ForwardShared<Config>& shared_;
+  const PingPong<Config::kConsumers> ping_pong_;
+
+  JobSlot job_slot_;
+  typename Config::Walk walk_;
+  Interval unmasked_;  // The keys that all 64 rows see.
+
+  QkGemm<Config> qk_;
+  Scores scores_;
+  State state_;
+  std::conditional_t<Config::kFp8, Fp8PvGemm<Config>, PvGemm<Config>> pv_;
+  const Epilogue<Config> epilogue_;
+};
+
+}  // namespace tw::sm90

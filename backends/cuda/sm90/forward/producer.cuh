@@ -1,0 +1,213 @@
+// The producer warpgroup. Each of its four warps moves one tensor and blocks only on that tensor's
+// buffers, so a wait for one never delays another. The Q warp also runs the tile scheduler.
+#pragma once
+
+#include "core/tasks/unowned.hpp"
+#include "cuda/sm90/forward/cache_reader.cuh"
+
+namespace tw::sm90 {
+
+template <class Config>
+class Producer {
+ public:
+  TW_DEVICE Producer(const ForwardArguments& arguments, ForwardShared<Config>& shared)
+      : arguments_(arguments), shared_(shared) {}
+
+  TW_DEVICE void run(int warp) {
+    if (warp == 0) load_queries();
+    if (warp == 1) load_keys();
+    if (warp == 2) load_values();
+    if (warp == 3) store_outputs();
+  }
+
+ private:
+  using Job = typename Config::Job;
+
+  // ForwardShared::for_each_job, for the warp that posts the jobs. Finding and describing one takes
+  // about as long as a key tile, so a warp that also loaded K would fall behind.
+  template <class Body>
+  TW_DEVICE void post_each_job(Body body) {
+    JobSlot job_slot;
+    bool first = true;
+    for (unsigned index = blockIdx.x;; index = claim_after(index), job_slot.advance()) {
+      // The consumers expect a first job, even if it must be one past the last row.
+      QueryBlock rows;
+      const bool found = find_tile(index, rows);
+      if (!found) rows = {0, 0, arguments_.problem.queries};
+      const Job job = found || first ? describe(rows) : Job{};
+      first = false;
+      ptx::MBarrier& posted = shared_.job_pipeline.acquire(job_slot);
+      if (ptx::elect_one()) {
+        shared_.jobs[job_slot.stage] = job;
+        if (Config::kFp8 && !job.walk.done())
+          shared_.scales[job_slot.stage] =
+              JobScales::of(arguments_.problem, job.batch, job.kv_head);
+        posted.arrive();
+      }
+      if (job.walk.done()) return;
+      body(job);
+      // Jobs take the stages in order, so a stage's parity is that of the job's number.
+      shared_.job_wanted.wait(job_slot.stage % 2);
+    }
+  }
+
+  TW_DEVICE unsigned claim_after(unsigned index) const {
+    unsigned* counter = arguments_.queue.counter;
+    if (counter == nullptr) return index + gridDim.x;
+    ptx::wait_for_previous_grid();  // The one that zeroes the counter.
+    const unsigned claim = cuda::lane_index() == 0 ? atomicAdd(counter, 1) : 0;
+    return gridDim.x + cuda::uniform(static_cast<int>(claim));
+  }
+
+  // Finds the tile at `index`, or claims others until one has rows to write. False if none is left.
+  TW_DEVICE bool find_tile(unsigned& index, QueryBlock& tile) const {
+    const QueryScheduler<unsigned>& scheduler = arguments_.scheduler;
+    const SequenceRun* list = arguments_.queue.list;
+    if (list != nullptr) ptx::wait_for_previous_grid();
+    for (; index < scheduler.size(); index = claim_after(index)) {
+      const SequenceRun run =
+          list != nullptr ? list[scheduler.tile_of_head(index)] : scheduler.run_of(index);
+      if (run.tiles == 0) break;
+      tile = scheduler.block_in(run, index);
+      tile.first_row -= arguments_.row_shift;
+      if (!scheduler.is_idle(arguments_.problem, tile)) return true;
+    }
+    return false;
+  }
+
+  TW_DEVICE Job describe(QueryBlock tile) const {
+    const Problem& problem = arguments_.problem;
+    const auto [batch, head, first_row] = tile;
+    const Sequence sequence = arguments_.scheduler.sequence(problem, batch);
+    const auto walk = key_tiles<Config::kKeyTile, Config::kOrder>(
+        sequence, {larger(first_row, 0), first_row + Config::kQueryTile},
+        problem.is_paged() ? arguments_.box_keys : 1);
+    return {.walk = walk.done() ? Config::Walk::single(problem.keys + 1) : walk,
+            .batch = batch,
+            .head = head,
+            .kv_head = problem.kv_head_of(head),
+            .tile_row = first_row,
+            .sequence = sequence};
+  }
+
+  TW_DEVICE void load_queries() {
+    PipelineState<Config::kQueryStages> slot;
+    post_each_job([&](const Job& job) TW_LAMBDA {
+      if constexpr (Config::kQueryStages == 1 && !Config::kQueryInRegisters) prefetch_queries(job);
+      for (int group = 0; group < Config::kConsumers; ++group) {
+        load_tile(shared_.q[group][slot.stage], arguments_.q, query_corner(job, group),
+                  shared_.q_pipeline[group].acquire(slot), ptx::L2Policy::kEvictFirst);
+      }
+      slot.advance();
+    });
+  }
+
+  // A single buffer is free only just before it is needed again, so L2 stands in for a second.
+  TW_DEVICE void prefetch_queries(const Job& job) const {
+    if (!ptx::elect_one()) return;
+    for (int group = 0; group < Config::kConsumers; ++group) {
+      prefetch_tile<typename Config::QueryTile>(arguments_.q, query_corner(job, group));
+    }
+  }
+
+  // The next job is asked for only near the end of this one: late enough to balance the load, and
+  // early enough for its first tiles to arrive in time.
+  TW_DEVICE void load_keys() {
+    PipelineState<Config::kStages> slot;
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
+      CacheReader<Config> keys(arguments_, arguments_.k, job);
+      const int asking = smaller(job.walk.remaining(), 2);
+      for (auto walk = job.walk; !walk.done(); walk.advance(), slot.advance()) {
+        if (walk.remaining() == asking) shared_.job_wanted.warp_arrive();
+        keys.load(walk.first(), shared_.k[slot.stage], shared_.k_pipeline, slot,
+                  shared_.k_pipeline.full[slot.stage]);
+      }
+    });
+  }
+
+  // A tile may hold rows from outside the sequence. In K they are harmless, since their scores are
+  // masked, but in V they must be zeroed.
+  TW_DEVICE void load_values() {
+    PipelineState<Config::kStages> slot;
+    std::uint32_t ragged_parity = 0;
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
+      CacheReader<Config> values(arguments_, arguments_.v, job);
+      for (auto walk = job.walk; !walk.done(); walk.advance(), slot.advance()) {
+        const int key = walk.first();
+        const bool ragged = has_foreign_rows(job, key);
+        ptx::MBarrier& full = shared_.v_pipeline.full[slot.stage];
+        values.load(key, shared_.v[slot.stage], shared_.v_pipeline, slot,
+                    ragged ? shared_.ragged_v_landed : full);
+        if (ragged) {
+          shared_.ragged_v_landed.wait(ragged_parity);
+          ragged_parity ^= 1;
+          const Interval live = job.sequence.keys - key;
+          zero_rows(shared_.v[slot.stage], {0, smaller(live.begin, Config::kKeyTile)});
+          zero_rows(shared_.v[slot.stage], {larger(live.end, 0), Config::kKeyTile});
+          full.warp_arrive();
+        }
+      }
+    });
+  }
+
+  // Past the end of a tensor, TMA gives zeros.
+  TW_DEVICE bool has_foreign_rows(const Job& job, int key) const {
+    const Problem& problem = arguments_.problem;
+    const int end =
+        problem.is_paged() ? problem.keys : problem.packed_keys.rows - job.sequence.key_rows.begin;
+    return key < end && !job.sequence.keys.contains({key, smaller(key + Config::kKeyTile, end)});
+  }
+
+  // Outputs are stored in a fixed order, so a buffer passes to the next warpgroup in that order.
+  TW_DEVICE void store_outputs() {
+    // There is time to clear the unowned rows before the first output is ready.
+    UnownedRows<true>::clear_outputs(arguments_.problem,
+                                     {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x),
+                                      cuda::lane_index(), cuda::kWarpSize});
+    std::uint32_t parity = 0;
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
+      for (int group = 0; group < Config::kConsumers; ++group) {
+        shared_.output_staged[group].wait(parity);
+        ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
+        // A float32 output goes out from the consumer's registers.
+        if (arguments_.problem.out_type != DType::kFloat32) store_output(job, group);
+        __syncwarp();
+        shared_.output_free[(group + Config::kOutputBuffers) % Config::kConsumers].warp_arrive();
+      }
+      parity ^= 1;
+    });
+  }
+
+  TW_DEVICE void store_output(const Job& job, int group) const {
+    using Tile = typename Config::OutputTile;
+    const Problem& problem = arguments_.problem;
+    const Tile& tile = shared_.out[group % Config::kOutputBuffers];
+    const ptx::BoxCorner corner = query_corner(job, group);
+    const int rows = job.sequence.query_rows.end - corner.row;
+    if (rows >= smaller(kGroupRows, problem.packed_queries.rows - corner.row)) {
+      if (!ptx::elect_one()) return;
+      for_each_panel<Tile>(corner, [&](ptx::BoxCorner at, int offset) TW_LAMBDA {
+        ptx::tma_store(arguments_.out, at, ptx::shared_address(&tile) + offset);
+      });
+      return ptx::tma_drain_stores();
+    }
+    // TMA would run on into the next sequence.
+    const int chunk = cuda::lane_index();
+    if (chunk * Tile::kChunkColumns >= problem.value_size) return;
+    for (int row = 0; row < rows; ++row) {
+      reinterpret_cast<uint4*>(
+          problem.out.at<std::uint16_t>(job.batch, job.head, corner.row + row))[chunk] =
+          *reinterpret_cast<const uint4*>(tile.bytes + Tile::offset(row, chunk));
+    }
+  }
+
+  TW_DEVICE ptx::BoxCorner query_corner(const Job& job, int group) const {
+    return {0, job.sequence.query_rows.begin + job.first_row(group, arguments_.problem), job.head,
+            job.batch};
+  }
+
+  const ForwardArguments& arguments_;
+  ForwardShared<Config>& shared_;
+};
+
+}  // namespace tw::sm90

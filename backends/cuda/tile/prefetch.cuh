@@ -1,0 +1,33 @@
+// A bias or mask is read between the two GEMMs, where a trip to memory would stall the tensor
+// cores. So the entries of the next key tile are prefetched while this one is worked on.
+#pragma once
+
+#include "core/forward.hpp"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/tile/accumulator.cuh"
+
+namespace tw::cuda {
+
+// Key tiles descend, so this is for the one below `at`. The lanes of a quad split each row.
+template <class Scores>
+TW_DEVICE void prefetch_entries(const TypedProblem<float>& problem, TileCoord at) {
+  constexpr int kWidth = 16 * Scores::kSteps;
+  const int key = at.key - lane_column() - kWidth + lane_index() % 4 * (kWidth - 1) / 3;
+  const auto prefetch = [&](const View& tensor, int entry_bytes) TW_LAMBDA {
+    const std::int64_t first =
+        at.batch * tensor.batch_stride + at.head * tensor.head_stride + key * tensor.column_stride;
+    const auto entry = [&](int row) TW_LAMBDA {
+      return static_cast<const char*>(tensor.data) +
+             (first + row * tensor.row_stride) * entry_bytes;
+    };
+    if (tensor.row_stride == 0) return ptx::prefetch_to_l1(entry(0));  // One row fits there.
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      ptx::prefetch_to_l2(entry(smaller(at.row + Scores::row_offset(r), problem.queries - 1)));
+    });
+  };
+  if (TW_RARELY(problem.scales.modifiers & kBiasModifier))
+    prefetch(problem.bias, problem.bias_type == DType::kFloat32 ? 4 : 2);
+  if (TW_RARELY(problem.scales.modifiers & kMaskModifier)) prefetch(problem.mask, 1);
+}
+
+}  // namespace tw::cuda

@@ -1,0 +1,105 @@
+// What the common algorithm asks of an execution space. The algorithm decides which tiles are
+// visited and does all the mathematics between the GEMMs. A Tiles type decides where a team keeps
+// its tiles, and how it multiplies them.
+//
+// Every thread of a team makes every call, in the same order, so a Tiles type may use team
+// barriers.
+#pragma once
+
+#include <concepts>
+
+#include "kokkos/algorithm/block.hpp"
+
+namespace tw::kokkos {
+
+template <class Tiles>
+concept TilesBase = requires(Tiles tiles, Interval keys) {
+  typename Tiles::Element;  // The type of q.
+  typename Tiles::Real;     // The accumulator's type.
+  typename Tiles::Scores;   // One thread's fragment of a score tile: see core/fragment.hpp.
+  { Tiles::kKeyTile } -> std::convertible_to<int>;
+
+  // The keys that a GEMM for these keys gives scores for: at least these, and within their tile.
+  { tiles.span_of(keys) } -> std::same_as<Interval>;
+  // Whether the caller has cancelled the call, so that the team may stop with its work unfinished.
+  { tiles.interrupted() } -> std::same_as<bool>;
+};
+
+// For forward.hpp and decode.hpp. A query tile is a few blocks of rows, each with its own softmax
+// state and output accumulator. The blocks visit a staged key tile one after another.
+template <class Tiles>
+concept ForwardTiles =
+    TilesBase<Tiles> &&
+    requires(Tiles tiles, Block rows, int block, Interval keys, typename Tiles::Scores p,
+             PerRow<typename Tiles::Scores> rescale, Destination destination) {
+      { Tiles::kMostBlocks } -> std::convertible_to<int>;
+
+      // Begins a query tile, with its output accumulators zeroed.
+      tiles.start(rows);
+      { tiles.blocks() } -> std::same_as<int>;
+      // The query tokens of a block, and the coordinates of this thread's first score at a key.
+      { tiles.rows_of(block) } -> std::same_as<Interval>;
+      { tiles.coord(block, keys.begin) } -> std::same_as<TileCoord>;
+
+      // Makes some of a cache's keys and values, all from one key tile, the operands of the GEMMs.
+      tiles.stage(rows, keys);
+      // S = Q K, for span_of(keys).
+      { tiles.qk_gemm(block, keys) } -> std::same_as<typename Tiles::Scores>;
+      // O = rescale * O + P V. It may overwrite P.
+      tiles.pv_gemm(block, keys, p, rescale);
+
+      // The output accumulator as a fragment, and another of its shape for TwoLevelAccumulator.
+      tiles.output(block);
+      tiles.second_level(block);
+      { Tiles::kTilesPerPromotion } -> std::convertible_to<int>;
+
+      // True in one of the threads that share a row.
+      { tiles.writes_lse() } -> std::same_as<bool>;
+      tiles.store(block, destination);
+    };
+
+// For backward.hpp. A team is kGroups groups of kLanes threads; on a CPU, one of one. In a score
+// tile, a thread's first row is group() and its first key is lane().
+template <class Tiles>
+concept BackwardTiles =
+    TilesBase<Tiles> && requires(Tiles tiles, Block block, Interval keys,
+                                 typename Tiles::Scores scores, typename Tiles::Real (*term)(int)) {
+      { Tiles::kQueryTile } -> std::convertible_to<int>;
+      { Tiles::kGroups* Tiles::kLanes } -> std::convertible_to<int>;
+      { tiles.group() } -> std::same_as<int>;
+      { tiles.lane() } -> std::same_as<int>;
+      tiles.barrier();
+      // The sum of term(i) for i below a count, in every thread of a group.
+      { tiles.sum_in_group(1, term) } -> std::same_as<typename Tiles::Real>;
+
+      // How many keys a team owns: a multiple of kKeyTile.
+      { tiles.block_keys() } -> std::same_as<int>;
+      // These make K and V, and a query tile's Q and dO, the operands of the GEMMs.
+      tiles.stage_keys(block);
+      tiles.stage_rows(block);
+      // S = Q K and dP = dO V, for span_of(keys).
+      { tiles.qk_gemm(keys) } -> std::same_as<typename Tiles::Scores>;
+      { tiles.dp_gemm(keys) } -> std::same_as<typename Tiles::Scores>;
+
+      // dV += P dO and dK += dS Q.
+      tiles.clear_dkdv();
+      tiles.dkdv_gemms(keys, scores, scores);
+      tiles.store_dkdv();
+
+      // dQ += dS K. With kReducesDq, each block of keys adds its contribution to those of the
+      // others. Without, a team computes a whole tile of dQ in a stage of its own.
+      tiles.clear_dq();
+      tiles.dq_gemm(keys, scores);
+      requires(Tiles::kReducesDq && requires {
+                tiles.preprocess_dq(block);
+                tiles.reduce_dq(keys);
+              }) || (!Tiles::kReducesDq && requires { tiles.store_dq(); });
+
+      // A tile of d_bias. Publishing puts it in team_tile, which the whole team can reach.
+      tiles.clear_d_bias();
+      tiles.add_to_d_bias(keys, scores);
+      tiles.publish_d_bias();
+      { tiles.team_tile(0, 0) } -> std::same_as<typename Tiles::Real&>;
+    };
+
+}  // namespace tw::kokkos

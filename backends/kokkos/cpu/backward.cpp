@@ -1,0 +1,14 @@
+#include "kokkos/cpu/backward.hpp"
+
+#include "kokkos/cpu/bf16_tiles.hpp"
+#include "kokkos/cpu/kernels.hpp"
+
+namespace tw::kokkos {
+
+const Kernel* cpu_backward_kernel(DType type) {
+  return with_tile_types(type, []<class Element, class Shape>(Element, Shape) {
+    return &kCpuBackward<Element, Shape>;
+  });
+}
+
+}  // namespace tw::kokkos

@@ -1,0 +1,153 @@
+// Tile schedulers: the order in which blocks take the query tiles, or the key tiles, of a call.
+//
+// Two aims conflict. The tiles of one head should run together, so that the K and V that they
+// stream come from L2; and the longest tiles should run first, so that all SMs finish together. But
+// only the end of the order decides how evenly they finish. Each SequenceRun of a Tiling is ordered
+// by itself, since any of them may be the last that has much work.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tiling.hpp"
+
+namespace tw {
+
+// The query rows that one block takes at a time.
+struct QueryBlock {
+  int batch;
+  int head;
+  int first_row;
+};
+
+// Heads go one at a time, each from its last query tile to its first. Under a causal mask the last
+// few heads hold back their shorter half of the tiles, which then end the order, longest first.
+//
+// Index is 32 bits on a GPU, where 64-bit division is a subroutine.
+template <class Index>
+class QueryScheduler {
+ public:
+  QueryScheduler() = default;
+
+  // `workers` blocks run at once. Sequences with fewer than `min_queries` are a later launch's.
+  QueryScheduler(const Problem& problem, int tile_rows, int workers, int min_queries = 0)
+      : tiling_(Tiling::of_queries(problem, tile_rows)),
+        heads_(problem.heads),
+        tail_tiles_(problem.window_right == kUnbounded ? 0
+                                                       : kTailWaves * static_cast<Index>(workers)),
+        min_queries_(min_queries) {}
+
+  static std::int64_t count(const Problem& problem, int tile_rows) {
+    return Tiling::of_queries(problem, tile_rows).size() * problem.heads;
+  }
+
+  [[nodiscard]] TW_INLINE Index size() const { return static_cast<Index>(tiling_.size()) * heads_; }
+
+  TW_INLINE QueryBlock operator[](Index index) const { return block_in(run_of(index), index); }
+
+  // A sequence that a later launch decodes appears to have no queries. This launch then writes all
+  // its rows as empty, which takes care of its padding, and the later one writes those in use.
+  [[nodiscard]] TW_INLINE Sequence sequence(const Problem& problem, int batch) const {
+    return Sequence::of(problem, batch, min_queries_);
+  }
+
+  // Whether a block has nothing to write: it lies past its sequence's rows, or those are so few
+  // that the launch that decodes writes them all.
+  [[nodiscard]] TW_INLINE bool is_idle(const Problem& problem, QueryBlock block) const {
+    const int rows = rows_owned(problem.packed_queries, block.batch, problem.queries).size();
+    return block.first_row >= rows || rows < min_queries_;
+  }
+
+  // operator[] in parts, for a caller that has sorted the sequences into runs of its own.
+  [[nodiscard]] TW_INLINE int tile_of_head(Index index) const {
+    return static_cast<int>(index / heads_);
+  }
+  [[nodiscard]] TW_INLINE SequenceRun run_of(Index index) const {
+    return tiling_.find(tile_of_head(index));
+  }
+  [[nodiscard]] TW_INLINE QueryBlock block_in(SequenceRun run, Index index) const {
+    const Index tiles = run.tiles;
+    const Index heads = run.sequences * heads_;
+    index -= run.first_tile * heads_;
+    Index head = index / tiles;
+    Index rank = index % tiles;  // Counted from a head's last tile, which may be its longest.
+    if ((heads - 1 - head) * tiles < tail_tiles_) {
+      const Index tail_heads = smaller(ceil_div(tail_tiles_, tiles), heads);
+      const Index leading_heads = heads - tail_heads;
+      const Index long_tiles = tiles / 2;
+      const Index in_tail = index - leading_heads * tiles;
+      const bool held_back = in_tail >= tail_heads * long_tiles;
+      head = leading_heads + (held_back ? in_tail % tail_heads : in_tail / long_tiles);
+      rank = held_back ? in_tail / tail_heads : in_tail % long_tiles;
+    }
+    return {run.batch + static_cast<int>(head / heads_), static_cast<int>(head % heads_),
+            tiling_.first_row(static_cast<int>(tiles - 1 - rank))};
+  }
+
+ private:
+  static constexpr int kTailWaves = 6;
+
+  Tiling tiling_;
+  Index heads_ = 1;
+  Index tail_tiles_ = 0;
+  int min_queries_ = 0;
+};
+
+// The keys that one block of a backward pass takes at a time.
+struct KeyBlock {
+  int batch;
+  int kv_head;
+  int first_key;
+};
+
+// For the backward pass. Heads go in bands whose Q, dO and dQ fit L2, and the heads of a band are
+// interleaved, first key tile first. So under a causal mask the longest tiles lead, and two tiles
+// that add to the same rows of dQ start a little apart, always in the order of their keys.
+template <class Index>
+class KeyScheduler {
+ public:
+  KeyScheduler() = default;
+
+  KeyScheduler(const Problem& problem, int tile_keys, int workers)
+      : tiling_(Tiling::of_keys(problem, tile_keys)), kv_heads_(problem.kv_heads) {
+    // Q and dO in 16 bits, and the dQ accumulator in 32.
+    const double head_bytes = (problem.queries + 1.0) * problem.group_size() *
+                              (6 * problem.head_size + 2 * problem.value_size);
+    // Tiles that wait on the dQ semaphore must start further apart, even at the price of L2 misses.
+    const double band_bytes = problem.deterministic ? 32 << 20 : 8 << 20;
+    const Index tail_waves = problem.deterministic ? 2 : 1;
+    band_ = static_cast<Index>(clamped(band_bytes / head_bytes, 1.0, 64.0));
+    tail_tiles_ = problem.is_uniform() ? 0 : tail_waves * static_cast<Index>(workers);
+  }
+
+  static std::int64_t count(const Problem& problem, int tile_keys) {
+    return Tiling::of_keys(problem, tile_keys).size() * problem.kv_heads;
+  }
+
+  [[nodiscard]] TW_INLINE Index size() const {
+    return static_cast<Index>(tiling_.size()) * kv_heads_;
+  }
+
+  TW_INLINE KeyBlock operator[](Index index) const {
+    const SequenceRun run = tiling_.find(static_cast<int>(index / kv_heads_));
+    const Index tiles = run.tiles;
+    const Index heads = run.sequences * kv_heads_;
+    // The last band is wide enough to fill the tail with short tiles.
+    const Index fewest_in_tail = smaller(ceil_div(tail_tiles_, tiles), heads);
+    const Index leading_heads = (heads - fewest_in_tail) / band_ * band_;
+    index -= run.first_tile * kv_heads_;
+    const Index first = smaller(index / tiles / band_ * band_, leading_heads);
+    const Index width = first < leading_heads ? band_ : heads - leading_heads;
+    const Index within = index - first * tiles;
+    const Index head = first + within % width;
+    return {run.batch + static_cast<int>(head / kv_heads_), static_cast<int>(head % kv_heads_),
+            tiling_.first_row(static_cast<int>(within / width))};
+  }
+
+ private:
+  Tiling tiling_;
+  Index kv_heads_ = 1;
+  Index band_ = 1;
+  Index tail_tiles_ = 0;
+};
+
+}  // namespace tw

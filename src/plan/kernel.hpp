@@ -1,0 +1,67 @@
+// What a kernel declares about itself. The planner knows nothing else of it, so adding a kernel
+// means adding an entry to a backend's table.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "plan/launch.hpp"
+
+namespace tw {
+
+// A set of the bits below. A kernel is a candidate for a problem if it has every feature that the
+// problem needs.
+using Features = unsigned;
+
+// A problem needs one of these three.
+inline constexpr Features kPlainScores = 1 << 0;     // See Problem::has_plain_scores.
+inline constexpr Features kSoftcapScores = 1 << 1;   // A softcap, and no other modifier.
+inline constexpr Features kModifiedScores = 1 << 2;  // Any other mix of modifiers.
+
+// It needs one of these two.
+inline constexpr Features kSameTypeCache = 1 << 3;  // k and v have q's type.
+inline constexpr Features kFp8Cache = 1 << 4;       // k and v are e4m3 under a 16-bit q.
+
+inline constexpr Features kPagedCache = 1 << 5;
+
+// Each of its routes needs one of these two: see plan/routing.hpp.
+inline constexpr Features kPrefill = 1 << 6;  // Any number of queries, in tiles of one head.
+inline constexpr Features kDecode = 1 << 7;   // Few queries, with GQA packing and split-KV.
+
+inline constexpr Features kAnyScores = kPlainScores | kSoftcapScores | kModifiedScores;
+
+// Most kernels are compiled twice: for plain scores alone, and with every modifier.
+constexpr Features scores_if(bool modified) { return modified ? kAnyScores : kPlainScores; }
+
+struct Kernel {
+  const char* name;
+  Pass pass = Pass::kForward;
+  DType type;  // Of q.
+  Features features;
+  int head_size;  // The largest that it takes.
+  int value_size;
+
+  int query_tile;
+  int key_tile;  // With kDecode, a power of two up to 256.
+  int shared_bytes = 0;
+  int blocks_per_sm = 1;
+  int teraflops = 1;  // Its rate on long, whole tiles. Only ratios within one table matter.
+
+  bool persistent = false;           // Its grid is one wave, whose blocks loop over the tiles.
+  bool clears_unowned_rows = false;  // It also writes the rows of core/tasks/unowned.hpp.
+
+  std::span<const Stage* const> stages;
+  // What its stages need, apart from a SplitKvWorkspace. Null for nothing.
+  std::size_t (*workspace_bytes)(const Problem& problem, const Launch& launch) = nullptr;
+
+  [[nodiscard]] constexpr bool has(Features wanted) const { return (features & wanted) == wanted; }
+};
+
+// For Kernel::stages, in the order in which they run.
+template <const Stage&... kStages>
+inline constexpr std::array<const Stage*, sizeof...(kStages)> kStagesOf{&kStages...};
+
+using KernelTable = std::span<const Kernel* const>;
+
+}  // namespace tw
