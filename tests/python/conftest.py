@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewise
-from tilewise._native import call
+from tilewise._native import abi, call
 
 USABLE = [
     (b.name, device)
@@ -40,14 +40,21 @@ def device(request):
     return request.param
 
 
+def tuned_layout(context, args, gradients=None):
+    """What the library answers on a GPU: 16-byte rows, and padding unless the cache is paged."""
+    is_fp8 = args.k.dtype == abi.DTYPES["float8_e4m3fn"]
+    multiple = 1 if args.page_table.dtype else 16 if is_fp8 else 8
+    return abi.Layout(head_size_multiple=multiple, row_alignment=16)
+
+
 @pytest.fixture(params=["cpu", "cpu, copying as for a GPU", "cuda"])
 def any_layout_device(request, monkeypatch):
     """Like `device`, and once more with the copies and padding that tuned kernels need."""
     if request.param == "cuda" and not GPU_BACKENDS:
         without_gpu()
     if "copying" in request.param:
-        monkeypatch.setattr(call, "_has_tuned_kernels", lambda device, dtype: True)
-        monkeypatch.setattr(call, "_precedents", {})
+        monkeypatch.setattr(abi, "layout", tuned_layout)
+        monkeypatch.setattr(call, "_cache", {})
     return request.param.partition(",")[0]
 
 

@@ -183,8 +183,19 @@ def test_explain_names_the_kernel_and_every_other_backends_reason():
 
     named = tilewise.explain(*operands(), backend="sm90")
     assert named.backend is None
-    assert named.reasons["sm90"] in ("needs a CUDA device", "not in this build")
+    assert named.reasons["sm90"].startswith(("needs a CUDA device", "not in this build ("))
     assert named.reasons["kokkos"] == "would accept, but sm90 was asked for"
+    assert named.launches == ()
+
+
+def test_explain_lists_every_launch_of_a_split_decode():
+    q, k = torch.zeros(1, 2, 8, 16), torch.zeros(1, 4096, 2, 16)
+    explanation = tilewise.explain(q, k, k)
+    decode, combine = explanation.launches
+    assert (decode.name, combine.name) == (explanation.kernel, "split_kv_combine")
+    assert (decode.packed_rows, decode.kv_splits) == (8, 16)
+    assert decode.workspace_bytes == explanation.workspace_bytes > 0
+    assert "GQA-packed tiles of 8 rows, up to 16 KV splits" in str(explanation)
 
 
 def test_numpy_users_never_import_torch_and_nothing_is_printed():

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 from caches import Pages, normal
+from rotary import rotated
 from unfused import assert_close, assert_same_function, leaves, unfused
 
+import tilewise
 from tilewise import flash_attn as fa
+from tilewise.flash_attn import _rotary, flash_attn_interface
 
 B, S, H, D = 2, 11, 4, 16
 
@@ -32,7 +35,7 @@ def every_form(q, k, v, *tail):
     ("causal", "window_size", "window"),
     [(False, (-1, -1), (None, None)), (True, (3, 2), (3, 0)), (False, (-1, 1), (None, 1))],
 )
-def test_every_argument_by_position(device, causal, window_size, window):
+def test_all_six_functions_take_every_argument_by_position(device, causal, window_size, window):
     inputs = leaves(*[(B, S, H, D)] * 3, device=device)
     slopes = torch.rand(B, H, device=device)
     expected = unfused(*inputs, window=window, scale=0.2, softcap=3.0, alibi_slopes=slopes)
@@ -42,7 +45,7 @@ def test_every_argument_by_position(device, causal, window_size, window):
         assert weights.numel() == 0
 
 
-def test_the_defaults_and_a_row_that_sees_nothing(device):
+def test_a_row_that_sees_no_key_gives_zeros_and_an_infinite_lse(device):
     q, k, v = leaves((B, 5, H, D), (B, 3, 2, D), (B, 3, 2, D), device=device)
     assert_close(fa.flash_attn_func(q, k, v), unfused(q, k, v)[0])
     out, lse, _ = fa.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
@@ -62,17 +65,6 @@ def test_s_dmask_tells_which_weights_were_dropped(device):
         assert_close(out, torch.einsum("bhij,bjhd->bihd", kept, v.double()))
 
 
-def turned(x, positions, angles, interleaved):
-    """Rotary embedding as a complex product."""
-    pairs = angles.shape[1]
-    order = torch.arange(2 * pairs)
-    order = order.view(pairs, 2) if interleaved else order.view(2, pairs).T
-    result = x.double()
-    points = torch.view_as_complex(result[..., order].contiguous())
-    result[..., order] = torch.view_as_real(points * torch.exp(1j * angles[positions])[:, :, None])
-    return result.to(x.dtype)
-
-
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_the_cache_call_rotates_appends_and_attends(device, causal, interleaved):
@@ -85,9 +77,9 @@ def test_the_cache_call_rotates_appends_and_attends(device, causal, interleaved)
     slots = lengths[:, None] + torch.arange(3, device=device)
     keys, values = k_cache.clone(), v_cache.clone()
     for b in range(B):
-        keys[rows[b], slots[b]] = turned(k, slots, angles, interleaved)[b]
+        keys[rows[b], slots[b]] = rotated(k, slots, angles, interleaved)[b]
         values[rows[b], slots[b]] = v[b]
-    queries = turned(q, slots if causal else slots[:, :1], angles, interleaved)
+    queries = rotated(q, slots if causal else slots[:, :1], angles, interleaved)
 
     tables = angles.cos().float(), angles.sin().float()
     tail = None, 0.2, causal, (-1, -1), 2.0, interleaved, None, 0, True
@@ -168,7 +160,9 @@ def test_autocast_leaves_a_16_bit_query_its_type(device, compiled):
     def both(x):
         return fa.flash_attn_func(x, x, x), fa.flash_attn_with_kvcache(x, x, x)
 
-    x = torch.full((B, S, H, D), 2.0**17, dtype=torch.bfloat16, device=device)  # Too much for fp16.
+    x = torch.full((B, S, H, D), 2.0**17, dtype=torch.bfloat16, device=device)  # Overflows fp16.
+    if tilewise.explain(x, x, x).backend is None:
+        pytest.skip("this card has no bf16")
     run = torch.compile(both, fullgraph=True, backend="eager") if compiled else both
     with torch.autocast(device, torch.float16):
         found = run(x)
@@ -185,6 +179,49 @@ def test_a_tensor_with_no_axes_is_a_number(device):
     assert_close(found[None], unfused(*[x[None]] * 3, scale=0.5)[0])
 
 
+@pytest.mark.parametrize("hint", [0, 100, 300, 5000])
+def test_max_seqlen_k_is_only_a_hint(device, hint):
+    q, k, v = inputs = leaves((2 * S, H, D), *[(400, 2, D)] * 2, device=device)
+    cu_q, cu_k = torch.tensor([[0, S, 2 * S], [0, 100, 400]], device=device).int()
+    found = fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, S, hint)
+    parts = zip(q.split(S), k.split([100, 300]), v.split([100, 300]), strict=True)
+    expected = torch.cat([unfused(*(x[None] for x in part))[0][0] for part in parts])
+    assert_same_function(found, expected, inputs)
+
+
+def test_s_dmask_has_every_key_whatever_max_seqlen_k_says(device):
+    q, k = normal((S, H, D), (40, H, D), device=device)
+    cu_q, cu_k = torch.tensor([[0, S], [0, 40]], device=device).int()
+    *_, signed = fa.flash_attn_varlen_func(q, k, k, cu_q, cu_k, S, 7, 0.5, return_attn_probs=True)
+    assert_close(signed.abs().sum(3), torch.ones(1, H, S, device=device))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_separate_passes_give_what_autograd_gives(device, packed):
+    inputs = leaves((B, S, H, D), *[(B, 7, 2, D)] * 2, device=device)  # Four rows see no key.
+    function, prefix, packing = fa.flash_attn_func, "_flash_attn", ()
+    if packed:
+        inputs = [x.flatten(0, 1) for x in inputs]
+        packing = (*torch.tensor([[0, S, 2 * S], [0, 7, 14]], device=device).int(), S, 7)
+        function, prefix = fa.flash_attn_varlen_func, "_flash_attn_varlen"
+    forward, backward = (
+        getattr(flash_attn_interface, f"{prefix}_{name}") for name in ("forward", "backward")
+    )
+    torch.manual_seed(1)
+    expected = function(*inputs, *packing, 0.25, 0.2, True, (3, 0), 5.0, None, False, True)
+    torch.manual_seed(1)
+    tail = *packing, 0.25, 0.2, True, 3, 0, 5.0, None
+    out, lse, s_dmask, rng_state = forward(*inputs, *tail, True)
+    assert all(map(torch.equal, (out, lse, s_dmask), expected))
+
+    d_out, gradients = torch.randn_like(out), [torch.empty_like(x) for x in inputs]
+    softmax_d = backward(d_out, *inputs, out, lse, *gradients, *tail, False, rng_state)
+    assert_close(gradients, torch.autograd.grad(expected[0], inputs, d_out))
+    assert_close(softmax_d, (d_out.double() * out).sum(-1).mT)
+    with pytest.raises(ValueError, match=r"^rng_state is None"):
+        backward(d_out, *inputs, out, lse, *gradients, *tail, False)
+
+
 def test_s_dmask_of_a_packed_batch_with_no_keys():
     (q,) = normal((S, H, D))
     cu = torch.tensor([0, S]).int()
@@ -197,8 +234,8 @@ def test_s_dmask_of_a_packed_batch_with_no_keys():
 
 def test_unchecked_lengths_stay_within_the_rotary_tables():
     x, angles = torch.randn(2, 1, H, D), torch.rand(9, 4)
-    found = fa._rotated(x, torch.tensor([[-20], [20]]), angles.cos(), angles.sin(), True)
-    assert_close(found, turned(x, torch.tensor([[0], [8]]), angles.double(), True))
+    found = _rotary.rotate_at(x, torch.tensor([[-20], [20]]), angles.cos(), angles.sin(), True)
+    assert_close(found, rotated(x, torch.tensor([[0], [8]]), angles.double(), True))
 
 
 X = torch.ones(B, 2, H, D)
@@ -240,6 +277,6 @@ def test_a_refused_cache_call_writes_nothing(options, error, start):
     assert not cache.any()
 
 
-def test_a_packed_tensor_of_the_wrong_shape():
+def test_a_qkv_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"^qkv has shape .*; expected \(B, S, 3, H, D\)"):
         fa.flash_attn_qkvpacked_func(X[:, None])

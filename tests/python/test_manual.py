@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tilewise
 from tilewise import __main__ as self_check
@@ -25,7 +26,13 @@ def unindented(code):
 
 
 @pytest.mark.parametrize(
-    "page", ["python.md", pytest.param("pytorch.md", marks=pytest.mark.pretrained)]
+    "page",
+    [
+        "python.md",
+        "pytorch.md",
+        "flash-attn.md",
+        pytest.param("transformers.md", marks=pytest.mark.pretrained),
+    ],
 )
 def test_python_samples_run(page):
     names = {}
@@ -58,10 +65,25 @@ def test_the_package_offers_no_function_by_accident():
         for name, x in vars(tilewise).items()
         if not name.startswith("_") and getattr(x, "__module__", "").startswith("tilewise")
     }
-    assert ours - {"sdpa"} == set(tilewise.__all__)
+    assert ours - {"sdpa", "patch"} == set(tilewise.__all__)
 
 
 def test_the_self_check_can_fail(monkeypatch, capsys):
     monkeypatch.setattr(self_check, "VALUE_ROWS", self_check.VALUE_ROWS[::-1])
     assert self_check.main() == 1
     assert "cpu: FAILED" in capsys.readouterr().out
+
+
+def test_the_self_check_fails_when_pytorch_sees_a_card_that_the_build_cannot_use(
+    monkeypatch, capsys
+):
+    count = torch.cuda.device_count() + 1
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "a new card")
+    assert self_check.main() == 1
+    card = rf"(cuda|hip):{count - 1}"
+    report = (
+        rf"{card} +FAILED: PyTorch sees a new card, but this build cannot use it: .*{card}, but "
+    )
+    assert re.search(report, capsys.readouterr().out)

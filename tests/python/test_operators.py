@@ -14,7 +14,6 @@ import tilewise.ops
 from tilewise import flash_attn
 
 # Inductor uses it. Where there is a GPU, even torch.compiler.reset imports Inductor.
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 
 
 @pytest.fixture(autouse=True)

@@ -5,13 +5,13 @@ import random
 
 import pytest
 import torch
+from handover import warns_once
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention
 from unfused import assert_close, assert_same_function, leaves
 
 import tilewise
-from tilewise._pytorch import fallback as _fallback
 
 
 def pytorch(*arguments, **options):
@@ -54,7 +54,7 @@ def random_call(draw, device, dtype):
     return inputs, options
 
 
-def test_seeded_random_calls(device):
+def test_random_calls_and_gradients_match_pytorch(device):
     for seed in range(400):
         dtype = torch.float64 if device == "cpu" and seed % 2 else torch.float16
         arguments, options = random_call(random.Random(seed), device, dtype)
@@ -62,23 +62,23 @@ def test_seeded_random_calls(device):
         assert_same_function(found, expected, [x for x in arguments if x.requires_grad])
 
 
-def test_seeded_random_calls_without_autograd(any_layout_device):
+def test_random_calls_without_autograd_match_pytorch(any_layout_device):
     for seed in range(200):
         arguments, options = random_call(random.Random(seed), any_layout_device, torch.float16)
         with torch.no_grad():
-            for _ in range(2):  # The second starts from the first's struct.
+            for _ in range(2):  # The second call reuses the arguments that the first one prepared.
                 assert_close(tilewise.sdpa(*arguments, **options), pytorch(*arguments, **options))
                 arguments[0] = -arguments[0]
 
 
-def test_the_same_tensors_in_either_order_of_axes(device):
+def test_sdpa_and_attention_read_one_tensor_in_their_own_layouts(device):
     (x,) = leaves((2, 5, 5, 8), device=device)
     with torch.no_grad():
         assert_close(tilewise.attention(x, x, x).transpose(1, 2), pytorch(*[x.transpose(1, 2)] * 3))
         assert_close(tilewise.sdpa(x, x, x), pytorch(x, x, x))
 
 
-def test_the_signature():
+def test_the_signature_is_pytorchs():
     assert str(inspect.signature(tilewise.sdpa)).count("*") == 1
     assert list(inspect.signature(tilewise.sdpa).parameters) == [
         argument.name
@@ -87,13 +87,25 @@ def test_the_signature():
 
 
 @pytest.mark.parametrize(("rule", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 4)])
-def test_pytorchs_causal_rules(rule, diagonal):
+def test_a_causal_bias_aligns_the_diagonal_as_it_says(rule, diagonal):
     inputs = leaves((1, 2, 3, 8), (1, 2, 7, 8), (1, 2, 7, 8))
     expected = pytorch(*inputs, torch.ones(3, 7).tril(diagonal).bool())
     assert_close(tilewise.sdpa(*inputs, rule(3, 7)), expected)
 
 
-def test_dropout():
+def test_is_causal_and_a_causal_bias_both_apply():
+    inputs = leaves((1, 2, 3, 8), (1, 2, 7, 8), (1, 2, 7, 8))
+    found = tilewise.sdpa(*inputs, causal_lower_right(3, 7), is_causal=True)
+    assert_close(found, pytorch(*inputs, is_causal=True))
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_the_result_lies_in_memory_with_rows_before_heads(device, learned):
+    q = torch.randn(2, 4, 16, 64, device=device, dtype=torch.float16, requires_grad=learned)
+    assert tilewise.sdpa(q, q, q).transpose(1, 2).is_contiguous()
+
+
+def test_dropout_drops_and_rescales_weights():
     q, v = torch.zeros(1, 1, 64, 8), torch.eye(64)[None, None]
     weights = tilewise.sdpa(q, q, v, None, 0.25)
     assert weights.unique().tolist() == pytest.approx([0, 1 / 48])
@@ -103,23 +115,34 @@ def test_dropout():
 
 @pytest.mark.parametrize(("compiled", "learned"), [(False, False), (False, True), (True, True)])
 def test_what_no_backend_takes_goes_to_pytorch_with_one_warning(compiled, learned):
-    _fallback._warn_once.cache_clear()
     sdpa = tilewise.sdpa
     if compiled:
         sdpa = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
     inputs = [x.requires_grad_(learned) for x in leaves(*[(1, 2, 3, 600)] * 3)]
-    with pytest.warns(RuntimeWarning, match="(?s)to PyTorch.*head size 600"):
+    with warns_once("head size 600"):
         sdpa(*inputs)
-    assert torch.equal(sdpa(*inputs), scaled_dot_product_attention(*inputs))
+        assert torch.equal(sdpa(*inputs), scaled_dot_product_attention(*inputs))
 
 
-def test_nested_tensors_go_to_pytorch():
-    _fallback._warn_once.cache_clear()
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_call_that_is_handed_over_runs_only_pytorchs_operators(masked):
+    def operators(sdpa):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            sdpa(x, x, x, mask, is_causal=not masked)
+        return [event.name for event in profile.events()]
+
+    x, mask = torch.randn(1, 2, 3, 600), torch.ones(3, 3, dtype=torch.bool) if masked else None
+    with warns_once("head size 600"):
+        assert operators(tilewise.sdpa) == operators(scaled_dot_product_attention) != []
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_tensors_go_to_pytorch(layout):
     rows = [torch.randn(n, 2, 8) for n in (3, 5)]
-    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
-    with pytest.warns(Warning) as caught:  # noqa: PT030  PyTorch adds some of its own.
+    with warns_once("no backend takes nested tensors"):
+        x = torch.nested.nested_tensor(rows, layout=layout).transpose(1, 2)
+        x = x.contiguous() if layout == torch.strided else x
         out = tilewise.sdpa(x, x, x)
-    assert "no backend takes nested tensors" in str(caught[0].message)
     assert_close(out[1], tilewise.sdpa(x[1], x[1], x[1]))
 
 
@@ -131,7 +154,7 @@ def test_nested_tensors_go_to_pytorch():
         ([1.0], TypeError, "key is a list"),
     ],
 )
-def test_malformed_arguments(key, error, start):
+def test_malformed_operands_are_named(key, error, start):
     with pytest.raises(error, match=f"^{start}"):
         tilewise.sdpa(torch.ones(1, 4, 3, 8), key, key)
 
@@ -150,7 +173,7 @@ X = torch.ones(2, 3, 4, 5, 8)
         ({"key": X[:, :, :0], "enable_gqa": True}, ValueError, "query, key and value have"),
     ],
 )
-def test_malformed_options(change, error, start):
+def test_malformed_options_are_named(change, error, start):
     with pytest.raises(error, match=f"^{start}"):
         tilewise.sdpa(**{"query": X, "key": X, "value": X} | change)
 

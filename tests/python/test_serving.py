@@ -12,6 +12,8 @@ from caches import FP8, Pages, attends_to_fp8, normal, quantised
 from unfused import assert_close, unfused
 
 import tilewise
+from tilewise._frameworks import torch_tensors
+from tilewise._native import call
 
 H, HK, D = 4, 2, 32
 
@@ -52,11 +54,9 @@ def test_an_unaligned_query_is_copied_but_pages_are_not(any_layout_device):
     q, pages = q[..., 1:], Pages(k, v, [32, 32])
     assert_close(tilewise.attention_paged(q, *pages.arguments), unfused(q, k, v)[0])
 
-    odd = (x[..., :7] for x in (q, pages.k, pages.v))
-    call = tilewise._native.call.Call(
-        tilewise._frameworks.torch_tensors, *odd, {"page_table": pages.table}
-    )
-    assert (call.args.k.data, call.args.v.data) == (pages.k.data_ptr(), pages.v.data_ptr())
+    odd = {"q": q[..., :7], "k": pages.k[..., :7], "v": pages.v[..., :7], "page_table": pages.table}
+    prepared = call.prepare_forward(torch_tensors, odd, {}, False, False)
+    assert {"k", "v"} <= {array.name for array in prepared.borrowed}
 
 
 def test_under_autocast_the_pages_decide_the_type(device):

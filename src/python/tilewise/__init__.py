@@ -11,6 +11,7 @@ from ._native import abi as _abi
 from ._native.abi import Unsupported
 
 if TYPE_CHECKING:
+    from ._pytorch.patch import patch as patch
     from ._pytorch.sdpa import sdpa as sdpa
 
 __all__ = [
@@ -32,6 +33,8 @@ def __getattr__(name: str) -> Any:
     """What needs PyTorch is imported on first use."""
     if name == "sdpa":
         return globals().setdefault(name, importlib.import_module("._pytorch.sdpa", __name__).sdpa)
-    if name in ("distributed", "flash_attn", "ops", "transformers"):
+    if name == "patch":
+        return importlib.import_module("._pytorch.patch", __name__).patch
+    if name in ("distributed", "flash_attn", "flash_attn_3", "ops", "transformers"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from ._frameworks import framework_of
 from ._keywords import (
+    DEFAULTS,
     DENSE,
     PACKED,
     PAGED,
+    expect_like,
     expect_operands,
+    expect_out,
     flag,
     integers,
     read_options,
     read_packing,
+    read_result_dtype,
 )
 from ._native.call import forward
 from ._native.framework import Framework, Given
@@ -26,6 +31,8 @@ Array = TypeVar("Array")
 
 
 class Keywords(TypedDict, total=False):
+    """The options' static types. Their defaults and checks follow from the table of options."""
+
     causal: bool
     window: tuple[int | None, int | None] | None
     scale: float | None
@@ -48,6 +55,7 @@ class Keywords(TypedDict, total=False):
     k_scale: Any
     v_scale: Any
     check_lengths: bool
+    out: Any
 
 
 @overload
@@ -65,34 +73,8 @@ def attention(
 
 
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    scale: float | None = None,
-    q_scale: float | Array | None = None,
-    k_scale: float | Array | None = None,
-    v_scale: float | Array | None = None,
-    q_offset: int | Array | Sequence[int] | None = None,
-    q_lengths: Array | Sequence[int] | None = None,
-    kv_starts: Array | Sequence[int] | None = None,
-    kv_lengths: Array | Sequence[int] | None = None,
-    out_dtype: Any = None,
-    softcap: float | None = None,
-    alibi_slopes: Array | Sequence[float] | None = None,
-    sinks: Array | Sequence[float] | None = None,
-    bias: Array | None = None,
-    mask: Array | None = None,
-    dropout: float = 0.0,
-    seed: int | Array | None = None,
-    deterministic: bool = False,
-    batch_invariant: bool = False,
-    check_lengths: bool = False,
-    return_lse: bool = False,
-    backend: str = "auto",
-) -> Array | tuple[Array, Array]:
+    q: Array, k: Array, v: Array, *, return_lse: bool = False, **options: Unpack[Keywords]
+) -> Any:
     """softmax(scale * q k^T) v, exactly, and in memory linear in the lengths.
 
     Takes PyTorch tensors or NumPy arrays and returns the same kind. On a GPU the work is enqueued
@@ -111,20 +93,22 @@ def attention(
         v_scale: Likewise.
         q_offset: The position of query row 0, for all sequences or (B,) for each. By default the
             last query lines up with the last key; 0 gives PyTorch's top-left rule.
-        q_lengths: (B,). Later rows are empty.
+        q_lengths: (B,). Rows from here on see no key.
         kv_starts: (B,). The first key in use.
         kv_lengths: (B,). One past the last key in use.
         out_dtype: q's type (bfloat16 if that is fp8), or float32.
+        out: Where to write the result, with any strides. It has one of out_dtype's two types, and
+            overlaps no input. As in PyTorch, there are then no gradients.
         softcap: Scores become softcap * tanh(score / softcap).
         alibi_slopes: (H,) or (B, H). Scores lose slope * |position - key|.
-        sinks: (H,). One more logit in each denominator, with no value.
+        sinks: (H,). An extra logit in each softmax denominator, with no value row.
         bias: Added to the scores. Has q's type or float32, and broadcasts to (B, H, Sq, Sk).
         mask: Boolean, and broadcasts likewise. True keeps the key.
         dropout: The probability of dropping a weight.
-        seed: For dropout: an integer, or an int64 array on q's device. By default it is drawn
-            afresh, for tensors from PyTorch's generator.
+        seed: For dropout: an integer, or an int64 array on q's device. By default each call
+            draws one; for tensors, from PyTorch's generator.
         deterministic: Bitwise repeatable gradients. The forward pass always is.
-        batch_invariant: A sequence's bits depend on no other sequence, nor on Sk's capacity.
+        batch_invariant: A sequence's result is bitwise independent of the batch and of Sk.
         check_lengths: On a GPU, wait for the stream and report a bad length or page number. It
             is otherwise clamped. The CPU always reports it.
         return_lse: Also return the log of each row's denominator, (B, H, Sq).
@@ -139,18 +123,19 @@ def attention(
     """
     framework = framework_of("q", q)
     expect_operands(framework, q, k, v, DENSE, DENSE)
-    direct = framework.runs_directly(q, k, v, bias, sinks, mask)
-    if not direct:
-        q, k, v, bias = framework.autocast(q, k, v, bias)
-    # fmt: off
-    given = read_options(
-        framework, q, causal, window, scale, q_offset, q_lengths, kv_starts, kv_lengths, out_dtype,
-        softcap, alibi_slopes, sinks, bias, mask, dropout, seed, deterministic, batch_invariant,
-        backend, q_scale, k_scale, v_scale, check_lengths,
-    )
-    # fmt: on
-    result: Array | tuple[Array, Array] = _run(framework, direct, q, k, v, given, return_lse)
-    return result
+    return _run(framework, q, k, v, {}, options, return_lse)
+
+
+def _with_each_keyword(signature: inspect.Signature) -> inspect.Signature:
+    """For help() and other introspection. Real parameters would each cost time in every call."""
+    *explicit, _ = signature.parameters.values()
+    defaults = {**DEFAULTS, "out": None}
+    kind = inspect.Parameter.KEYWORD_ONLY
+    keywords = [inspect.Parameter(name, kind, default=x) for name, x in defaults.items()]
+    return signature.replace(parameters=explicit + keywords)
+
+
+attention.__signature__ = _with_each_keyword(inspect.signature(attention))  # type: ignore[attr-defined]
 
 
 def attention_varlen(
@@ -173,8 +158,8 @@ def attention_varlen(
         v: (Tk, Hk, Dv).
         cu_seqlens_q: (B + 1,). Sequence b is rows cu_seqlens_q[b] to cu_seqlens_q[b + 1] - 1.
         cu_seqlens_k: Likewise.
-        max_seqlen_q: No sequence has more queries.
-        max_seqlen_k: No sequence has more keys.
+        max_seqlen_q: An upper bound on the queries of a sequence.
+        max_seqlen_k: A hint, which never changes a result.
         options: Those of `attention`, but for bias and mask. Positions count from the start of
             each sequence.
 
@@ -184,9 +169,9 @@ def attention_varlen(
     """
     framework = framework_of("q", q)
     expect_operands(framework, q, k, v, PACKED, PACKED)
-    places = read_packing(framework, q, "_q", cu_seqlens_q, max_seqlen_q)
-    places |= read_packing(framework, q, "_k", cu_seqlens_k, max_seqlen_k)
-    return _run(framework, *prepare(framework, q, k, v, places, options), return_lse)
+    layout = read_packing(framework, q, "_q", cu_seqlens_q, max_seqlen_q)
+    layout |= read_packing(framework, q, "_k", cu_seqlens_k, max_seqlen_k)
+    return _run(framework, q, k, v, layout, options, return_lse)
 
 
 def attention_paged(
@@ -221,34 +206,44 @@ def attention_paged(
     framework = framework_of("q", q)
     packed = cu_seqlens_q is not None or max_seqlen_q is not None
     expect_operands(framework, q, k_pages, v_pages, PACKED if packed else DENSE, PAGED)
-    places = {
+    layout = {
         "page_table": integers(framework, q, "page_table", page_table),
         "kv_lengths": integers(framework, q, "kv_lengths", kv_lengths),
     }
     if packed:
-        places |= read_packing(framework, q, "_q", cu_seqlens_q, max_seqlen_q)
-    return _run(framework, *prepare(framework, q, k_pages, v_pages, places, options), return_lse)
+        layout |= read_packing(framework, q, "_q", cu_seqlens_q, max_seqlen_q)
+    return _run(framework, q, k_pages, v_pages, layout, options, return_lse)
 
 
-def prepare(
-    framework: Framework, q: Any, k: Any, v: Any, places: Given, options: Any
-) -> tuple[bool, Any, Any, Any, Given]:
-    """Whether the call runs directly, and its arguments. `places` say where the rows lie."""
-    bias = options.get("bias")
-    direct = framework.runs_directly(q, k, v, bias, options.get("sinks"), options.get("mask"))
+def read_call(
+    framework: Framework, q: Any, k: Any, v: Any, layout: Given, options: Any
+) -> tuple[bool, Any, Any, Any, Any, Given]:
+    """Applies autocast and reads the keywords. `layout` holds any packing offsets and page table.
+
+    Returns:
+        Whether the call can bypass the framework; q, k, v and out (or None); and the options.
+    """
+    out, bias = options.pop("out", None), options.get("bias")
+    direct = framework.runs_directly(q, k, v, bias, options.get("sinks"), options.get("mask"), out)
     if not direct:
-        q, k, v, options["bias"] = framework.autocast(q, k, v, bias, "page_table" in places)
-    return direct, q, k, v, read_options(framework, q, **options) | places
+        q, k, v, options["bias"] = framework.autocast(q, k, v, bias, "page_table" in layout)
+    given = read_options(framework, q, **options) | layout if options else layout
+    if out is not None:
+        expect_out(framework, out, () if direct else (q, k, v, *given.values()))
+        expect_like("out", out, (*q.shape[:-1], v.shape[-1]), q)
+        read_result_dtype(framework, q, "out", out.dtype, given)
+    return direct, q, k, v, out, given
 
 
 def _run(
-    framework: Framework, direct: bool, q: Any, k: Any, v: Any, given: Given, return_lse: Any
+    framework: Framework, q: Any, k: Any, v: Any, layout: Given, options: Any, return_lse: Any
 ) -> Any:
     with_lse = return_lse is not False and flag("return_lse", return_lse)
+    direct, q, k, v, out, given = read_call(framework, q, k, v, layout, options)
     if direct:
-        results = forward(framework, q, k, v, given, with_lse)
+        results = forward(framework, q, k, v, given, with_lse, False, out)
     else:
         from . import ops
 
-        results = ops.attention(q, k, v, given)
+        results = ops.attention(q, k, v, given, out)
     return results if with_lse else results[0]

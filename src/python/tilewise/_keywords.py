@@ -1,17 +1,19 @@
-"""From a user's keywords to the arguments of the operators, which _native hands to C.
+"""Converts a user's keywords to fields of tw_attention_args, which the operators also take.
 
-The library checks shapes, types and values. Only what would not survive the trip to C is checked
+The library checks shapes, types and values. Only what the conversion to C would lose is checked
 here. torch.compile traces all of this.
 """
 
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ._native.abi import FLOAT8, Unsupported
+from ._native.abi import DTYPES, Gradients, Unsupported
 from ._native.framework import Framework, Given
+from ._native.options import OPTIONS
+from ._native.prepared import result_dtype
 
 DENSE = "B", "S", "H", "D"
 PACKED = "T", "H", "D"
@@ -22,16 +24,16 @@ _FLOAT32_MAX = (2 - 2**-23) * 2**127
 _RANGES = {"int32": (-(2**31), 2**31), "int64": (-(2**63), 2**63), "64 bits": (-(2**63), 2**64)}
 
 
-def integer(framework: Framework, name: str, value: Any, room: str = "int64") -> Any:
+def integer(framework: Framework, name: str, value: Any, width: str = "int64") -> Any:
     if framework.is_symbolic(value):
         return value
     if type(value) is not int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} is {value!r}; expected an integer")
         value = operator.index(value)
-    least, end = _RANGES[room]
+    least, end = _RANGES[width]
     if not least <= value < end:
-        raise ValueError(f"{name} is {value}; expected a value that fits in {room}")
+        raise ValueError(f"{name} is {value}; expected a value that fits in {width}")
     return value
 
 
@@ -124,29 +126,6 @@ def read_scales(framework: Framework, q: Any, **scales: Any) -> Given:
     return given
 
 
-def _window(framework: Framework, window: Any) -> Given:
-    if not isinstance(window, (list, tuple)) or len(window) != 2:
-        raise TypeError(f"window is {window!r}; expected (left, right)")
-    given = {}
-    if window[0] is not None:
-        given["window_left"] = integer(framework, "window[0]", window[0])
-    if window[1] is not None:
-        given["window_right"] = integer(framework, "window[1]", window[1])
-    return given
-
-
-def _dropout(framework: Framework, q: Any, rate: Any, seed: Any) -> Given:
-    given: Given = {"dropout": real("dropout", rate)}
-    if seed is None and rate > 0:
-        seed = framework.fresh_seed(q)
-    if isinstance(seed, framework.array_type):
-        given["device_seed"] = seed
-    elif seed is not None:
-        seed = integer(framework, "seed", seed, "64 bits") % 2**64
-        given["seed"] = seed if seed < 2**63 else seed - 2**64  # An operator's ints are signed.
-    return given
-
-
 def expect_axes(
     framework: Framework, name: str, value: Any, axes: tuple[str, ...], first: str = "q"
 ) -> None:
@@ -174,89 +153,150 @@ def read_packing(framework: Framework, like: Any, side: str, starts: Any, longes
     }
 
 
-def usual_result_dtype(framework: Framework, q: Any) -> str:
-    own = framework.dtype_name(q.dtype)
-    return "bfloat16" if own == FLOAT8 else own
+def expect_out(framework: Framework, out: Any, inputs: Iterable[Any], first: str = "q") -> None:
+    """As in PyTorch, a call with `out` is not differentiable. `inputs` may hold anything."""
+    array(framework, "out", out, first)
+    for x in (out, *inputs):
+        if isinstance(x, framework.array_type) and framework.needs_gradient(x):
+            raise Unsupported(
+                "out is given, but a tensor requires grad; omit it, or use torch.no_grad()"
+            )
 
 
-def read_options(
-    framework: Framework,
-    q: Any,
-    /,
-    causal: Any = False,
-    window: Any = None,
-    scale: Any = None,
-    q_offset: Any = None,
-    q_lengths: Any = None,
-    kv_starts: Any = None,
-    kv_lengths: Any = None,
-    out_dtype: Any = None,
-    softcap: Any = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    bias: Any = None,
-    mask: Any = None,
-    dropout: Any = 0.0,
-    seed: Any = None,
-    deterministic: Any = False,
-    batch_invariant: Any = False,
-    backend: Any = "auto",
-    q_scale: Any = None,
-    k_scale: Any = None,
-    v_scale: Any = None,
-    check_lengths: Any = False,
-    **unknown: Any,
-) -> Given:
-    """An option that is left alone costs one comparison: a small call is mostly Python."""
-    if unknown:
-        raise TypeError(f"{min(unknown)} is not an option; see help(tilewise.attention)")
+def expect_like(name: str, found: Any, shape: Sequence[int], first: Any) -> None:
+    """`found` has this shape, and is on the device of `first`."""
+    if tuple(found.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(found.shape)}; expected {tuple(shape)}")
+    if getattr(found, "device", None) != getattr(first, "device", None):
+        raise ValueError(f"{name} is on {found.device}; expected {first.device}")
+
+
+def read_result_dtype(framework: Framework, q: Any, name: str, dtype: Any, given: Given) -> None:
+    wanted, own = framework.dtype_name(dtype), result_dtype(framework, q, {})
+    if wanted not in (own, "float32"):
+        expected = own if own == "float32" else f"{own} or float32"
+        raise TypeError(f"{name} is {wanted}; expected {expected}")
+    if given.setdefault("float32_results", wanted != own) != (wanted != own):
+        raise TypeError(
+            f"{name} is {wanted}; expected out_dtype's {result_dtype(framework, q, given)}"
+        )
+
+
+# A reader checks the value of one keyword, and stores it in `given`.
+Reader = Callable[[Framework, Any, str, Any, Given], None]
+
+
+def _read_flag(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    if value is True or (value is not False and flag(name, value)):
+        given[name] = True
+
+
+def _read_real(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    given[name] = real(name, value)
+
+
+def _read_integer(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    given[name] = integer(framework, name, value)
+
+
+def _read_bits(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    bits = integer(framework, name, value, "64 bits") % 2**64
+    given[name] = bits if bits < 2**63 else bits - 2**64  # An operator's ints are signed.
+
+
+def _read_string(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    if not isinstance(value, str) or "\0" in value:
+        raise TypeError(f"{name} is {value!r}; expected a name")
+    if value != DEFAULTS[name]:
+        given[name] = value
+
+
+def _read_tensor(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    if name in _INT32_TENSORS:
+        given[name] = integers(framework, q, name, value)
+        return
+    is_float32 = name in _FLOAT32_TENSORS
+    given[name] = (
+        _floats(framework, q, name, value) if is_float32 else array(framework, name, value)
+    )
+    if name not in _DIFFERENTIABLE:
+        advice = "learn a bias instead" if name == "alibi_slopes" else "detach it"
+        expect_no_gradient(framework, name, given[name], advice)
+
+
+def _read_window(framework: Framework, q: Any, name: str, window: Any, given: Given) -> None:
+    if not isinstance(window, (list, tuple)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; expected (left, right)")
+    if window[0] is not None:
+        given["window_left"] = integer(framework, "window[0]", window[0])
+    if window[1] is not None:
+        given["window_right"] = integer(framework, "window[1]", window[1])
+
+
+def _read_q_offset(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    if isinstance(value, (int, numbers.Number)) or framework.is_symbolic(value):
+        given["q_offset"] = integer(framework, name, value)
+    else:
+        given["q_offsets"] = integers(framework, q, name, value)
+
+
+def _read_dropout(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    if (rate := real(name, value)) != 0:
+        given[name] = rate
+
+
+def _read_seed(framework: Framework, q: Any, name: str, seed: Any, given: Given) -> None:
+    if isinstance(seed, framework.array_type):
+        given["device_seed"] = seed
+    else:
+        _read_bits(framework, q, name, seed, given)
+
+
+def _read_scale(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
+    given.update(read_scales(framework, q, **{name: value}))
+
+
+_INT32_TENSORS = {name for name, x in OPTIONS.items() if x.dtype == DTYPES["int32"]}
+_FLOAT32_TENSORS = {name for name, x in OPTIONS.items() if x.dtype == DTYPES["float32"]}
+_DIFFERENTIABLE = {name for name in OPTIONS if hasattr(Gradients, f"d_{name}")}
+
+_READERS_BY_TYPE: dict[str, Reader] = {
+    "bool": _read_flag,
+    "double": _read_real,
+    "int64_t": _read_integer,
+    "uint64_t": _read_bits,
+    "const char*": _read_string,
+    "tw_tensor": _read_tensor,
+}
+# Every option of the table is a keyword, except these. They are set through another keyword, or are
+# parameters of attention_varlen and attention_paged.
+_NOT_KEYWORDS = (
+    *("lse", "window_left", "window_right", "q_offsets", "device_seed", "page_table"),
+    *("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
+)
+_READERS: dict[str, Reader] = {
+    **{name: _READERS_BY_TYPE[x.type] for name, x in OPTIONS.items() if name not in _NOT_KEYWORDS},
+    "window": _read_window,
+    "q_offset": _read_q_offset,
+    "out_dtype": read_result_dtype,
+    "dropout": _read_dropout,
+    "seed": _read_seed,
+    **dict.fromkeys(("q_scale", "k_scale", "v_scale"), _read_scale),
+}
+DEFAULTS: dict[str, Any] = {
+    **{name: False if read is _read_flag else None for name, read in _READERS.items()},
+    "dropout": 0.0,
+    "backend": "auto",
+}
+
+
+def read_options(framework: Framework, q: Any, /, **keywords: Any) -> Given:
     given: Given = {}
-    if causal is not False and flag("causal", causal):
-        given["causal"] = True
-    if window is not None:
-        given.update(_window(framework, window))
-    if scale is not None:
-        given["scale"] = real("scale", scale)
-    if q_offset is not None:
-        if isinstance(q_offset, (int, numbers.Number)) or framework.is_symbolic(q_offset):
-            given["q_offset"] = integer(framework, "q_offset", q_offset)
-        else:
-            given["q_offsets"] = integers(framework, q, "q_offset", q_offset)
-    if q_lengths is not None:
-        given["q_lengths"] = integers(framework, q, "q_lengths", q_lengths)
-    if kv_starts is not None:
-        given["kv_starts"] = integers(framework, q, "kv_starts", kv_starts)
-    if kv_lengths is not None:
-        given["kv_lengths"] = integers(framework, q, "kv_lengths", kv_lengths)
-    if out_dtype is not None:
-        wanted, own = framework.dtype_name(out_dtype), usual_result_dtype(framework, q)
-        if wanted not in (own, "float32"):
-            expected = own if own == "float32" else f"{own} or float32"
-            raise TypeError(f"out_dtype is {wanted}; expected {expected}")
-        given["float32_results"] = wanted != own
-    if softcap is not None:
-        given["softcap"] = real("softcap", softcap)
-    if alibi_slopes is not None:
-        given["alibi_slopes"] = _floats(framework, q, "alibi_slopes", alibi_slopes)
-        expect_no_gradient(framework, "alibi_slopes", given["alibi_slopes"], "learn a bias instead")
-    if sinks is not None:
-        given["sinks"] = _floats(framework, q, "sinks", sinks)
-    if bias is not None:
-        given["bias"] = array(framework, "bias", bias)
-    if mask is not None:
-        given["mask"] = array(framework, "mask", mask)
-    if type(dropout) is not float or dropout != 0 or seed is not None:
-        given.update(_dropout(framework, q, dropout, seed))
-    if deterministic is not False and flag("deterministic", deterministic):
-        given["deterministic"] = True
-    if batch_invariant is not False and flag("batch_invariant", batch_invariant):
-        given["batch_invariant"] = True
-    if backend != "auto":
-        if not isinstance(backend, str) or "\0" in backend:
-            raise TypeError(f"backend is {backend!r}; expected a name")
-        given["backend"] = backend
-    if q_scale is not None or k_scale is not None or v_scale is not None:
-        given.update(read_scales(framework, q, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
-    if check_lengths is not False and flag("check_lengths", check_lengths):
-        given["check_lengths"] = True
+    for name, value in keywords.items():
+        if name not in DEFAULTS:
+            raise TypeError(f"{name} is not an option; see help(tilewise.attention)")
+        if value is not None or DEFAULTS[name] is not None:
+            _READERS[name](framework, q, name, value, given)
+    if "dropout" in given and keywords.get("seed") is None and given["dropout"] > 0:
+        _read_seed(framework, q, "seed", framework.fresh_seed(q), given)
     return given

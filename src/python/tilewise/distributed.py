@@ -1,9 +1,9 @@
 """Context parallelism: attention over a sequence that is spread across a process group.
 
 The sequence is cut into two chunks for each of N ranks, and rank r holds chunks r and 2N - 1 - r.
-So under a causal mask every rank has the same work at every step. Keys and values travel round a
-ring, and each rank computes on one block while the next arrives. In the backward pass their
-gradients follow one step behind, and end up where the block began.
+So under a causal mask every rank has the same work at every step. This is ring attention with
+zigzag sharding: KV blocks travel round the ring, and each rank computes on one while it receives
+the next. In the backward pass dK and dV follow one step behind, and end at the block's owner.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,13 +42,14 @@ def gather(x: Tensor, dim: int = 1, *, group: Group = None) -> Tensor:
     """The whole sequence, from every rank's part. No gradient flows through it."""
     x = x.detach().contiguous()
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(parts, x, group)
+    with torch.cuda.device_of(x):  # type: ignore[no-untyped-call]
+        dist.all_gather(parts, x, group)
     early, late = zip(*(part.tensor_split(2, dim) for part in parts), strict=True)
     return torch.cat([*early, *reversed(late)], dim)
 
 
 class _Pair(NamedTuple):
-    """A chunk of this rank's queries, and one of the keys that it has in hand."""
+    """One attention call: a chunk of this rank's queries, and a chunk of the current KV block."""
 
     rows: slice
     keys: slice
@@ -61,8 +62,9 @@ class _Ring:
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self.halves = slice(0, self.chunk), slice(self.chunk, length)
 
-    def pass_on(self, block: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Starts sending to the next rank. The result waits for the previous rank's block."""
+    def send_and_receive(self, block: list[Tensor]) -> Callable[[], list[Tensor]]:
+        """Starts to send `block` to the next rank, and to receive the previous rank's. Returns a
+        function that waits for both, and returns the received block."""
         if self.ranks == 1:
             return lambda: block
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
@@ -70,26 +72,29 @@ class _Ring:
         arriving = [torch.empty_like(x) for x in block]
         sends = [dist.P2POp(dist.isend, x, after, self.group) for x in block]
         receives = [dist.P2POp(dist.irecv, x, before, self.group) for x in arriving]
-        transfers = dist.batch_isend_irecv(sends + receives)
+        # NCCL hangs if batched transfers start while another device is current.
+        with torch.cuda.device_of(block[0]):  # type: ignore[no-untyped-call]
+            transfers = dist.batch_isend_irecv(sends + receives)
 
         def wait() -> list[Tensor]:
             for transfer in transfers:
                 transfer.wait()
-            sends.clear()  # Until now they had to keep the block alive.
+            sends.clear()  # They kept the sent block alive during the transfer.
             return arriving
 
         return wait
 
     def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, list[_Pair]]]:
+        """Each rank's k and v in turn, starting with our own, and the calls to make on them."""
         block = [k.contiguous(), v.contiguous()]
         for step in range(self.ranks):
-            arrival = self.pass_on(block) if step + 1 < self.ranks else None
+            arrival = self.send_and_receive(block) if step + 1 < self.ranks else None
             yield block[0], block[1], list(self.pairs((self.rank - step) % self.ranks))
             if arrival is not None:
                 block = arrival()
 
     def pairs(self, owner: int) -> Iterator[_Pair]:
-        """Those in which some query sees some key."""
+        """The calls on `owner`'s KV block, leaving out those in which no query sees a key."""
         left, right = self.options["window"] or (None, None)
         right = 0 if self.options["causal"] else right
         for rows, i in zip(self.halves, _chunks_of(self.rank, self.ranks), strict=True):
@@ -100,7 +105,7 @@ class _Ring:
                     continue
                 options = {**self.options, "q_offset": (i - j) * self.chunk}
                 if i != j:
-                    options["sinks"] = None  # A row counts its sink once.
+                    options["sinks"] = None  # Only the diagonal call counts a row's sink.
                 if options["seed"] is not None:
                     options["seed"] = options["seed"] + 2 * self.ranks * i + j
                 yield _Pair(rows, keys, options)
@@ -134,7 +139,7 @@ class _RingAttention(torch.autograd.Function):
         d_sinks = q.new_zeros(q.shape[2], dtype=torch.float32) if ctx.needs_input_grad[3] else None
         arrival = None
         for k_block, v_block, pairs in ctx.ring.steps(k, v):
-            shares = []
+            partials = []
             for rows, keys, options in pairs:
                 operands = q[:, rows], k_block[:, keys], v_block[:, keys]
                 given = read_options(torch_tensors, q, out_dtype=wide, **options)
@@ -142,15 +147,15 @@ class _RingAttention(torch.autograd.Function):
                     d_out[:, rows], None, *operands, out[:, rows], lse[..., rows], False, **given
                 )
                 d_q[:, rows] += gradients[0]
-                shares.append((keys, gradients[1], gradients[2]))
+                partials.append((keys, gradients[1], gradients[2]))
                 if d_sinks is not None and "sinks" in given:
                     d_sinks += gradients[4]
             if arrival is not None:
                 d_k, d_v = arrival()
-            for keys, k_share, v_share in shares:
-                d_k[:, keys] += k_share
-                d_v[:, keys] += v_share
-            arrival = ctx.ring.pass_on([d_k, d_v])
+            for keys, partial_d_k, partial_d_v in partials:
+                d_k[:, keys] += partial_d_k
+                d_v[:, keys] += partial_d_v
+            arrival = ctx.ring.send_and_receive([d_k, d_v])
         assert arrival is not None
         return *(x.to(q.dtype) for x in (d_q, *arrival())), d_sinks, None
 
@@ -174,8 +179,8 @@ def ring_attention(
     """`tilewise.attention` of a sequence with itself, from each rank's `shard` of q, k and v.
 
     Every rank of the group must call it, with equal shapes and options, and later run its backward
-    pass. It returns the rank's shard of the output. The gradient of `sinks` is the rank's share, to
-    be summed over the group like any other parameter's.
+    pass. It returns the rank's shard of the output. The gradient of `sinks` covers this rank's
+    rows only, so sum it over the group like any other parameter's.
     """
     expect_operands(torch_tensors, q, k, v, DENSE, DENSE)
     if not q.shape[1] == k.shape[1] == v.shape[1] or q.shape[1] % 2 or q.shape[1] == 0:

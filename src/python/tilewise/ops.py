@@ -11,56 +11,50 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._frameworks import torch_tensors
+from ._frameworks import torch_autograd, torch_tensors
 from ._native import append as native_append
 from ._native import call
 from ._native import merge as native_merge
 from ._native.abi import Unsupported
 from ._native.framework import Given
+from ._native.options import OPTIONS
+from ._native.prepared import lse_dtype, lse_shape, result_dtype
 
 __all__: list[str] = []
 
-# The options, as tw_attention_args has them. Saved programs pass them by position, so new ones go
-# at the end. float32_results widens out; in the backward pass it widens d_q, d_k and d_v.
+# Saved programs pass the options by position, so this order never changes, and each newer row of
+# the table of options follows in the table's order. float32_results is no field of the C struct: it
+# makes out float32, or in the backward pass d_q, d_k and d_v.
+_FIRST_OPTIONS = (
+    *("bias", "sinks", "causal", "scale", "window_left", "window_right", "q_offset", "q_offsets"),
+    *("q_lengths", "kv_starts", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q"),
+    *("max_seqlen_k", "softcap", "alibi_slopes", "mask", "dropout", "seed", "device_seed"),
+    *("float32_results", "deterministic", "batch_invariant", "backend", "page_table", "q_scale"),
+    *("k_scale", "v_scale", "check_lengths"),
+)
+_SCHEMA_TYPES = {
+    "bool": "bool",
+    "double": "float",
+    "int64_t": "SymInt",
+    "uint64_t": "SymInt",
+    "const char*": "str",
+    "tw_tensor": "Tensor",
+}
 _OPTIONS = {
-    "bias": "Tensor",
-    "sinks": "Tensor",
-    "causal": "bool",
-    "scale": "float",
-    "window_left": "SymInt",
-    "window_right": "SymInt",
-    "q_offset": "SymInt",
-    "q_offsets": "Tensor",
-    "q_lengths": "Tensor",
-    "kv_starts": "Tensor",
-    "kv_lengths": "Tensor",
-    "cu_seqlens_q": "Tensor",
-    "cu_seqlens_k": "Tensor",
-    "max_seqlen_q": "SymInt",
-    "max_seqlen_k": "SymInt",
-    "softcap": "float",
-    "alibi_slopes": "Tensor",
-    "mask": "Tensor",
-    "dropout": "float",
-    "seed": "SymInt",
-    "device_seed": "Tensor",
-    "float32_results": "bool",
-    "deterministic": "bool",
-    "batch_invariant": "bool",
-    "backend": "str",
-    "page_table": "Tensor",
-    "q_scale": "Tensor",
-    "k_scale": "Tensor",
-    "v_scale": "Tensor",
-    "check_lengths": "bool",
+    name: "bool" if name == "float32_results" else _SCHEMA_TYPES[OPTIONS[name].type]
+    for name in (*_FIRST_OPTIONS, *OPTIONS)
+    if name != "lse"
 }
 _OPTIONS_SCHEMA = ", ".join(f"{kind}? {name}=None" for name, kind in _OPTIONS.items())
-_GRADIENTS = "d_q", "d_k", "d_v", "d_bias", "d_sinks"
+_GRADIENTS = [f"d_{name}" for name in torch_autograd.DIFFERENTIABLE]
 _library = torch.library.Library("tilewise", "DEF")  # type: ignore[no-untyped-call]
 
 
 def _no_second_derivative(ctx: Any, *gradients: Tensor) -> None:
-    raise Unsupported("Tilewise has no second derivatives")
+    raise Unsupported(
+        "Tilewise has no second derivatives. With sdpa or patch(), run the forward pass under "
+        "sdpa_kernel(SDPBackend.MATH)"
+    )
 
 
 def _define(
@@ -75,7 +69,7 @@ def _define(
 
 
 def _refuse_tangents(*tensors: Any) -> None:
-    """PyTorch would drop them without a word."""
+    """PyTorch would silently drop forward-mode tangents at a custom operator."""
     unpack: Any = forward_ad.unpack_dual
     if forward_ad._current_level >= 0 and any(
         x is not None and unpack(x).tangent is not None for x in tensors
@@ -94,15 +88,16 @@ def _given(options: Sequence[Any], names: Iterable[str] = _OPTIONS) -> Given:
     return {name: x for name, x in zip(names, options, strict=False) if x is not None}
 
 
-def _result_dtype(q: Tensor, given: Given) -> torch.dtype:
-    if given.get("float32_results"):
-        return torch.float32
-    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, given: Given) -> Any:
-    _refuse_tangents(q, k, v, given.get("bias"), given.get("sinks"))
-    return torch.ops.tilewise.attention.default(q, k, v, **given)
+def attention(q: Tensor, k: Tensor, v: Tensor, given: Given, out: Tensor | None = None) -> Any:
+    """(out, lse) of a call that autograd, autocast or a tracer has to see."""
+    bias, sinks = given.get("bias"), given.get("sinks")
+    if torch_tensors.is_eager(q, k, v, out, *(x for x in given.values() if isinstance(x, Tensor))):
+        if out is not None or not torch.is_grad_enabled():
+            return call.forward(torch_tensors, q, k, v, given, out=out)
+        return torch_autograd.TilewiseAttention.apply(q, k, v, bias, sinks, given)  # type: ignore[no-untyped-call]
+    _refuse_tangents(q, k, v, bias, sinks)
+    result, lse = torch.ops.tilewise.attention.default(q, k, v, **given)
+    return result if out is None else out.copy_(result), lse
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -112,31 +107,14 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     given = _given(options)
     _refuse_meta(q, {"k": k, "v": v, **given})
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_result_dtype(q, given))
-    return out, torch_tensors.empty(q, call.lse_shape(q.shape), call.lse_dtype(torch_tensors, q))
+    out = torch_tensors.empty(
+        q, (*q.shape[:-1], v.shape[-1]), result_dtype(torch_tensors, q, given)
+    )
+    return out, torch_tensors.empty(q, lse_shape(q.shape), lse_dtype(torch_tensors, q))
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    given = _given(inputs[3:])
-    given.pop("float32_results", None)
-    ctx.tensor_names = [name for name in given if _OPTIONS[name] == "Tensor"]
-    ctx.save_for_backward(*inputs[:3], *output, *(given.pop(name) for name in ctx.tensor_names))
-    ctx.scalars = given
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
-    q, k, v, out, lse, *tensors = ctx.saved_tensors
-    needed = ctx.needs_input_grad
-    given = dict(zip(ctx.tensor_names, tensors, strict=True), **ctx.scalars)
-    if torch.are_deterministic_algorithms_enabled():
-        given["deterministic"] = True
-    if d_out is None:
-        d_out = q.new_zeros(out.shape)
-    gradients = torch.ops.tilewise.attention_backward.default(
-        d_out, d_lse, q, k, v, out, lse, "bias" in given and needed[3], **given
-    )
-    return tuple(gradients[i] if i < 5 and wanted else None for i, wanted in enumerate(needed))
+    torch_autograd.save(ctx, inputs[:3], output, _given(inputs[3:]))
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -150,7 +128,10 @@ def _fake_attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     given = _given(options)
     extras = given.get("bias") if with_bias else None, given.get("sinks")
     return (
-        *(x.new_empty(x.shape, dtype=_result_dtype(q, given)) for x in (q, k, v)),
+        *(
+            torch_tensors.empty(x, x.shape, result_dtype(torch_tensors, q, given))
+            for x in (q, k, v)
+        ),
         *(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in extras),
     )
 
@@ -160,7 +141,7 @@ _define(
     _attention,
     _fake_attention,
     _save_attention,
-    _differentiate_attention,
+    torch_autograd.differentiate,
 )
 # A gradient that does not apply comes back with no elements.
 _define(
@@ -209,10 +190,13 @@ _define(
 )
 
 
-def merge(outs: list[Tensor], lses: list[Tensor], float32_result: bool) -> tuple[Tensor, Tensor]:
+def merge(
+    outs: list[Tensor], lses: list[Tensor], float32_result: bool, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     _refuse_tangents(*outs, *lses)
-    out, lse = torch.ops.tilewise.merge.default(outs, lses, float32_result)
-    return out, lse
+    float32_result |= out is not None and out.dtype == torch.float32
+    result, lse = torch.ops.tilewise.merge.default(outs, lses, float32_result)
+    return result if out is None else out.copy_(result), lse
 
 
 def _merge_parts(outs: list[Tensor], lses: list[Tensor], widen: bool) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _has_storage,
     _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
@@ -28,20 +30,25 @@ stream: Callable[[int], int] = getattr(
 )
 
 _CODES = {getattr(torch, name): code for name, code in DTYPES.items()}
+_DTYPES = {name: getattr(torch, name) for name in (*DTYPES, "uint8")}
 _DEVICES = {torch.device("cpu"): CPU}
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def runs_directly(*arrays: Any) -> bool:
-    if (
+def _is_intercepted() -> bool:
+    """Whether something is compiling, tracing or transforming operators."""
+    return bool(
         is_compiling()
-        or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    ):
+    )
+
+
+def runs_directly(*arrays: Any) -> bool:
+    if _is_intercepted() or _is_any_autocast_enabled():
         return False
     for array in arrays:
         if array is not None and (
@@ -49,6 +56,19 @@ def runs_directly(*arrays: Any) -> bool:
         ):
             return False
     return not arrays[0].is_meta
+
+
+def is_eager(*arrays: Any) -> bool:
+    """Whether only autograd has to see a call on these tensors. Skips any None."""
+    if _is_intercepted() or _is_torch_function_mode_enabled():
+        return False
+    for array in arrays:
+        # A tensor without storage is, for example, a gradient under autograd's own vmap.
+        if array is not None and (
+            type(array) not in _PLAIN or array.is_meta or not _has_storage(array)
+        ):
+            return False
+    return True
 
 
 def needs_gradient(array: Any) -> bool:
@@ -61,7 +81,7 @@ def is_symbolic(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> Any:
-    """PyTorch's operators, and so flash-attn's, take a tensor with no axes for a number."""
+    """PyTorch's operators, and so flash-attn's, accept a 0-d tensor in place of a number."""
     if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad:
         return value.item()
     return value
@@ -110,8 +130,8 @@ def dtype_name(dtype: Any) -> str:
 
 
 def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
-    if dtype is not None:
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
+    if dtype is not None and _DTYPES[dtype] is not like.dtype:
+        return like.new_empty(shape, dtype=_DTYPES[dtype])
     return like.new_empty(*shape) if shape else like.new_empty(())  # Unpacked, it parses faster.
 
 
@@ -143,7 +163,7 @@ def autocast(q: Any, k: Any, v: Any, bias: Any, paged: bool = False) -> tuple[An
         )
 
     if isinstance(bias, torch.Tensor) and bias.dtype == torch.float16 != lower:
-        # In another type it would not be the lowest value, and would hide nothing.
+        # float16's lowest value masks a key. After the cast it would be an ordinary number.
         bias = bias.masked_fill(bias == torch.finfo(bias.dtype).min, -torch.inf)
     if not paged:
         k, v = cast(k, *_CASTABLE), cast(v, *_CASTABLE)

@@ -1,12 +1,15 @@
-"""tilewise.h, through ctypes."""
+"""tilewise.h, through ctypes. tests/python/test_mirror.py holds it to the header."""
 
 import ctypes
 import enum
 import functools
 import itertools
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from . import signals
+from .loader import library as library
+from .options import OPTIONS
 
 
 class Unsupported(NotImplementedError):
@@ -16,15 +19,9 @@ class Unsupported(NotImplementedError):
 
 
 OK, INVALID_ARGUMENT, UNSUPPORTED, WORKSPACE_TOO_SMALL, DEVICE_ERROR, OUT_OF_MEMORY = range(6)
+INTERRUPTED = 7
 
-CAUSAL = 1 << 0
-HAS_SCALE = 1 << 1
-HAS_WINDOW_LEFT = 1 << 2
-HAS_WINDOW_RIGHT = 1 << 3
-HAS_Q_OFFSET = 1 << 4
-DETERMINISTIC = 1 << 5
-BATCH_INVARIANT = 1 << 6
-CHECK_LENGTHS = 1 << 7
+CHECK_LENGTHS = OPTIONS["check_lengths"].flag
 
 FLOAT8 = "float8_e4m3fn"
 MAX_RANK = 4
@@ -41,6 +38,7 @@ DTYPES = {
     "int64": 7,
     "bool": 8,
 }
+DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
 
 
 class DeviceType(enum.IntEnum):
@@ -77,28 +75,31 @@ class ContextOptions(ctypes.Structure):
         ("device", c_int32 * 2),
         ("threads", c_int32),
         ("shared_memory_limit", c_int32),
+        ("should_stop", signals.ShouldStop),
+        ("should_stop_data", c_void_p),
     )
+
+
+C_TYPES: dict[str, Any] = {
+    "tw_tensor": Tensor,
+    "double": c_double,
+    "int64_t": c_int64,
+    "uint64_t": c_uint64,
+    "const char*": c_char_p,
+}
+
+
+def _attention_fields() -> list[tuple[str, Any]]:
+    by_offset = sorted(OPTIONS.items(), key=lambda row: row[1].offset)
+    lse, backend, *rest = ((name, C_TYPES[x.type]) for name, x in by_offset if x.type != "bool")
+    operands = ((name, Tensor) for name in ("q", "k", "v", "out"))
+    return [("size", c_size_t), *operands, lse, backend, ("flags", c_uint64), *rest]
 
 
 class Args(ctypes.Structure):
     """tw_attention_args."""
 
-    _fields_ = (
-        ("size", c_size_t),
-        *((name, Tensor) for name in ("q", "k", "v", "out", "lse")),
-        ("backend", c_char_p),
-        ("flags", c_uint64),
-        ("scale", c_double),
-        *((name, c_int64) for name in ("window_left", "window_right", "q_offset")),
-        *((name, Tensor) for name in ("q_offsets", "q_lengths", "kv_starts", "kv_lengths")),
-        ("softcap", c_double),
-        *((name, Tensor) for name in ("alibi_slopes", "sinks", "bias", "mask")),
-        ("dropout", c_double),
-        ("seed", c_uint64),
-        *((name, Tensor) for name in ("device_seed", "cu_seqlens_q", "cu_seqlens_k")),
-        *((name, c_int64) for name in ("max_seqlen_q", "max_seqlen_k")),
-        *((name, Tensor) for name in ("page_table", "q_scale", "k_scale", "v_scale")),
-    )
+    _fields_ = _attention_fields()
 
 
 class Gradients(ctypes.Structure):
@@ -143,7 +144,24 @@ class Plan(ctypes.Structure):
         ("workspace_bytes", c_size_t),
         ("backend", c_char_p),
         ("kernel", c_char_p),
+        ("launch_count", c_int64),
     )
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("name", c_char_p),
+        *(
+            (x, c_int64)
+            for x in ("blocks", "min_queries", "max_queries", "packed_rows", "kv_splits")
+        ),
+        *((x, c_size_t) for x in ("workspace_offset", "workspace_bytes")),
+    )
+
+
+class Layout(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("head_size_multiple", c_int64), ("row_alignment", c_int64))
 
 
 def tensor_offsets(owner: type[ctypes.Structure]) -> dict[str, int]:
@@ -151,13 +169,7 @@ def tensor_offsets(owner: type[ctypes.Structure]) -> dict[str, int]:
     return {name: getattr(owner, name).offset for name in names}
 
 
-def _load() -> ctypes.CDLL:
-    path = Path(__file__).parents[1] / "libtilewise.so"
-    try:
-        loaded = ctypes.CDLL(str(path))
-    except OSError as error:
-        remedy = ". On Debian or Ubuntu: apt-get install libgomp1" * ("libgomp" in str(error))
-        raise ImportError(f"Tilewise cannot load its library: {error}{remedy}") from error
+def _declare_functions() -> None:
     args, gradients, merge, plan = map(POINTER, (Args, Gradients, MergeArgs, Plan))
     workspace_and_stream = c_void_p, c_size_t, c_void_p
     for name, result, *parameters in (
@@ -171,17 +183,18 @@ def _load() -> ctypes.CDLL:
         ("tw_attention_forward", c_int32, c_void_p, args, *workspace_and_stream),
         ("tw_attention_backward_plan", c_int32, c_void_p, args, gradients, plan),
         ("tw_attention_backward", c_int32, c_void_p, args, gradients, *workspace_and_stream),
+        ("tw_attention_launch", c_int32, c_void_p, args, gradients, c_int64, POINTER(Launch)),
+        ("tw_attention_layout", c_int32, c_void_p, args, gradients, POINTER(Layout)),
         ("tw_cache_append", c_int32, c_void_p, POINTER(AppendArgs), c_void_p),
         ("tw_merge", c_int32, c_void_p, merge, c_void_p),
         ("tw_merge_backward", c_int32, c_void_p, merge, POINTER(MergeGradients), c_void_p),
     ):
-        function = getattr(loaded, name)
+        function = getattr(library, name)
         function.restype = result
         function.argtypes = parameters
-    return loaded
 
 
-library = _load()
+_declare_functions()
 
 _ERRORS: dict[int, type[Exception]] = {
     INVALID_ARGUMENT: ValueError,
@@ -191,6 +204,8 @@ _ERRORS: dict[int, type[Exception]] = {
 
 
 def check(status: int) -> None:
+    if status == INTERRUPTED:
+        raise signals.take_exception()
     if status != OK:
         raise _ERRORS.get(status, RuntimeError)(library.tw_last_error().decode(errors="replace"))
 
@@ -209,10 +224,12 @@ def devices() -> list[Device]:
 
 
 @functools.cache
-def context(device: Device, threads: int = 0) -> c_void_p:
-    """Contexts last as long as the process."""
+def context(device: Device, threads: int = 0, interruptible: bool = False) -> c_void_p:
+    """Contexts last as long as the process. An interruptible one is for the main thread alone."""
     handle = c_void_p()
     options = ContextOptions(ctypes.sizeof(ContextOptions), device, threads)
+    if interruptible:
+        options.should_stop = signals.should_stop
     check(library.tw_context_create(options, handle))
     return handle
 
@@ -223,4 +240,19 @@ def plan(handle: c_void_p, args: Args, gradients: Gradients | None = None) -> Pl
         check(library.tw_attention_forward_plan(handle, args, result))
     else:
         check(library.tw_attention_backward_plan(handle, args, gradients, result))
+    return result
+
+
+def launches(handle: c_void_p, args: Args, gradients: Gradients | None = None) -> list[Launch]:
+    results = [
+        Launch(ctypes.sizeof(Launch)) for _ in range(plan(handle, args, gradients).launch_count)
+    ]
+    for index, result in enumerate(results):
+        check(library.tw_attention_launch(handle, args, gradients, index, result))
+    return results
+
+
+def layout(handle: c_void_p, args: Args, gradients: Gradients | None = None) -> Layout:
+    result = Layout(ctypes.sizeof(Layout))
+    check(library.tw_attention_layout(handle, args, gradients, result))
     return result

@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 from . import abi
-from .call import ALWAYS, context_and_stream, describe_cache, pack
+from .descriptors import DEFAULT_FLAGS, context_and_stream, describe_cache, pack
 from .framework import Framework
 
 CACHES = "k_cache", "v_cache"
@@ -13,7 +13,7 @@ _OFFSETS = abi.tensor_offsets(abi.AppendArgs)
 
 def write(framework: Framework, given: dict[str, Any]) -> None:
     args = abi.AppendArgs(ctypes.sizeof(abi.AppendArgs))
-    args.flags = abi.CHECK_LENGTHS if given.get("check_lengths") else ALWAYS
+    args.flags = abi.CHECK_LENGTHS if given.get("check_lengths") else DEFAULT_FLAGS
     args.max_seqlen = given.get("max_seqlen", 0)
     copies: list[Any] = []
     descriptions = {

@@ -13,7 +13,7 @@ Description = tuple[int, Device, int, Sequence[int], Sequence[int]]
 
 
 class Framework(Protocol):
-    """The modules in _frameworks. Types go by the names in abi.DTYPES."""
+    """The modules in _frameworks. Element types are named as in abi.DTYPES."""
 
     @property
     def kind(self) -> str: ...
@@ -22,7 +22,7 @@ class Framework(Protocol):
     def array_type(self) -> type: ...
 
     def runs_directly(self, *arrays: Any) -> bool:
-        """False if the framework has to see the call, as an operator. Skips any None."""
+        """False if the framework has to record, trace or transform the call. Skips any None."""
 
     def autocast(
         self, q: Any, k: Any, v: Any, bias: Any, paged: bool = False
@@ -34,13 +34,13 @@ class Framework(Protocol):
         """Whether it stands for an integer that is not known yet."""
 
     def describe(self, name: str, array: Any, copies: list[Any]) -> Description:
-        """Describes the array, or a copy, put in `copies`, if it cannot be read as it lies."""
+        """Describes the array, or a copy, put in `copies`, if the library cannot read it."""
 
     def will_write(self, name: str, array: Any) -> None:
         """Announces a change to one of the caller's arrays, or refuses it."""
 
     def layout(self, array: Any) -> Hashable:
-        """All that `describe` depends on, but for the address. Quicker, and never raises."""
+        """A cache key: everything in the description except the address. Never raises."""
 
     @property
     def address(self) -> Callable[[Any], int]: ...
@@ -51,7 +51,7 @@ class Framework(Protocol):
         """A contiguous array, by default of `like`'s type."""
 
     def convert(self, like: Any, values: Any, dtype: str) -> Any:
-        """An array of this type. Numbers and lists go to `like`'s device; arrays stay put."""
+        """An array of this type. Numbers and lists go to `like`'s device; arrays do not move."""
 
     def fresh_seed(self, like: Any) -> Any: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import abi
-from .call import context_and_stream, pack
+from .descriptors import context_and_stream, pack
 from .framework import Framework
 
 
@@ -32,13 +32,25 @@ class _Call:
 
 
 def forward(
-    framework: Framework, outs: Sequence[Any], lses: Sequence[Any], dtype: str | None
+    framework: Framework,
+    outs: Sequence[Any],
+    lses: Sequence[Any],
+    dtype: str | None,
+    out: Any = None,
 ) -> tuple[Any, Any]:
+    """Without `out`, the result is allocated, by default in the parts' type."""
     call = _Call(framework, outs, lses)
-    out = framework.empty(outs[0], outs[0].shape, dtype)
+    if out is None:
+        out = framework.empty(outs[0], outs[0].shape, dtype)
+    else:
+        framework.will_write("out", out)
     lse = framework.empty(lses[0], lses[0].shape)
-    call.args.out, call.args.lse = call.tensor("out", out), call.tensor("lse", lse)
+    stand_in: list[Any] = []
+    pack(call.args, abi.MergeArgs.out.offset, "out", framework.describe("out", out, stand_in))
+    call.args.lse = call.tensor("lse", lse)
     abi.check(abi.library.tw_merge(call.context, call.args, call.stream))
+    if stand_in:  # out is a view that the library cannot write.
+        out[...] = stand_in[0]
     return out, lse
 
 

@@ -1,24 +1,27 @@
-"""For the adapters that stand in for PyTorch's attention, and so must take whatever it takes."""
+"""Hands a call over to PyTorch when no backend takes it, with one warning for each cause."""
 
 import functools
-import math
 import operator
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from .. import _inspect
 from .._frameworks import torch_tensors
 from .._native import abi
+from .interception import at_trace_time
 
 
 @functools.cache
 def _warn_once(reason: str) -> None:
     message = f"Tilewise passes this attention call to PyTorch, and others like it: {reason}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@at_trace_time
+def warn_once(reason: str) -> None:
+    _warn_once(reason)
 
 
 @functools.cache
@@ -35,63 +38,34 @@ def _refusal(
         return str(error)
 
 
-def _is_refused(nested: bool, *kind: Any) -> bool:
-    reason = "no backend takes nested tensors" if nested else _refusal(*kind)
-    if reason is not None:
-        _warn_once(reason)
-    return reason is not None
+@at_trace_time
+def refusal_of_kind(
+    device: torch.device, dtype: torch.dtype, d: int, dv: int, modified: bool, backward: bool
+) -> str | None:
+    """Why no backend takes problems of this kind, or None. `modified` scores have a mask, a bias,
+    softcap or dropout."""
+    return _refusal(device, dtype, d, dv, modified, backward)
 
 
-# As torch.compiler.assume_constant_result does, without seconds spent importing the compiler.
-_is_refused._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def refusal(q: Tensor, k: Tensor, v: Tensor, modified: bool, *learned: Tensor | None) -> str | None:
+    """Why no backend takes this call, or None. It is decided in advance, because neither a compiled
+    graph nor a backward pass could catch Unsupported and try PyTorch instead."""
+    if q.is_nested:
+        return "no backend takes nested tensors"
+    device, dtype = q.device, q.dtype
+    if dtype != torch.float64 and device.type in ("cpu", "cuda"):  # noqa: SIM102
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+    backward = any(x is not None and torch_tensors.needs_gradient(x) for x in (q, k, v, *learned))
+    # Under torch.compile these may be symbolic, and the check needs their values.
+    d, dv = operator.index(q.size(-1)), operator.index(v.size(-1))
+    modified = True if modified else False  # noqa: SIM210
+    return refusal_of_kind(device, dtype, d, dv, modified, backward)
 
 
 def is_needed(q: Tensor, k: Tensor, v: Tensor, modified: bool, *learned: Tensor | None) -> bool:
-    """Decided before the call: a compiled graph cannot catch a refusal, nor can a backward pass."""
-    dtype = q.dtype
-    if dtype != torch.float64 and q.device.type in ("cpu", "cuda"):  # noqa: SIM102
-        if torch.is_autocast_enabled(q.device.type):
-            dtype = torch.get_autocast_dtype(q.device.type)
-    backward = any(x is not None and torch_tensors.needs_gradient(x) for x in (q, k, v, *learned))
-    # These turn the compiler's symbols into values.
-    d, dv = operator.index(q.size(-1)), operator.index(v.size(-1))
-    modified = True if modified else False  # noqa: SIM210
-    return _is_refused(q.is_nested, q.device, dtype, d, dv, modified, backward)
-
-
-def _visible(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
-    def per_sequence(name: str, default: int) -> Tensor:
-        return torch.as_tensor(options.get(name, default), device=q.device).view(-1, 1, 1, 1)
-
-    key = torch.arange(k.shape[1], device=q.device)
-    row = torch.arange(q.shape[1], device=q.device)[:, None]
-    ahead = key - row - per_sequence("q_offset", k.shape[1] - q.shape[1])
-    left, right = options.get("window") or (None, None)
-    right = 0 if options.get("causal") else right
-    visible: Tensor = (
-        (key >= per_sequence("kv_starts", 0))
-        & (key < per_sequence("kv_lengths", k.shape[1]))
-        & (ahead >= (-math.inf if left is None else -left))
-        & (ahead <= (math.inf if right is None else right))
-        & options.get("mask", True)
-    )
-    return visible
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """tilewise.attention in quadratic memory, with the options that Transformers needs."""
-    bias = options.get("bias", q.new_zeros(())).masked_fill(~_visible(q, k, options), -math.inf)
-    q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
-    scale, dropout = options.get("scale", q.shape[3] ** -0.5), options.get("dropout", 0.0)
-    if "softcap" not in options and "sinks" not in options:
-        out = scaled_dot_product_attention(q, k, v, bias.to(q.dtype), dropout, scale=scale)
-        return out.transpose(1, 2).contiguous()
-
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * scale
-    if "softcap" in options:
-        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
-    # A sink too low to matter gives a row that sees nothing its zeros.
-    sinks = options.get("sinks", scores.new_tensor(torch.finfo(scores.dtype).min))
-    sinks = (sinks if sinks.ndim == 4 else sinks.view(-1, 1, 1)).expand(*scores.shape[:3], 1)
-    weights = torch.cat([scores + bias, sinks], -1).softmax(-1)[..., :-1]
-    return (torch.dropout(weights, dropout, True).to(v.dtype) @ v).transpose(1, 2).contiguous()
+    """Whether there is a `refusal`, of which the user is then warned."""
+    reason = refusal(q, k, v, modified, *learned)
+    if reason is not None:
+        warn_once(reason)
+    return reason is not None

@@ -1,0 +1,190 @@
+"""A layer's call for attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attention import attention, attention_varlen
+from .._native.abi import Unsupported
+from .._pytorch import fallback, interception
+from . import _handover, _mask, _models, _packing
+from ._visibility import Visibility
+
+# The keywords of eager attention that are computed here. `sliding_window` is in the mask.
+_KNOWN = frozenset(
+    (
+        "dropout",
+        "scaling",
+        "softcap",
+        "s_aux",
+        "sinks",
+        "position_bias",
+        "sliding_window",
+        "is_causal",
+    )
+)
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The function of Transformers' AttentionInterface. It takes (B, H, S, D), and returns the
+    result as (B, Sq, H, Dv), and the attention weights if they were asked for."""
+    _refuse_other_kernels_arguments(kwargs)
+    # Learned queries may serve the whole batch, and adapters may leave q and k in float32.
+    query, key = (_like(x, value) for x in (query, key))
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    visibility, mask_bias, memo = _visibility(module, q, k, attention_mask, kwargs)
+
+    if _needs_eager(module, kwargs):
+        mask = _handover.additive_mask(visibility, mask_bias, query, key, memo)
+        eager = _models.eager_function(type(module))
+        return eager(module, query, key, value, mask, **kwargs)  # type: ignore[no-any-return]
+
+    options = _score_options(module, q, mask_bias, kwargs)
+    if not _goes_to_pytorch(q, k, v, visibility, options):
+        return _compute(q, k, v, visibility, options), None
+    if "softcap" in options or "sinks" in options:
+        return _handover.to_unfused(query, key, value, visibility, memo, **options), None
+    arguments = {name: kwargs.get(name) for name in ("scaling", "position_bias")}
+    arguments["dropout"] = options.get("dropout", 0.0)
+    out = _handover.to_sdpa(module, query, key, value, visibility, mask_bias, memo, **arguments)
+    return out, None
+
+
+def _like(x: Tensor, value: Tensor) -> Tensor:
+    if x.shape[0] != value.shape[0]:
+        x = x.expand(value.shape[0], -1, -1, -1)
+    return x if x.dtype == value.dtype else x.to(value.dtype)
+
+
+def _refuse_other_kernels_arguments(kwargs: dict[str, Any]) -> None:
+    """A layer that passes these has not prepared what eager attention would need."""
+    if kwargs.get("block_indices") is not None:
+        raise Unsupported(
+            "block_indices: no backend takes block-sparse attention. Load this model with "
+            'attn_implementation="sdpa"'
+        )
+    if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
+        raise Unsupported(
+            "cache: continuous batching takes only Transformers' own attention. Load this model "
+            'with attn_implementation="sdpa"'
+        )
+
+
+def _visibility(
+    layer: Any, q: Tensor, k: Tensor, mask: Tensor | None, kwargs: dict[str, Any]
+) -> tuple[Visibility, Tensor | None, dict[str, Any]]:
+    """As `_mask.read`, and with what the layer's other arguments say."""
+    memo: dict[str, Any]
+    if mask is None:
+        visibility, bias, memo = _without_a_mask(layer, q, kwargs), None, {}
+    else:
+        visibility, bias, memo = _mask.read(mask, q, k)
+
+    stated = kwargs.get("cu_seq_lens_q")
+    if stated is not None:
+        visibility = _packing.with_stated_boundaries(visibility, layer, q, k, stated, memo)
+    elif mask is not None and getattr(layer, "training", False):
+        _packing.warn_of_unmarked_documents(visibility, q, kwargs.get("position_ids"), memo)
+
+    indices = kwargs.get("indices")
+    if indices is not None:
+        # Top-k sparse attention. Some versions put it into the mask only for "eager" and "sdpa".
+        indices = (indices[:, None] if indices.ndim == 3 else indices).long()
+        keys = k.shape[1]
+        indices = torch.where((indices >= 0) & (indices < keys), indices, keys)
+        selected = indices.new_zeros((*indices.shape[:3], keys + 1), dtype=torch.bool)
+        visibility = visibility.restricted_to(selected.scatter(-1, indices, True)[..., :keys])
+        memo = {}
+    return visibility, bias, memo
+
+
+def _without_a_mask(layer: Any, q: Tensor, kwargs: dict[str, Any]) -> Visibility:
+    """A model makes a mask for each causal or windowed layer. Code that calls a layer by itself
+    leaves it out, and relies on the layer's flags, as it can with "sdpa" and FlashAttention."""
+    window = kwargs.get("sliding_window")
+    if not isinstance(window, tuple):
+        window = (None, None) if window is None else (window - 1, window - 1)
+    causal = kwargs.get("is_causal")
+    causal = getattr(layer, "is_causal", False) if causal is None else causal
+    if causal and q.shape[1] > 1:
+        return Visibility(window[0], 0, q_offset=0)
+    return Visibility(*window)
+
+
+def _needs_eager(layer: Any, kwargs: dict[str, Any]) -> bool:
+    """A keyword that the model's eager attention does not name cannot change its result."""
+    reason = None
+    for name in _models.eager_arguments(type(layer)):
+        if name not in _KNOWN and kwargs.get(name) is not None:
+            reason = f"Tilewise does not know its argument {name}"
+    if kwargs.get("output_attentions") and _models.eager_arguments(type(layer)):
+        reason = "output_attentions=True asks for weights, which Tilewise never forms"
+    if reason is not None:
+        name = type(layer).__name__
+        _handover.warn_once(f"Tilewise passes {name} to the model's eager attention: {reason}")
+    return reason is not None
+
+
+def _score_options(
+    layer: Any, q: Tensor, mask_bias: Tensor | None, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The options of `attention` that are not about visibility."""
+    bias, sinks = kwargs.get("position_bias"), kwargs.get("sinks")
+    if mask_bias is not None:
+        bias = mask_bias if bias is None else bias + mask_bias
+    options = {
+        "scale": kwargs.get("scaling"),
+        "softcap": kwargs.get("softcap"),
+        "sinks": kwargs.get("s_aux") if sinks is None else sinks,
+        "bias": bias if bias is None or bias.dtype == q.dtype else bias.float(),
+    }
+    if kwargs.get("dropout") and getattr(layer, "training", True):
+        options["dropout"] = kwargs["dropout"]
+    if kwargs.get("deterministic"):
+        options["deterministic"] = True
+    return {name: x for name, x in options.items() if x is not None}
+
+
+def _goes_to_pytorch(
+    q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, options: dict[str, Any]
+) -> bool:
+    bias = options.get("bias")
+    reason = interception.reason(q, k, v, bias)
+    if reason is not None:
+        fallback.warn_once(reason)
+        return True
+    has_holes = visibility.real_keys is not None and visibility.kv_lengths is None
+    modified = has_holes or visibility.pairs is not None
+    modified = modified or any(name in options for name in ("bias", "softcap", "dropout"))
+    return fallback.is_needed(q, k, v, modified, bias, options.get("sinks"))
+
+
+def _compute(
+    q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, options: dict[str, Any]
+) -> Tensor:
+    batch_size, q_length = q.shape[:2]
+    row_sinks = options.pop("sinks") if "sinks" in options and options["sinks"].ndim == 4 else None
+    options["return_lse"] = row_sinks is not None
+    result: Any
+    if visibility.fits_varlen() and "bias" not in options:
+        starts: Any = visibility.cu_seqlens
+        longest = visibility.max_seqlen or q_length
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        options.update(visibility.varlen_options())
+        result = attention_varlen(q, k, v, starts, starts, longest, longest, **options)
+        if row_sinks is None:
+            return result.unflatten(0, (batch_size, q_length))  # type: ignore[no-any-return]
+        out = result[0].unflatten(0, (batch_size, q_length))
+        lse = result[1].unflatten(1, (batch_size, q_length)).transpose(0, 1)
+    else:
+        options.update(visibility.options(batch_size, q_length, k.shape[1]))
+        result = attention(q, k, v, **options)
+        if row_sinks is None:
+            return result  # type: ignore[no-any-return]
+        out, lse = result
+    # A sink for each row, (B, H, Sq, 1), only takes its share of the row's weight.
+    kept: Tensor = out * (lse[..., None] - row_sinks).sigmoid().transpose(1, 2)
+    return kept.to(out.dtype)

@@ -1,0 +1,241 @@
+"""The mask that a model hands to its layers: eager attention's, without its Sq x Sk elements."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from ._tracing import Conditions, trace
+from ._visibility import Visibility
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class _Storage:
+    """What a mask shares with its aliases."""
+
+    values: Tensor | None = None
+    exposed: bool = False
+    """`values` has been viewed or written to, so it may no longer match the description."""
+    memo: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class LazyMask(Tensor):
+    """The additive (B, 1, Sq, Sk) mask of eager attention, stored as the fields of a `Visibility`.
+
+    Every operator sees the true values, so a model may do with it what it likes. Detaching, copying
+    and moving keep the description, as checkpointing and offloading need. Anything else builds the
+    values from it. torch.compile traces the fields, so the mask also crosses graph boundaries.
+    """
+
+    zero: Tensor  # Gives the type and device, and torch.compile needs at least one inner tensor.
+    shared: _Storage
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, zero: Tensor, shape: Any, *fields: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=zero.dtype, device=zero.device)
+
+    def __init__(self, zero: Tensor, shape: Any, *fields: Any) -> None:
+        self.zero, self.shared = zero, _Storage()
+        vars(self).update(zip(Visibility._fields, fields, strict=True))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    @property
+    def exposed(self) -> bool:
+        return self.shared.exposed
+
+    @property
+    def exposed_values(self) -> Tensor | None:
+        return self.shared.values
+
+    def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
+        # max_seqlen changes from batch to batch, and each value would be compiled anew.
+        fields = _description(self)._replace(max_seqlen=None)._asdict()
+        tensors = [name for name, x in fields.items() if isinstance(x, Tensor)]
+        constants = {name: x for name, x in fields.items() if name not in tensors}
+        return ["zero", *tensors, *["exposed_values"] * self.exposed], constants
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: Any, constants: Any, shape: Any, strides: Any) -> LazyMask:
+        fields = {**tensors, **constants}
+        mask = LazyMask(fields["zero"], shape, *(fields[name] for name in Visibility._fields))
+        if "exposed_values" in fields:
+            mask.shared = _Storage(fields["exposed_values"], exposed=True)
+        return mask
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        mask = args[0]
+        if isinstance(mask, LazyMask) and not mask.exposed:
+            if op in (aten.detach.default, aten.alias.default):
+                alias = LazyMask(mask.zero, mask.shape, *_description(mask))
+                alias.shared = mask.shared
+                return alias
+            if op in (aten.clone.default, aten._to_copy.default):
+                zero = op(mask.zero, **{**kwargs, "memory_format": None})
+                if zero.is_floating_point():
+                    fields = tree_map_only(Tensor, lambda x: x.to(zero.device), _description(mask))
+                    return LazyMask(zero, mask.shape, *fields)
+
+        exposes = any(argument.alias_info is not None for argument in op._schema.arguments)
+        args, kwargs = tree_map_only(cls, lambda x: _values(x, exposes), (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _description(mask: Tensor) -> Visibility:
+    return Visibility(*(getattr(mask, name) for name in Visibility._fields))
+
+
+def _values(mask: LazyMask, expose: bool) -> Tensor:
+    shared, values = mask.shared, mask.shared.values
+    if values is None:
+        batch_size, _, q_length, kv_length = mask.shape
+        visible = _description(mask).dense(batch_size, q_length, kv_length, mask.device)
+        values = torch.where(visible, mask.zero, torch.finfo(mask.dtype).min).contiguous()
+    if expose or type(values) is Tensor:  # A tracer's stand-in must not outlive its subgraph.
+        shared.values = values
+    shared.exposed |= expose
+    return values
+
+
+def read(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Visibility, Tensor | None, dict[str, Any]]:
+    """Any mask as a visibility and a bias, for q and k of (B, S, H, D). The dictionary is for
+    results that every layer with this mask can share."""
+    if isinstance(mask, LazyMask):
+        compiling = torch.compiler.is_compiling()
+        # For a graph's input, torch.compile would read the attributes as they were on entry.
+        current: Any = mask.detach() if compiling else mask
+        if isinstance(current, LazyMask) and not current.exposed:
+            visibility = _description(current)
+            if mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]):
+                return visibility, None, {} if compiling else mask.shared.memo
+            if visibility.hides_nothing():  # Eager attention would have got None.
+                return visibility, None, {}
+        mask = mask.view(mask.shape)  # An ordinary tensor.
+    if mask.dtype == torch.bool:
+        return Visibility(pairs=mask), None, {}
+    return Visibility(), mask, {}
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Any = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
+    use_vmap: bool = False,
+    allow_is_causal_skip: bool = True,
+    **unused: Any,
+) -> Tensor:
+    """The function of Transformers' AttentionMaskInterface."""
+    zero = torch.zeros((), dtype=dtype, device=device)
+    # generate() makes a static cache's masks here and passes them to a compiled decoding step,
+    # which must get the same kinds of field each time.
+    may_synchronise = not is_tracing(zero) and (q_length > 1 or allow_is_causal_skip)
+    if may_synchronise:
+        q_offset = int(q_offset)
+
+    queries = torch.arange(q_length, device=device)[None] + q_offset
+    keys = torch.arange(kv_offset, kv_offset + kv_length, device=device)[None]
+    # use_vmap marks a function from outside masking_utils, which could fail the compiler's tracing.
+    foreign = use_vmap and is_tracing(zero)
+    conditions = None if foreign else trace(mask_function, batch_size, queries, keys)
+    visibility = None
+    if conditions is not None:
+        aligned = isinstance(q_offset, int) and q_offset == kv_offset and q_length == kv_length
+        visibility = _express(conditions, batch_size, queries, keys, aligned)
+    if visibility is None:
+        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
+        visibility = Visibility(
+            pairs=masking_utils.sdpa_mask(
+                *sizes, mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
+            )
+        )
+
+    if attention_mask is not None:
+        real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        real = real[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        if visibility.real_keys is not None:
+            real = real & visibility.real_keys
+        # The copy keeps the mask as it was made, should the caller reuse its buffer.
+        visibility = visibility._replace(
+            real_keys=real.clone(memory_format=torch.contiguous_format)
+        )
+
+    offset = q_offset - kv_offset
+    constant = isinstance(offset, int) and (q_length > 1 or allow_is_causal_skip)
+    is_unbounded = visibility.left is None and visibility.right is None
+    if is_unbounded or (constant and offset == kv_length - q_length):
+        pass
+    elif constant and offset == 0:
+        visibility = visibility._replace(q_offset=0)
+    else:
+        offsets = torch.zeros(batch_size, dtype=torch.int32, device=device) + offset
+        visibility = visibility._replace(q_offset=offsets.int())
+
+    if may_synchronise:
+        real, unseen = visibility.real_keys, int(offset) + q_length
+        if real is not None and visibility.right == 0 and unseen < kv_length:
+            real[:, unseen:] = real[:, unseen - 1, None]  # A static cache's free slots.
+        visibility = visibility.summarised()
+    return LazyMask(zero, (batch_size, 1, q_length, kv_length), *visibility)
+
+
+def _express(
+    conditions: Conditions, batch_size: int, queries: Tensor, keys: Tensor, aligned: bool
+) -> Visibility | None:
+    """None if it takes a condition for each pair. `aligned` says that query i is key i."""
+    lefts = [band.left for band in conditions.bands if band.left is not None]
+    rights = [band.right for band in conditions.bands if band.right is not None]
+    if any(side < 0 for side in lefts + rights):
+        return None
+    real = None
+    for allowed in conditions.keys:
+        real = allowed.expand(batch_size, -1) & (True if real is None else real)
+    visibility = Visibility(
+        min(lefts) if lefts else None, min(rights) if rights else None, real_keys=real
+    )
+
+    # A packed batch's causality and window are stated on position_ids, not on the indices.
+    remapped = [x for x in conditions.bands if x.of_query is not queries or x.of_key is not keys]
+    if not remapped and not conditions.equal:
+        return visibility
+    if not aligned:
+        return None
+
+    # Equal labels are documents if each label is one run, as it is if labels never decrease. Within
+    # a document, positions that count up by one are as far apart as the indices are.
+    opens = torch.zeros((batch_size, keys.shape[1] - 1), dtype=torch.bool, device=keys.device)
+    checks = []
+    for of_query, of_key in reversed(conditions.equal):  # Transformers adds the documents last.
+        step = of_key.long().diff()
+        checks += [of_query == of_key, opens | (step >= 0)]
+        opens = opens | (step != 0)
+    for band in remapped:
+        checks += [band.of_query == band.of_key, opens | (band.of_key.long().diff() == 1)]
+    valid = torch.stack([check.all() for check in checks]).all()
+    if is_tracing(valid):
+        torch._assert_async(valid, 'Tilewise cannot compile this mask; use "sdpa" for this model')
+    elif not valid:
+        return None
+    elif not opens.any():
+        return visibility
+
+    opens = torch.nn.functional.pad(opens, (1, 0), value=True).flatten()
+    ends = torch.nn.functional.pad(opens, (0, 1), value=True)
+    return visibility._replace(cu_seqlens=ends.nonzero()[:, 0].int())

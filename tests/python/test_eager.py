@@ -1,0 +1,64 @@
+"""An eager training call bypasses the dispatcher, unless something is watching operators."""
+
+import pytest
+import torch
+from torch.autograd import grad
+from torch.utils._python_dispatch import TorchDispatchMode
+from unfused import assert_same_function, leaves, unfused
+
+import tilewise
+import tilewise.ops
+from tilewise._native import call
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(op.name())
+        return op(*args, **(kwargs or {}))
+
+
+def test_both_routes_give_the_same_bits(any_layout_device):
+    shapes = *[(2, 9, 2, 12)] * 3, (2, 1, 9), 2
+    q, k, v, bias, sinks = inputs = leaves(*shapes, device=any_layout_device)
+    options = {
+        "bias": bias,
+        "sinks": sinks.float(),
+        "dropout": 0.3,
+        "seed": 1,
+        "deterministic": True,
+    }
+    eager = tilewise.attention(q, k, v, return_lse=True, **options)
+    assert eager[0].grad_fn.name() == "TilewiseAttentionBackward"
+    dispatched = torch.ops.tilewise.attention(q, k, v, **options)
+    found, expected = (
+        (out, lse, *grad(out.sum() + lse.sum(), inputs, retain_graph=True))
+        for out, lse in (eager, dispatched)
+    )
+    assert all(map(torch.equal, found, expected))
+    with Recorder() as recorder:
+        watched = grad(eager[0].sum() + eager[1].sum(), inputs)
+    assert "tilewise::attention_backward" in recorder.names
+    assert all(map(torch.equal, watched, expected[2:]))
+
+
+@pytest.mark.parametrize("head_size", [16, 7])
+def test_a_repeated_step_is_not_planned_again(any_layout_device, head_size, monkeypatch):
+    for _ in range(2):
+        inputs = leaves(*[(2, 9, 2, head_size)] * 3, device=any_layout_device)
+        found = tilewise.attention(*inputs, causal=True)
+        assert_same_function(found, unfused(*inputs, causal=True)[0], inputs)
+        monkeypatch.setattr(call, "plan", None)
+
+
+def test_batched_gradients_go_through_the_operator():
+    inputs = leaves(*[(1, 3, 1, 4)] * 3, dtype=torch.float64)
+    out = tilewise.attention(*inputs)
+    d_outs = torch.randn(2, *out.shape, dtype=out.dtype)
+    one_by_one = [grad(out, inputs[0], d_out, retain_graph=True)[0] for d_out in d_outs]
+    assert torch.equal(
+        grad(out, inputs[0], d_outs, is_grads_batched=True)[0], torch.stack(one_by_one)
+    )
