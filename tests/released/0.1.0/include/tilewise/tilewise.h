@@ -1,0 +1,293 @@
+/* Tilewise: exact attention in linear memory. The C interface.
+ *
+ * Every struct that begins with `size` only ever grows at its end, and zero always means "as
+ * before". So: zero the struct, set `size` to its sizeof, and fill in what you need.
+ *
+ * All functions are thread-safe, leave the current device as it was, and never print or abort.
+ * After a failure the outputs are untouched and tw_last_error() names the cause.
+ * docs/semantics.md gives the mathematics.
+ */
+#ifndef TILEWISE_TILEWISE_H
+#define TILEWISE_TILEWISE_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C99. */
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define TW_API __attribute__((visibility("default")))
+#else
+#define TW_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum tw_status {
+  TW_OK = 0,
+  TW_INVALID_ARGUMENT = 1,    /* The call is malformed. */
+  TW_UNSUPPORTED = 2,         /* The call is valid, but no backend (or the named one) takes it. */
+  TW_WORKSPACE_TOO_SMALL = 3, /* Ask the plan function for the size. */
+  TW_DEVICE_ERROR = 4,        /* The device is missing, or its driver reported a failure. */
+  TW_OUT_OF_MEMORY = 5,
+  TW_INTERNAL_ERROR = 6
+} tw_status;
+
+/* The message of the calling thread's latest failure. It lasts until that thread's next one. */
+TW_API const char* tw_last_error(void);
+
+/* The library's version, as "major.minor.patch". */
+TW_API const char* tw_version(void);
+
+/* The backends in this build, fastest first. NULL past the last. */
+TW_API const char* tw_backend_name(int32_t index);
+
+/* ---- Devices and contexts ------------------------------------------------------------------- */
+
+typedef enum tw_device_type { TW_CPU = 0, TW_CUDA = 1, TW_HIP = 2 } tw_device_type;
+
+typedef struct tw_device {
+  int32_t type; /* A tw_device_type. */
+  int32_t index;
+} tw_device;
+
+/* How many devices of a tw_device_type this build can use here. 0 when there is no driver. */
+TW_API int32_t tw_device_count(int32_t type);
+
+/* What is set up once for one device. Threads may share a context. */
+typedef struct tw_context tw_context;
+
+typedef struct tw_context_options {
+  size_t size;
+  tw_device device;
+  int32_t threads;             /* The most CPU threads a call may use. 0: all of them. */
+  int32_t shared_memory_limit; /* The most bytes a GPU thread block may use. 0: the card's. */
+} tw_context_options;
+
+/* NULL options give the CPU. */
+TW_API tw_status tw_context_create(const tw_context_options* options, tw_context** context);
+TW_API void tw_context_destroy(tw_context* context);
+
+/* Does now what the first calls on `stream` would otherwise do, such as loading the device's
+ * kernels. From then on a GPU call only enqueues work: it neither allocates nor synchronises. */
+TW_API tw_status tw_context_prepare(tw_context* context, void* stream);
+
+/* For example "NVIDIA H100 80GB HBM3". It lasts as long as the context. */
+TW_API const char* tw_context_device_name(const tw_context* context);
+
+/* ---- Tensors -------------------------------------------------------------------------------- */
+
+typedef enum tw_dtype {
+  TW_ABSENT = 0, /* Marks an optional tensor as not given. */
+  TW_FLOAT16 = 1,
+  TW_BFLOAT16 = 2,
+  TW_FLOAT32 = 3,
+  TW_FLOAT64 = 4,
+  TW_FLOAT8_E4M3 = 5,
+  TW_INT32 = 6,
+  TW_INT64 = 7,
+  TW_BOOL = 8 /* One byte. */
+} tw_dtype;
+
+#define TW_MAX_RANK 4
+
+/* A borrowed view. Strides count elements, and may be zero or negative. */
+typedef struct tw_tensor {
+  void* data;
+  tw_device device;
+  int32_t dtype; /* A tw_dtype. */
+  int32_t rank;
+  int64_t shape[TW_MAX_RANK];
+  int64_t strides[TW_MAX_RANK];
+} tw_tensor;
+
+/* ---- Attention ------------------------------------------------------------------------------ */
+
+typedef enum tw_flag {
+  TW_CAUSAL = 1 << 0,
+  TW_HAS_SCALE = 1 << 1,
+  TW_HAS_WINDOW_LEFT = 1 << 2,
+  TW_HAS_WINDOW_RIGHT = 1 << 3,
+  TW_HAS_Q_OFFSET = 1 << 4,
+  TW_DETERMINISTIC = 1 << 5,   /* Bitwise repeatable gradients. The forward pass always is. */
+  TW_BATCH_INVARIANT = 1 << 6, /* A sequence's bits depend on no other sequence, nor on capacity. */
+  TW_CHECK_LENGTHS = 1 << 7    /* On a GPU too, report bad lengths and pages. Synchronises. */
+} tw_flag;
+
+/* B sequences, H query heads, Hk key/value heads, Sq queries, Sk keys, head sizes D and Dv.
+ * Only q, k, v and out are required. Every element of out and lse is written. In the rows of a
+ * packed tensor that belong to no sequence, out is 0 and lse is -inf. */
+typedef struct tw_attention_args {
+  size_t size;
+
+  tw_tensor q;   /* (B, Sq, H, D) */
+  tw_tensor k;   /* (B, Sk, Hk, D), of q's type; under a 16-bit q, that or float8 */
+  tw_tensor v;   /* (B, Sk, Hk, Dv), of k's type */
+  tw_tensor out; /* (B, Sq, H, Dv), of q's type (bfloat16 for float8) or float32 */
+  tw_tensor lse; /* (B, H, Sq), float32; float64 when q is */
+
+  const char* backend; /* NULL or "auto": the fastest that accepts. A named one never falls back. */
+  uint64_t flags;      /* tw_flag bits. */
+
+  double scale;         /* With TW_HAS_SCALE. Otherwise 1/sqrt(D). */
+  int64_t window_left;  /* With TW_HAS_WINDOW_LEFT: keys seen before the query's position. */
+  int64_t window_right; /* With TW_HAS_WINDOW_RIGHT: keys seen after it. */
+  int64_t q_offset;     /* With TW_HAS_Q_OFFSET: row 0's position. Else kv_length - q_length. */
+
+  tw_tensor q_offsets;  /* int32 (B): one q_offset for each sequence. */
+  tw_tensor q_lengths;  /* int32 (B): rows from here on are empty. */
+  tw_tensor kv_starts;  /* int32 (B): the first key in use. */
+  tw_tensor kv_lengths; /* int32 (B): one past the last key in use. */
+
+  double softcap;         /* 0: none. */
+  tw_tensor alibi_slopes; /* float32 (H) or (B, H) */
+  tw_tensor sinks;        /* float32 (H) */
+  tw_tensor bias;         /* q's type or float32; broadcasts to (B, H, Sq, Sk). */
+  tw_tensor mask;         /* bool; broadcasts likewise. True keeps the key. */
+
+  double dropout; /* The probability of dropping a weight, in [0, 1). */
+  uint64_t seed;
+  tw_tensor device_seed; /* One int64, added to `seed` when the kernel runs. */
+
+  /* Packed batches: sequence b is rows cu_seqlens[b] to cu_seqlens[b + 1] - 1, and has at most
+   * max_seqlen. With cu_seqlens_q, q and out are (Tq, H, D) and lse is (H, Tq). With cu_seqlens_k,
+   * k and v are (Tk, Hk, D). Neither goes with a bias or a mask. */
+  tw_tensor cu_seqlens_q; /* int32 (B + 1) */
+  tw_tensor cu_seqlens_k; /* int32 (B + 1) */
+  int64_t max_seqlen_q;
+  int64_t max_seqlen_k;
+
+  /* A paged cache: k is (N, page_size, Hk, D) and v likewise, and key j of sequence b is row
+   * j % page_size of page page_table[b][j / page_size]. Sk is max_pages * page_size. An entry whose
+   * keys no query sees may hold anything. Forward only, and not with cu_seqlens_k. */
+  tw_tensor page_table; /* int32 (B, max_pages) */
+
+  /* A float8 tensor stands for its elements times its scale, which is float32, broadcasts to
+   * (B, Hk), and is 1 if absent. Forward only. */
+  tw_tensor q_scale;
+  tw_tensor k_scale;
+  tw_tensor v_scale;
+} tw_attention_args;
+
+/* What a call would do. Set `size`; the library fills in the rest. The strings are static. */
+typedef struct tw_plan {
+  size_t size;
+  size_t workspace_bytes;
+  const char* backend;
+  const char* kernel;
+} tw_plan;
+
+/* Validates `args` and chooses a kernel, touching no tensor. A NULL data pointer stands for
+ * memory that is not allocated yet, and will be aligned to 16 bytes. */
+TW_API tw_status tw_attention_forward_plan(const tw_context* context, const tw_attention_args* args,
+                                           tw_plan* plan);
+
+/* Computes out and lse. On a GPU the work is enqueued on `stream`, a cudaStream_t or hipStream_t;
+ * on the CPU it is finished on return. `workspace` is memory on the context's device, aligned to
+ * 16 bytes, whose contents do not matter. Calls that may run at once need one each. */
+TW_API tw_status tw_attention_forward(tw_context* context, const tw_attention_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream);
+
+/* ---- Gradients ------------------------------------------------------------------------------ */
+
+/* The gradients of a loss. Each has the shape and type of the tensor that it is named for, but
+ * d_out always has q's type, and d_q, d_k and d_v may all be float32 instead. Outputs are
+ * overwritten, not added to, and are 0 in packed rows that belong to no sequence. */
+typedef struct tw_gradients {
+  size_t size;
+
+  tw_tensor d_out; /* Input. */
+  tw_tensor d_q;
+  tw_tensor d_k;
+  tw_tensor d_v;
+
+  tw_tensor d_lse;   /* Optional input. */
+  tw_tensor d_bias;  /* Optional. Summed over the axes along which the bias is broadcast. */
+  tw_tensor d_sinks; /* Optional. */
+} tw_gradients;
+
+/* As tw_attention_forward_plan. */
+TW_API tw_status tw_attention_backward_plan(const tw_context* context,
+                                            const tw_attention_args* args,
+                                            const tw_gradients* gradients, tw_plan* plan);
+
+/* Computes the gradients. `args` are those of the forward call, whose out and lse are now required
+ * inputs. If they were merged from several shards of the keys, the call gives this shard's d_k and
+ * d_v, and its share of d_q. */
+TW_API tw_status tw_attention_backward(tw_context* context, const tw_attention_args* args,
+                                       const tw_gradients* gradients, void* workspace,
+                                       size_t workspace_bytes, void* stream);
+
+/* ---- Appending to a cache ------------------------------------------------------------------- */
+
+/* New keys and values, and the cache that takes them. The lengths already count them, so attention
+ * can be given the same tensor: of a sequence's n new tokens, token i becomes key
+ * kv_lengths[b] - n + i. Nothing else in the cache changes. */
+typedef struct tw_append_args {
+  size_t size;
+
+  tw_tensor k;          /* (B, S, Hk, D), of any float type */
+  tw_tensor v;          /* (B, S, Hk, Dv), of k's type */
+  tw_tensor k_cache;    /* (B, Sk, Hk, D), of k's type or float8 */
+  tw_tensor v_cache;    /* (B, Sk, Hk, Dv), of k_cache's type */
+  tw_tensor kv_lengths; /* int32 (B) */
+
+  uint64_t flags; /* 0 or TW_CHECK_LENGTHS. */
+
+  /* As in tw_attention_args. No two new tokens may be given the same slot. */
+  tw_tensor page_table;
+
+  /* Packed tokens, as with cu_seqlens_q: k and v are (T, Hk, D) and (T, Hk, Dv). */
+  tw_tensor cu_seqlens; /* int32 (B + 1) */
+  int64_t max_seqlen;
+
+  /* For a float8 cache of wider tokens, which stores x / scale, saturating at 448. Otherwise as in
+   * tw_attention_args. */
+  tw_tensor k_scale;
+  tw_tensor v_scale;
+} tw_append_args;
+
+/* Writes the tokens into the cache. It needs no workspace. On the CPU it runs on the calling
+ * thread. On a GPU, unless checked, a token whose position or page is out of range is dropped. */
+TW_API tw_status tw_cache_append(tw_context* context, const tw_append_args* args, void* stream);
+
+/* ---- Merging -------------------------------------------------------------------------------- */
+
+#define TW_MAX_PARTS 16
+
+/* The results of the same queries for disjoint sets of keys, and the result for their union. Where
+ * a part's lse is -inf, its out is not read. At most one part may have had the sinks. */
+typedef struct tw_merge_args {
+  size_t size;
+
+  int64_t count;         /* 1 to TW_MAX_PARTS. To merge more, merge in groups, in float32. */
+  const tw_tensor* outs; /* `count` of one type and shape: (B, Sq, H, Dv) or (Tq, H, Dv). */
+  const tw_tensor* lses; /* Likewise: (B, H, Sq) or (H, Tq), float32; float64 when outs are. */
+
+  tw_tensor out; /* Of the parts' type or float32. If they are float32, also of a 16-bit type. */
+  tw_tensor lse; /* Optional. */
+} tw_merge_args;
+
+/* Computes out and lse. It needs no workspace. On the CPU it runs on the calling thread. */
+TW_API tw_status tw_merge(tw_context* context, const tw_merge_args* args, void* stream);
+
+typedef struct tw_merge_gradients {
+  size_t size;
+
+  tw_tensor d_out;         /* Input, of any type that out may have. */
+  const tw_tensor* d_outs; /* `count` outputs, of the parts' type. 0 where a part is empty. */
+  const tw_tensor* d_lses; /* Likewise. */
+  tw_tensor d_lse;         /* Optional input. */
+} tw_merge_gradients;
+
+/* Computes the gradients of the parts. It ignores args->out and args->lse. */
+TW_API tw_status tw_merge_backward(tw_context* context, const tw_merge_args* args,
+                                   const tw_merge_gradients* gradients, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif /* TILEWISE_TILEWISE_H */
