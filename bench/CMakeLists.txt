@@ -7,10 +7,13 @@ if(NOT TILEWISE_BUILD_BENCHMARKS)
   return()
 endif()
 find_package(benchmark REQUIRED)
+find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 
-file(READ suites.csv suites)
-file(CONFIGURE OUTPUT suites.inc @ONLY CONTENT "R\"(@suites@)\"")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS suites.csv)
+# At configure time, so that linters find it without a build.
+execute_process(COMMAND ${Python3_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/native_cases.py cases.new
+                WORKING_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} COMMAND_ERROR_IS_FATAL ANY)
+configure_file(${CMAKE_CURRENT_BINARY_DIR}/cases.new cases.inc COPYONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS native_cases.py suites.py suites.csv)
 
 add_executable(tilewise_bench suites.cpp)
 target_include_directories(tilewise_bench PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

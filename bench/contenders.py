@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import accuracy
 import layouts
 import torch
-from suites import WINDOW_KEYS, Case
+from suites import Case
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -21,13 +22,6 @@ PYTORCH_PEERS = (*PYTORCH_BACKENDS, "unfused")
 # Tilewise itself, without the option that a case is about.
 OWN_PEERS = ("dense", "nondeterministic", "separate")
 PEERS = (*PYTORCH_PEERS, *OWN_PEERS)
-
-# Outputs are averages of unit normal values, so a right one is within a few roundings of fp64's.
-# Results shrink as sequences grow, so in 16 bits, and for gradients, the largest one sets the unit.
-MOST_ERROR_IN_EPSILONS = 32
-
-SOFTCAP = 30.0
-DROPOUT = 0.1
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -51,22 +45,22 @@ class Problem:
         self.v = normal(case.batch, case.keys, case.kv_heads, case.value_size)
         if case.backward:
             self.d_out = normal(case.batch, case.queries, case.heads, case.value_size)
-        self._fp8 = layouts.fp8_operands(case)
+        self._fp8 = case.fp8_operands
         self._lengths = torch.tensor([case.q_lengths, case.kv_lengths], device=device)
         self._is_ragged = case.has("uneven") or case.has("mixed")
         self.options: dict[str, Any] = {"causal": case.causal}
-        if case.option == "window":
-            self.options["window"] = (WINDOW_KEYS - 1, 0)
-        elif case.option == "softcap":
-            self.options["softcap"] = SOFTCAP
-        elif case.option == "alibi":
+        if case.window:
+            self.options["window"] = (case.window - 1, 0)
+        if case.softcap:
+            self.options["softcap"] = case.softcap
+        if case.has("alibi"):
             self.options["alibi_slopes"] = 2 ** -torch.linspace(1, 8, case.heads, device=device)
-        elif case.option == "padding":
+        if case.has("padding"):
             self.options["mask"] = normal(case.batch, 1, 1, case.keys) > -1.5
-        elif case.option == "bias":
+        if case.has("bias"):
             self.options["bias"] = normal(case.batch, case.heads, case.queries, case.keys)
-        elif case.option == "dropout":
-            self.options["dropout"] = DROPOUT
+        if case.dropout:
+            self.options["dropout"] = case.dropout
 
     def calls(self, name: str) -> list[layouts.Call]:
         """What a contender is given."""
@@ -104,10 +98,10 @@ class Problem:
 
     def error(self, name: str) -> float:
         """The largest error against fp64 on the same rounded inputs, in a sample of the results.
-        Dropout is left out."""
+        Dropout is left out. Raises WrongResult unless they pass the gate."""
         results = self.contender(name, dropout=False)()
         if not all(result.isfinite().all() for result in results):
-            return torch.inf
+            raise accuracy.WrongResult("it is not finite")
         if name == "separate":
             results = (torch.cat([part.flatten(0, 1) for part in results]),)
         case = self.case
@@ -117,15 +111,9 @@ class Problem:
             for x, side in zip(results, sides, strict=False)
         )
         exact = self._exact if _is_dense(name) or not self._fp8 else self._exact_from_fp8
+        dtype = self.calls(name)[0].q.dtype
         pairs = zip(self._sample(results), exact, strict=True)
-        return max(float((found - expected).abs().max()) for found, expected in pairs)
-
-    @property
-    def most_error(self) -> float:
-        size = min(float(x.abs().max()) for x in self._exact)
-        if not self.case.backward:
-            size = min(size, 1) if self.q.itemsize == 2 else 1
-        return MOST_ERROR_IN_EPSILONS * torch.finfo(self.q.dtype).eps * size
+        return max(accuracy.check(found, expected, dtype) for found, expected in pairs)
 
     @functools.cached_property
     def _own_call(self) -> layouts.Call:
@@ -213,7 +201,7 @@ class Problem:
         rows: slice,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        """A product, a softmax and a product, for some of the query rows of some sequences."""
+        """A GEMM, a softmax and a GEMM, for some of the query rows of some sequences."""
         case = self.case
         if case.heads != case.kv_heads:
             k, v = (x.repeat_interleave(case.heads // case.kv_heads, dim=2) for x in (k, v))
@@ -235,7 +223,7 @@ class Problem:
         if "mask" in options:
             scores.masked_fill_(~options["mask"], -torch.inf)
         if "window" in options:
-            scores.masked_fill_(behind >= WINDOW_KEYS, -torch.inf)
+            scores.masked_fill_(behind >= case.window, -torch.inf)
         if case.causal:
             scores.masked_fill_(behind < 0, -torch.inf)
         weights = torch.nn.functional.dropout(scores.softmax(-1), options.get("dropout", 0.0))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from suites import PAGE_SIZE, Case
+from suites import Case
 from torch import Tensor
 
 import tilewise
@@ -56,10 +56,6 @@ def quantised(x: Tensor, scale: Tensor) -> Tensor:
     return (x / scale).to(torch.float8_e4m3fn)
 
 
-def fp8_operands(case: Case) -> str:
-    return "qkv" if case.type == "fp8" else "kv" if case.has("fp8") else ""
-
-
 def dense(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
     keywords = {}
     if min(case.q_lengths) < case.queries:
@@ -77,7 +73,7 @@ def as_the_case_says(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
         keywords[f"max_seqlen_{side}"] = max(lengths)
         return [packed(x, lengths) for x in tensors]
 
-    scales = {n: fp8_scale(x) for n, x in (("q", q), ("k", k), ("v", v)) if n in fp8_operands(case)}
+    scales = {n: fp8_scale(x) for n, x in (("q", q), ("k", k), ("v", v)) if n in case.fp8_operands}
     if case.has("packed") or case.has("mixed"):
         keywords.pop("q_lengths", None)
         (q,) = pack("q", case.q_lengths, q)
@@ -85,9 +81,9 @@ def as_the_case_says(case: Case, q: Tensor, k: Tensor, v: Tensor) -> Call:
         keywords.pop("kv_lengths", None)
         k, v = pack("k", case.kv_lengths, k, v)
     if case.has("paged"):
-        pages = case.batch * case.keys // PAGE_SIZE
+        pages = case.batch * case.keys // case.page_size
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).to(k.device)
-        k, v = (x.view(pages, PAGE_SIZE, *x.shape[2:])[order] for x in (k, v))
+        k, v = (x.view(pages, case.page_size, *x.shape[2:])[order] for x in (k, v))
         keywords["page_table"] = order.argsort().int().view(case.batch, -1)
         keywords["kv_lengths"] = _integers(case.kv_lengths, q)
     q, k, v = (

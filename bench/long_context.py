@@ -2,6 +2,7 @@
 
 import time
 
+import accuracy
 import torch
 
 import tilewise
@@ -28,7 +29,7 @@ def main() -> None:
         extra = used_bytes() - before - out.nbytes
         seconds = time.perf_counter() - start
         weights = (k[0, :, 0].double() @ q[0, -1, 0].double() / HEAD_SIZE**0.5).softmax(0)
-        error = (out[0, -1, 0] - weights @ v[0, :, 0].double()).abs().max()
+        error = accuracy.check(out[0, -1, 0], weights @ v[0, :, 0].double(), torch.float16)
         print(
             f"{torch.cuda.get_device_name()}, causal={causal}: {seconds:.2f} s, error {error:.1e}; "
             f"{operands >> 20} MiB of inputs and output, and {extra / operands:.2%} more"

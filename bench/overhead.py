@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 
+import accuracy
 import torch
 from timing import BURST, Timer
 
@@ -30,9 +31,9 @@ def main() -> None:
         "tilewise.attention": lambda: tilewise.attention(q, k, v),
         "tilewise.sdpa": lambda: tilewise.sdpa(*heads_first),
     }
-    expected = calls["PyTorch"]().flatten()
+    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in heads_first))
     for call in calls.values():  # With one head, the two layouts are the same.
-        torch.testing.assert_close(call().flatten(), expected, atol=2e-3, rtol=0)
+        accuracy.check(call().reshape(exact.shape), exact, torch.float16)
 
     def burst(call: Callable[[], torch.Tensor]) -> Callable[[], list[float]]:
         return lambda: [seconds_per_call(call) for _ in range(BURST)]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import suites
 import torch
+from accuracy import WrongResult
 from contenders import OWN_PEERS, PEERS, PYTORCH_PEERS, Problem
 from timing import ROUNDS, Timer, method
 
@@ -89,8 +90,8 @@ def check(problem: Problem, name: str, result: Result) -> bool:
     except RuntimeError as cause:
         (result.refusals if name in PEERS else result.failures)[name] = str(cause)
         return False
-    if not error <= problem.most_error:
-        result.failures[name] = f"its result is wrong: the error is {error:.3g}"
+    except WrongResult as cause:
+        result.failures[name] = f"its result is wrong: {cause}"
         return False
     result.errors[name] = error
     if problem.case.decodes:

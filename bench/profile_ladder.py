@@ -12,13 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import accuracy
 import torch
 from ladder import counters, rungs
 from timing import Timer
 
 import tilewise
-
-MOST_ERROR = 8 * 2**-10
 
 
 def median_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -45,9 +44,10 @@ def measure_rungs() -> list[dict[str, Any]]:
     solvers = rungs.available()
     results = []
     for name, solve in solvers.items():
-        error = float((solve(*tensors)[-1:] - exact).abs().max())
-        if not error <= MOST_ERROR:
-            raise SystemExit(f"{name} is wrong: its error is {error:.3g}")
+        try:
+            error = accuracy.check(solve(*tensors)[-1:], exact, torch.float16)
+        except accuracy.WrongResult as cause:
+            raise SystemExit(f"{name} is wrong: {cause}") from None
         peak = peak_bytes(solve, tensors)
         results.append(
             {"name": name, "title": rungs.TITLES[name], "error": error, "peak_bytes": peak}

@@ -7,10 +7,8 @@
 
 #include <benchmark/benchmark.h>
 
-#include <algorithm>
 #include <chrono>
 #include <iostream>
-#include <sstream>
 #include <thread>
 #include <vector>
 
@@ -21,105 +19,17 @@ namespace {
 constexpr int kBurst = 5;
 constexpr std::chrono::milliseconds kRest{100};
 
-// suites.py says what the options mean.
-constexpr int kWindowKeys = 1024;
-constexpr int kPageSize = 16;
-constexpr int kSequencesPerPrefill = 32;
-
 struct Entry {
   std::string name;
   support::Case spec;
-  tilewise::Device device;
-  double flops = 0;
-  double kv_bytes = 0;  // Only for decoding.
+  bool on_cpu;
+  double flops;
+  double kv_bytes;  // Only for decoding.
+
+  [[nodiscard]] tilewise::Device device() const {
+    return on_cpu ? tilewise::cpu() : support::best_device();
+  }
 };
-
-class OptionList {
- public:
-  explicit OptionList(const std::string& joined) : text_('-' + joined + '-') {}
-  [[nodiscard]] bool has(const std::string& option) const {
-    return text_.find('-' + option + '-') != std::string::npos;
-  }
-
- private:
-  std::string text_;
-};
-
-void set_options(support::Case& spec, const OptionList& options) {
-  if (options.has("window")) spec.left = kWindowKeys - 1;
-  if (options.has("softcap")) spec.softcap = 30;
-  if (options.has("alibi")) spec.alibi = {spec.heads};
-  if (options.has("padding")) spec.mask = {spec.batch, 1, 1, spec.keys};
-  if (options.has("bias")) spec.bias = {spec.batch, spec.heads, spec.queries, spec.keys};
-  if (options.has("dropout")) spec.dropout = 0.1;
-  if (options.has("paged")) spec.page_size = kPageSize;
-  spec.deterministic = options.has("deterministic");
-  spec.batch_invariant = options.has("invariant");
-  spec.fp8_cache = options.has("fp8") || spec.type == TW_FLOAT8_E4M3;
-  if (spec.fp8_cache) spec.k_scale = spec.v_scale = {1};
-  if (spec.type == TW_FLOAT8_E4M3) spec.q_scale = {1};
-}
-
-void set_lengths(support::Case& spec, const OptionList& options) {
-  const int prefills =
-      options.has("mixed") ? 1 + (spec.batch - 1) / kSequencesPerPrefill : spec.batch;
-  std::vector<int> queries;
-  std::vector<int> keys;
-  for (int b = 0; b < spec.batch; ++b) {
-    keys.push_back(options.has("uneven") ? spec.keys / (7 * b % spec.batch + 1) : spec.keys);
-    queries.push_back(b < prefills ? std::min(spec.queries, keys.back()) : 1);
-  }
-  if (options.has("packed")) {
-    spec = spec.packed(queries, keys);
-  } else if (options.has("mixed")) {
-    spec = spec.packed(queries, {});
-  } else if (options.has("uneven")) {
-    spec.kv_lengths = keys;
-  }
-}
-
-double flops_of(const support::Case& spec) {
-  double scores = 0;
-  for (int b = 0; b < spec.batch; ++b) {
-    const double queries = spec.q_length(b);
-    const double keys = spec.kv_length(b);
-    scores += queries * (spec.left ? kWindowKeys * (1 - kWindowKeys / (2 * keys))
-                                   : keys - (spec.causal ? queries / 2 : 0));
-  }
-  return (spec.backward ? 5 : 2) * scores * spec.heads * (spec.head_size + spec.value_size);
-}
-
-double kv_bytes_of(const support::Case& spec) {
-  double keys = 0;
-  for (int b = 0; b < spec.batch; ++b) keys += spec.kv_length(b);
-  return keys * spec.kv_heads * (spec.head_size + spec.value_size) * (spec.fp8_cache ? 1 : 2);
-}
-
-Entry parse(std::string line) {
-  std::ranges::replace(line, ',', ' ');
-  std::istringstream fields(line);
-  std::string suite;
-  std::string type;
-  std::string option;
-  support::Case spec;
-  fields >> suite >> type >> spec.batch >> spec.queries >> spec.keys >> spec.heads >>
-      spec.kv_heads >> spec.head_size >> spec.value_size >> spec.causal >> option;
-  for (const tw_dtype known : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32}) {
-    if (type == support::name_of(known)) spec.type = known;
-  }
-  if (type == "fp8") spec.type = TW_FLOAT8_E4M3;
-  spec.backward = suite.ends_with("backward");
-
-  std::ostringstream name;
-  name << suite << '/' << type << "/b" << spec.batch << "_s" << spec.queries;
-  if (spec.keys != spec.queries) name << 'x' << spec.keys;
-  name << "_h" << spec.heads << "_d" << spec.head_size << (spec.causal ? "/causal" : "/full")
-       << (option.empty() ? "" : "/") << option;
-  set_options(spec, OptionList(option));
-  set_lengths(spec, OptionList(option));
-  return {name.str(), spec, suite.starts_with("cpu") ? tilewise::cpu() : support::best_device(),
-          flops_of(spec), suite.starts_with("decode") ? kv_bytes_of(spec) : 0};
-}
 
 bool accepts(const Entry& entry, const tilewise::Context& context, const std::string& backend) {
   support::Attention probe({.type = entry.spec.type,
@@ -129,7 +39,7 @@ bool accepts(const Entry& entry, const tilewise::Context& context, const std::st
                             .fp8_cache = entry.spec.fp8_cache,
                             .backward = entry.spec.backward});
   try {
-    probe.upload(context, entry.device, backend);
+    probe.upload(context, entry.device(), backend);
     return true;
   } catch (const tilewise::Error&) {
     return false;
@@ -154,14 +64,14 @@ void measure(benchmark::State& state, const Entry& entry, const tilewise::Contex
     subject.reset();
     support::Attention& attention =
         subject.emplace(Subject{entry.name + backend, support::Attention(entry.spec)}).attention;
-    attention.upload(context, entry.device, backend);
+    attention.upload(context, entry.device(), backend);
     attention.enqueue();
     if (backward) attention.enqueue_backward();
     attention.download();
     subject->accuracy = support::check_accuracy(attention);
     if (backward && subject->accuracy.violation.empty())
       subject->accuracy = support::check_gradients(attention);
-    subject->stopwatch.emplace(entry.device, [&attention, backward](void* stream) {
+    subject->stopwatch.emplace(entry.device(), [&attention, backward](void* stream) {
       backward ? attention.enqueue_backward(stream) : attention.enqueue(stream);
     });
   }
@@ -183,21 +93,17 @@ void measure(benchmark::State& state, const Entry& entry, const tilewise::Contex
 }
 
 void register_suites() {
-  std::istringstream lines(
-#include "suites.inc"
-  );
+  const std::vector<Entry> entries{
+#include "cases.inc"  // Written by native_cases.py.
+  };
   const tilewise::Context cpu;
   const tilewise::Context best(support::best_device());
   benchmark::AddCustomContext("tw_device", best.device_name());
   benchmark::AddCustomContext("tw_version", tw_version());
 
-  std::string line;
-  std::getline(lines, line);  // The header.
-  while (std::getline(lines, line)) {
-    const Entry entry = parse(line);
-    const bool on_cpu = entry.device.type == TW_CPU;
-    if (on_cpu && !entry.name.starts_with("cpu")) continue;
-    const tilewise::Context& context = on_cpu ? cpu : best;
+  for (const Entry& entry : entries) {
+    if (!entry.on_cpu && entry.device().type == TW_CPU) continue;
+    const tilewise::Context& context = entry.on_cpu ? cpu : best;
     for (const std::string& backend : tilewise::backends()) {
       if (!accepts(entry, context, backend)) continue;
       benchmark::RegisterBenchmark((entry.name + "/" + backend).c_str(), measure, entry, context,

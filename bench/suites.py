@@ -1,4 +1,4 @@
-"""The benchmark cases. suites.csv lists them, for this script and for Google Benchmark.
+"""The benchmark cases, for both harnesses. suites.csv lists them, and this says what a row means.
 
 A suite whose name starts with "cpu" runs there, and one whose name starts with "decode" is counted
 in bytes of the cache. One whose name ends in "backward" times that pass. Options are joined by "-".
@@ -10,6 +10,9 @@ from pathlib import Path
 
 WINDOW_KEYS = 1024
 """How many keys a query sees with the option "window", its own included."""
+
+SOFTCAP = 30.0
+DROPOUT = 0.1
 
 PAGE_SIZE = 16
 """With the option "paged". The pages lie in a random order."""
@@ -36,7 +39,6 @@ class Case:
 
     @property
     def name(self) -> str:
-        """The same as the case's name in Google Benchmark."""
         length = self.queries if self.queries == self.keys else f"{self.queries}x{self.keys}"
         parts = [self.suite, self.type, f"b{self.batch}_s{length}_h{self.heads}_d{self.head_size}"]
         return "/".join([*parts, "causal" if self.causal else "full", *filter(None, [self.option])])
@@ -61,6 +63,28 @@ class Case:
         return "fp8" if self.has("fp8") else self.type
 
     @property
+    def fp8_operands(self) -> str:
+        return "qkv" if self.type == "fp8" else "kv" if self.has("fp8") else ""
+
+    # Each of the next four is 0 if the case lacks the option.
+
+    @property
+    def window(self) -> int:
+        return WINDOW_KEYS * self.has("window")
+
+    @property
+    def softcap(self) -> float:
+        return SOFTCAP * self.has("softcap")
+
+    @property
+    def dropout(self) -> float:
+        return DROPOUT * self.has("dropout")
+
+    @property
+    def page_size(self) -> int:
+        return PAGE_SIZE * self.has("paged")
+
+    @property
     def kv_lengths(self) -> list[int]:
         """With "uneven", the nth longest has 1/n of the keys, and the order is scrambled."""
         if not self.has("uneven"):
@@ -78,13 +102,13 @@ class Case:
 
     @property
     def flops(self) -> float:
-        """Two products forward and five backward. A causal mask takes away a triangle."""
+        """Two GEMMs forward and five backward. A causal mask takes away a triangle."""
         pairs = zip(self.q_lengths, self.kv_lengths, strict=True)
         scores = sum(queries * (keys - self.causal * queries / 2) for queries, keys in pairs)
         if self.has("window"):
             scores = self.batch * self.queries * WINDOW_KEYS * (1 - WINDOW_KEYS / (2 * self.keys))
-        products = 5.0 if self.backward else 2.0
-        return products * self.heads * scores * (self.head_size + self.value_size)
+        gemms = 5.0 if self.backward else 2.0
+        return gemms * self.heads * scores * (self.head_size + self.value_size)
 
     @property
     def kv_elements(self) -> int:

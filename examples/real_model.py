@@ -44,13 +44,16 @@ def unfused(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
 
 
 def share_of_allowance(layer: Layer, backend: str) -> float:
-    """The error against fp64, over what the accuracy rule allows. At most 1 passes."""
+    """The largest error against fp64, or the RMS error, over its limit. At most 1 passes."""
     q, k, v = layer
     exact = unfused(q.double(), k.double(), v.double())
     baseline = (unfused(q, k, v) - exact).abs().max().nan_to_num(0, 0)
     floor = torch.finfo(q.dtype).eps * unfused(q.double(), k.double(), v.double().abs()).max()
-    error = (tilewise.attention(q, k, v, causal=True, backend=backend) - exact).abs().max()
-    return float((error / (2 * baseline + floor)).nan_to_num(torch.inf))
+    in_fp32 = unfused(q.float(), k.float(), v.float())
+    noise = torch.finfo(q.dtype).eps * exact.norm() + 3 * (in_fp32 - exact).norm()
+    error = tilewise.attention(q, k, v, causal=True, backend=backend) - exact
+    share = torch.maximum(error.abs().max() / (2 * baseline + floor), error.norm() / noise)
+    return float(share.nan_to_num(torch.inf))
 
 
 def main() -> None:

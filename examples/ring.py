@@ -16,7 +16,8 @@ from tilewise.distributed import gather, ring_attention, shard
 
 def main() -> None:
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device, dtype, transport = f"cuda:{os.environ['LOCAL_RANK']}", torch.bfloat16, "nccl"
+        # Every supported GPU takes fp16. A T4 has no bf16.
+        device, dtype, transport = f"cuda:{os.environ['LOCAL_RANK']}", torch.float16, "nccl"
         torch.cuda.set_device(device)
     else:
         device, dtype, transport = "cpu", torch.float32, "gloo"
@@ -36,8 +37,8 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"{dist.get_world_size()} processes over {transport} differ from one by {error:.1e}")
     dist.destroy_process_group()
-    if not error < 16 * torch.finfo(dtype).eps:
-        raise SystemExit("That is more than rounding")
+    if not error < 4 * torch.finfo(dtype).eps + 16 * torch.finfo(torch.float32).eps:
+        raise SystemExit("The difference is larger than rounding can explain")
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ def train(attention: Attention, text: Tensor, steps: int, dtype: torch.dtype) ->
     torch.manual_seed(0)
     model = Model(attention).to(text.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scaler = torch.GradScaler(text.device.type, enabled=dtype == torch.float16)
     losses = []
     for starts in torch.randint(len(text) - CONTEXT, (steps, BATCH, 1)):
         batch = text[starts + torch.arange(CONTEXT + 1)]
@@ -69,8 +70,9 @@ def train(attention: Attention, text: Tensor, steps: int, dtype: torch.dtype) ->
                 model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
             )
         optimizer.zero_grad()
-        torch.autograd.backward(loss)
-        optimizer.step()
+        torch.autograd.backward(scaler.scale(loss))
+        scaler.step(optimizer)
+        scaler.update()
         losses.append(loss.item())
     return torch.tensor(losses, dtype=torch.float64)
 
@@ -80,7 +82,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     arguments = parser.parse_args()
 
     data = arguments.text.read_bytes() if arguments.text else "\n".join(topics.values()).encode()

@@ -6,7 +6,8 @@
 #include "rung.hpp"
 
 LADDER_RUNG(unswizzled) {
-  using Config = tw::cuda::MmaConfig<tw::Half, tw::ptx::MmaK8, tw::sm75::tiles::d64_plain, false>;
+  using Config =
+      tw::cuda::MmaConfig<tw::Half, tw::ptx::MmaK8, tw::sm75::forward_policies::d64_plain, false>;
   constexpr int kSize = ladder::kHeadSize;
   const auto [q, k, v, out, workspace, batch, length, heads] = *operands;
   const std::int64_t row_stride = std::int64_t{heads} * kSize;
@@ -24,6 +25,6 @@ LADDER_RUNG(unswizzled) {
   const tw::cuda::MmaArguments arguments{tw::TypedProblem<float>(problem),
                                          {problem, Config::kQueryTile, 1}};
   tw::sm75::forward_kernel<Config>
-      <<<arguments.schedule.size(), Config::kThreads, sizeof(Config::Shared), stream>>>(arguments);
+      <<<arguments.scheduler.size(), Config::kThreads, sizeof(Config::Shared), stream>>>(arguments);
   return cudaGetLastError();
 }
