@@ -47,6 +47,7 @@ class Report:
     warned: list[str] = dataclasses.field(default_factory=list)
     multimodal: bool = False
     calls: int = 0
+    has_boolean_masks: bool = False
 
     @property
     def verdict(self):
@@ -123,7 +124,12 @@ def generated(model, inputs, cache):
 def padded(inputs, side):
     real = torch.ones_like(inputs["input_ids"])
     real[1, {"left": slice(3), "right": slice(-3, None), "holes": slice(1, 3)}[side]] = 0
-    return inputs | {"attention_mask": real}
+    # CLIP and its kin pool at the highest token or at the end token, which must not be padding.
+    tokens, (lowest, highest) = inputs["input_ids"].clone(), tiny_models.ORDINARY_TOKENS
+    is_ordinary = (tokens >= lowest) & (tokens < highest)
+    tokens[is_ordinary & (real == 0)] = lowest
+    tokens[is_ordinary[:, -1], -1] = tiny_models.SPECIAL_TOKENS["eos_token_id"]
+    return inputs | {"input_ids": tokens, "attention_mask": real}
 
 
 def document_starts(tokens):
@@ -148,18 +154,53 @@ def packed_by_boundaries(inputs):
     return inputs | stated | {"max_length_q": longest, "max_length_k": longest}
 
 
+def additive(visible):
+    return torch.where(visible, 0, torch.finfo(torch.float32).min)
+
+
+def eager_attention_with(change):
+    """While it lasts, each layer's mask passes through `change`."""
+
+    def get_interface(self, name, eager):
+        return lambda layer, q, k, v, attention_mask=None, *others, **keywords: eager(
+            layer, q, k, v, change(attention_mask), *others, **keywords
+        )
+
+    return mock.patch.object(transformers.AttentionInterface, "get_interface", get_interface)
+
+
+def eager_attention_that_obeys_boolean_masks():
+    """A few models pass one, which "sdpa" obeys, and which eager attention adds to its scores."""
+    return eager_attention_with(lambda mask: additive(mask) if is_boolean(mask) else mask)
+
+
+def is_boolean(mask):
+    return torch.is_tensor(mask) and mask.dtype == torch.bool
+
+
 @contextlib.contextmanager
 def eager_attention_within_documents(tokens):
     """Eager attention ignores cu_seq_lens_q, so its masks over the text get the documents here."""
-    together = masking_utils.packed_sequence_mask_function(document_starts(tokens).cumsum(1))
+    documents = document_starts(tokens).cumsum(1)
+    together = masking_utils.packed_sequence_mask_function(documents)
+    made = []
 
     def mask(*, mask_function, **arguments):
+        made.append(mask_function)
         if arguments["q_length"] == arguments["kv_length"] == tokens.shape[1]:
             mask_function = masking_utils.and_masks(mask_function, together)
             arguments["allow_is_bidirectional_skip"] = False
         return masking_utils.eager_mask(mask_function=mask_function, **arguments)
 
-    with mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, eager=mask):
+    def if_made_by_hand(mask):
+        apart = additive(documents[:, None, :, None] == documents[:, None, None])
+        is_of_text = mask is not None and mask.shape[-1] == tokens.shape[1]
+        return mask.minimum(apart) if is_of_text and not made else mask
+
+    with (
+        mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, eager=mask),
+        eager_attention_with(if_made_by_hand),
+    ):
         yield
 
 
@@ -210,10 +251,11 @@ def observed(report, fault):
 
         return call
 
-    def attend(module, query, *arguments, **keywords):
+    def attend(module, query, key, value, attention_mask, **keywords):
+        report.has_boolean_masks |= is_boolean(attention_mask)
         if keywords.get("cu_seq_lens_q") is not None:
             lengths.add(query.shape[2])
-        return _layer.attend(module, query, *arguments, **keywords)
+        return _layer.attend(module, query, key, value, attention_mask, **keywords)
 
     with (
         mock.patch.object(_layer, "attention", counted(tilewise.attention)),
@@ -246,6 +288,8 @@ def compare(report, fault, caught):
 
     for name, check in checks(eager, inputs).items():
         try:
+            if (report.name, name) == ("wavlm", "reentrant"):
+                raise ValueError("its backward pass never ends")
             expected = check(eager)
             if not all(x.isfinite().all() for x in expected.values()):
                 raise ValueError("its results are not finite")
@@ -262,6 +306,9 @@ def compare(report, fault, caught):
         ignored = any("ignores cu_seq_lens_q" in str(x.message) for x in caught)
         if name == "cu_seq_lens" and inputs["input_ids"].shape[1] in lengths and not ignored:
             with eager_attention_within_documents(inputs["input_ids"]):
+                expected = check(eager)
+        elif report.has_boolean_masks and difference(found, expected):
+            with eager_attention_that_obeys_boolean_masks():
                 expected = check(eager)
         if problem := difference(found, expected):
             report.failed[name] = problem

@@ -138,17 +138,20 @@ def gradient_for_each_sample(sdpa, *inputs):
 
 
 def jvp(sdpa, *inputs):
-    """PyTorch has forward derivatives where it chooses its math backend, as for three axes."""
-    inputs = tuple(x[0] for x in inputs)
+    """PyTorch has forward derivatives where it chooses its math backend, as for two axes."""
+    inputs = tuple(x[0, 0] for x in inputs)
     return torch.func.jvp(sdpa, inputs, inputs[::-1])
 
 
 def dual_numbers(sdpa, q, k, v):
     with forward_ad.dual_level():
-        return tuple(forward_ad.unpack_dual(sdpa(forward_ad.make_dual(q[0], v[0]), k[0], v[0])))
+        q, k, v = (x[0, 0] for x in (q, k, v))
+        return tuple(forward_ad.unpack_dual(sdpa(forward_ad.make_dual(q, v), k, v)))
 
 
 def jit_trace(sdpa, q, k, v):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
     traced = torch.jit.trace(lambda *qkv: sdpa(*qkv), (q, k, v), check_trace=False)
     return traced(q[:1, :, :5], k[:1], v[:1])
 

@@ -99,8 +99,9 @@ def test_boundaries_that_do_not_fit_the_tokens_are_ignored_with_a_warning(offset
         assert_matches_eager(tiny("llama"), "cpu", input_ids=tokens, **boundaries(*offsets))
 
 
-def test_an_encoder_decoder_ignores_stated_boundaries_with_a_warning():
-    model = tiny_models.build("bart", tiny_models.config_of("bart"), "eager")
+@pytest.mark.parametrize("name", ["bart", "t5gemma"])
+def test_an_encoder_decoder_ignores_stated_boundaries_with_a_warning(name):
+    model = tiny_models.build(name, tiny_models.config_of(name), "eager")
     tokens = torch.randint(3, 64, (1, 8))
     with one_warning("ignores cu_seq_lens_q.*encoder's or decoder's"):
         found = on_tilewise(model)(tokens, decoder_input_ids=tokens, **boundaries(0, 3, 8))

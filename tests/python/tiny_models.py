@@ -121,7 +121,7 @@ def _shrunk(name, value, special_tokens):
         )
     for pattern, small in SETTINGS.items():
         if re.fullmatch(pattern, name):
-            return small if value > 0 else None
+            return small if value > 0 or small == 0 else None
     return None
 
 

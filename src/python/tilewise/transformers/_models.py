@@ -51,6 +51,23 @@ def eager_arguments(layer_type: type) -> tuple[str, ...]:
 
 
 @functools.cache
+def _has_two_stacks(layer_type: type) -> bool:
+    known: list[Any] = [x for source in _sources(layer_type) for x in source.values()]
+    return any(
+        getattr(x, "sub_configs", None) and getattr(x, "is_encoder_decoder", False)
+        for x in known
+        if isinstance(x, type)
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def has_two_stacks(layer_type: type) -> bool:
+    """Whether it is of an encoder-decoder whose halves have configurations of their own. Those do
+    not say is_encoder_decoder."""
+    return _has_two_stacks(layer_type)
+
+
+@functools.cache
 def check_each_new_model() -> None:
     """Transformers lets any model take a registered name, even one whose layers never look it up,
     and has no hook for a check. So this wraps the method that validates the name."""

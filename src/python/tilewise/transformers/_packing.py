@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from ._handover import warn_once
+from ._models import has_two_stacks
 from ._visibility import Visibility, row_boundaries
 
 _IGNORED = "Tilewise ignores cu_seq_lens_q, as eager attention does, so documents see each other: "
@@ -26,7 +27,7 @@ def with_stated_boundaries(
         return visibility
     if getattr(layer, "is_cross_attention", False) or "Cross" in type(layer).__name__:
         return visibility
-    if getattr(config, "is_encoder_decoder", False):
+    if getattr(config, "is_encoder_decoder", False) or has_two_stacks(type(layer)):
         warn_once(_IGNORED + "it does not say whether it counts the encoder's or decoder's tokens")
         return visibility
     if q.shape[1] != k.shape[1]:
