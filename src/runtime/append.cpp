@@ -39,23 +39,57 @@ Append::Transfer transfer_of(const Append& append, const Argument& tokens, const
           in_runs(from, append.type) && in_runs(to, append.cache_type)};
 }
 
+// These two say where the tokens go.
+Append by_lengths(const Argument& k, const Argument& k_cache, const Argument& kv_lengths,
+                  const Argument& table, const Argument& starts, std::int64_t max_seqlen) {
+  const Side tokens(k, starts, max_seqlen, "max_seqlen", "(B, S, Hk, D)", "(T, Hk, D)");
+  kv_lengths.expect_type({kInt32});
+  kv_lengths.expect_shape({tokens.batch}, "(B)");
+  k_cache.expect_rank(4, cache_axes(table).first);
+  Append append{.batch = tokens.batch,
+                .longest = tokens.longest,
+                .capacity = k_cache.extent(1),
+                .packing = tokens.packing,
+                .kv_lengths = kv_lengths.view({kBatch})};
+  if (table.given())
+    std::tie(append.paging, append.capacity) = read_pages(table, k_cache, append.batch);
+  return append;
+}
+
+Append by_slots(const Argument& k, const Argument& k_cache, const Argument& slots,
+                std::initializer_list<Argument> replaced) {
+  for (const Argument& other : replaced) {
+    if (other.given()) reject(other.name(), " is given with slot_mapping; expected only one");
+  }
+  k.expect_rank(3, "(T, Hk, D)");
+  slots.expect_type({kInt32, kInt64});
+  slots.expect_shape({k.extent(0)}, "(T)");
+  k_cache.expect_rank(4, cache_axes(slots).first);
+  return {.batch = 1,
+          .packing = {.rows = k.extent(0)},
+          .paging = {.page_size = k_cache.extent(1), .pages = k_cache.extent(0)},
+          .slots = slots.view({kBatch}),
+          .slot_type = slots.type()};
+}
+
 }  // namespace
 
 Append validate_append(const tw_append_args& args, const Device& device) {
   if (const std::uint64_t others = args.flags & ~std::uint64_t{TW_CHECK_LENGTHS})
     reject("flags has the bits 0x", std::hex, others, "; expected only TW_CHECK_LENGTHS");
-  const std::array<Argument, 7> inputs{{{"k", args.k},
+  const std::array<Argument, 8> inputs{{{"k", args.k},
                                         {"v", args.v},
                                         {"kv_lengths", args.kv_lengths},
                                         {"page_table", args.page_table},
                                         {"cu_seqlens", args.cu_seqlens},
                                         {"k_scale", args.k_scale},
-                                        {"v_scale", args.v_scale}}};
+                                        {"v_scale", args.v_scale},
+                                        {"slot_mapping", args.slot_mapping}}};
   const std::array<Argument, 2> outputs{{{"k_cache", args.k_cache}, {"v_cache", args.v_cache}}};
   const tw_device home{static_cast<std::int32_t>(device.type), device.index};
   for (const Argument& input : inputs) input.check_well_formed(home, true);
   for (const Argument& output : outputs) output.check_well_formed(home, true);
-  const auto& [k, v, kv_lengths, table, starts, k_scale, v_scale] = inputs;
+  const auto& [k, v, kv_lengths, table, starts, k_scale, v_scale, slots] = inputs;
   const auto& [k_cache, v_cache] = outputs;
 
   k.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3});
@@ -63,31 +97,28 @@ Append validate_append(const tw_append_args& args, const Device& device) {
   k_cache.expect_type({k.type(), kFloat8E4M3});
   v_cache.expect_type({k_cache.type()});
 
-  const Side tokens(k, starts, args.max_seqlen, "max_seqlen", "(B, S, Hk, D)", "(T, Hk, D)");
-  const int kv_heads = k.extent(k.rank() - 2);
+  if (slots.given() && args.max_seqlen != 0)
+    reject("max_seqlen is ", args.max_seqlen, " with slot_mapping; expected 0");
+  Append append = slots.given()
+                      ? by_slots(k, k_cache, slots, {kv_lengths, table, starts})
+                      : by_lengths(k, k_cache, kv_lengths, table, starts, args.max_seqlen);
+  append.type = k.type();
+  append.cache_type = k_cache.type();
+  const int kv_heads = append.kv_heads = k.extent(k.rank() - 2);
   if (kv_heads == 0) reject("k has 0 heads; expected at least 1");
-  v.expect_rank(k.rank(), starts.given() ? "(T, Hk, Dv)" : "(B, S, Hk, Dv)");
+  const bool is_packed = k.rank() == 3;
+  v.expect_rank(k.rank(), is_packed ? "(T, Hk, Dv)" : "(B, S, Hk, Dv)");
   const int value_size = v.extent(v.rank() - 1);
-  tokens.expect_rows(v, kv_heads, value_size, "(B, S, Hk, Dv)", "(T, Hk, Dv)");
-  kv_lengths.expect_type({kInt32});
-  kv_lengths.expect_shape({tokens.batch}, "(B)");
+  if (is_packed) {
+    v.expect_shape({k.extent(0), kv_heads, value_size}, "(T, Hk, Dv)");
+  } else {
+    v.expect_shape({k.extent(0), k.extent(1), kv_heads, value_size}, "(B, S, Hk, Dv)");
+  }
 
-  const auto [k_axes, v_axes] = cache_axes(table);
-  k_cache.expect_rank(4, k_axes);
-  const int blocks = table.given() ? k_cache.extent(0) : tokens.batch;
+  const auto [k_axes, v_axes] = cache_axes(slots.given() ? slots : table);
+  const int blocks = table.given() || slots.given() ? k_cache.extent(0) : append.batch;
   k_cache.expect_shape({blocks, k_cache.extent(1), kv_heads, k.extent(k.rank() - 1)}, k_axes);
   v_cache.expect_shape({blocks, k_cache.extent(1), kv_heads, value_size}, v_axes);
-
-  Append append{.batch = tokens.batch,
-                .kv_heads = kv_heads,
-                .longest = tokens.longest,
-                .capacity = k_cache.extent(1),
-                .type = k.type(),
-                .cache_type = k_cache.type(),
-                .packing = tokens.packing,
-                .kv_lengths = kv_lengths.view({kBatch})};
-  if (table.given())
-    std::tie(append.paging, append.capacity) = read_pages(table, k_cache, append.batch);
   append.k = transfer_of(append, k, k_cache, k_scale);
   append.v = transfer_of(append, v, v_cache, v_scale);
   if (device.type != DeviceType::kCpu)

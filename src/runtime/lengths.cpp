@@ -1,5 +1,6 @@
 #include "runtime/lengths.hpp"
 
+#include <array>
 #include <cstdlib>
 #include <list>
 #include <vector>
@@ -98,6 +99,24 @@ void check_pages(const Paging& paging, int batch, Interval keys) {
   }
 }
 
+void check_slots(Append& append, HostCopies& copies) {
+  // As a table of int32, each slot is a row of one or two words.
+  const int words = bytes_of(append.slot_type) / static_cast<int>(sizeof(int));
+  View table{.data = append.slots.data,
+             .batch_stride = append.slots.batch_stride * words,
+             .column_stride = 1};
+  copies.redirect(table, append.packing.rows, words);
+  for (int token = 0; token < append.packing.rows; ++token) {
+    const int* first = table.at<const int>(token);
+    std::int64_t slot = *first;
+    if (words == 2)
+      slot = tw::bit_cast<std::int64_t>(std::array{first[0], first[table.column_stride]});
+    if (slot >= append.slot_count()) {
+      reject("slot_mapping[", token, "] is ", slot, "; expected less than ", append.slot_count());
+    }
+  }
+}
+
 }  // namespace
 
 void check_lengths(const Problem& problem, const LaunchContext& context) {
@@ -126,6 +145,7 @@ void check_lengths(const Problem& problem, const LaunchContext& context) {
 void check_lengths(const Append& append, const LaunchContext& context) {
   Append host = append;
   HostCopies copies(context);
+  if (host.slot_type != DType::kAbsent) return check_slots(host, copies);
   copies.redirect(host.packing.starts, host.batch + 1);
   copies.redirect(host.kv_lengths, host.batch);
   copies.redirect(host.paging, host.batch, host.capacity);

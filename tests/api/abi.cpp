@@ -80,6 +80,7 @@ FIELD(tw_append_args, cu_seqlens, 544, 88);
 FIELD(tw_append_args, max_seqlen, 632, 8);
 FIELD(tw_append_args, k_scale, 640, 88);
 FIELD(tw_append_args, v_scale, 728, 88);
+FIELD(tw_append_args, slot_mapping, 816, 88);
 FIELD(tw_merge_args, size, 0, 8);
 FIELD(tw_merge_args, count, 8, 8);
 // NOLINTBEGIN(bugprone-sizeof-expression): the size of a pointer is what is meant.

@@ -122,6 +122,50 @@ Case small_step() {
 
 }  // namespace
 
+TEST_CASE("Append: slot_mapping places each token, and a negative slot is padding",
+          "[append][sample]") {
+  Case spec = small_step();
+  if (GENERATE(false, true)) {
+    spec.fp8_cache = true;
+    spec.k_scale = spec.v_scale = {spec.kv_heads};
+  }
+  Appending appending(spec);
+  auto& [k, v] = appending.halves;
+  const std::int64_t count = k.cache.shape()[0] * spec.page_size;
+  const tw_dtype type = GENERATE(TW_INT32, TW_INT64);
+  std::vector<std::int64_t> slots{5, -1, 0, count - 1, 6, INT32_MIN, 11, 2};
+  const auto run = [&](bool checked) {
+    const tilewise::Device device = target().device;
+    Array mapping(type, {std::ssize(slots)});
+    mapping.generate([&](const Index& i) { return static_cast<double>(slots.at(i[3])); });
+    context().cache_append(k.tokens.upload(device), v.tokens.upload(device), k.cache.upload(device),
+                           v.cache.upload(device), {},
+                           {.check_lengths = checked,
+                            .k_scale = k.scale.upload(device),
+                            .v_scale = v.scale.upload(device),
+                            .slot_mapping = mapping.upload(device)},
+                           stream());
+    for (Appending::Half& half : appending.halves) half.cache.download();
+  };
+  std::array wanted{k.cache, v.cache};
+  for (std::int64_t token = 0; token < std::ssize(slots); ++token) {
+    const std::int64_t slot = slots.at(token);
+    for (int side = 0; side < 2 && slot >= 0; ++side) {
+      Appending::store(appending.halves.at(side), {0, token}, wanted.at(side),
+                       {slot / spec.page_size, slot % spec.page_size});
+    }
+  }
+  run(/*checked=*/true);
+  CHECK((k.cache.same_bytes(wanted[0]) && v.cache.same_bytes(wanted[1])));
+
+  // The low word of the int64 would be a valid slot.
+  slots[1] = type == TW_INT32 ? count : (std::int64_t{1} << 32) + 1;
+  CHECK_THROWS_WITH(run(target().on_gpu()), "slot_mapping[1] is " + std::to_string(slots[1]) +
+                                                "; expected less than " + std::to_string(count));
+  if (target().on_gpu()) run(/*checked=*/false);
+  CHECK((k.cache.same_bytes(wanted[0]) && v.cache.same_bytes(wanted[1])));
+}
+
 TEST_CASE("Append: every type, into a dense, a paged and an fp8 cache", "[append][sample]") {
   int variant = 0;
   for (const tw_dtype type : {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64, TW_FLOAT8_E4M3}) {

@@ -46,6 +46,8 @@ def test_an_operator_only_gains_optional_arguments_at_its_end(schema):
 @pytest.mark.parametrize("name", INTERFACE["functions"])
 def test_a_function_keeps_its_parameters_and_defaults(name):
     old, new = INTERFACE["functions"][name], RECORDER["parameters"](pkgutil.resolve_name(name))
+    # A parameter that was required may gain a default.
+    new = [bare if (bare := re.sub(r"=\S+", "", x)) in old else x for x in new]
     positional = [x for x in old if x.endswith("POSITIONAL_OR_KEYWORD")]
     assert new[: len(positional)] == positional
     assert set(old) <= set(new)

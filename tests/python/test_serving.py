@@ -250,3 +250,24 @@ def test_a_refused_append_writes_nothing(change, error, start):
     with pytest.raises(error, match=f"^{re.escape(start)}"):
         tilewise.append(**arguments | change)
     assert not caches.any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_append_by_slot_skips_padding(device, compiled):
+    k, v = torch.randn(2, 5, 2, 16, device=device, dtype=torch.float16)
+    caches = torch.zeros(2, 3, 4, 2, 16, device=device, dtype=torch.float16)
+    slots = torch.tensor([11, -1, 0, 6, -7], device=device)
+    append = tilewise.append
+    append = torch.compile(append, fullgraph=True, backend="aot_eager") if compiled else append
+    k_cache, v_cache = (x.clone() for x in caches)
+    append(k, v, k_cache, v_cache, slot_mapping=slots)
+    caches.flatten(1, 2)[:, [11, 0, 6]] = torch.stack([k, v])[:, [0, 2, 3]]
+    assert torch.equal(torch.stack([k_cache, v_cache]), caches)
+
+
+def test_append_takes_slots_or_lengths_but_not_both():
+    k, cache = torch.ones(1, 2, 8), torch.zeros(3, 4, 2, 8)
+    with pytest.raises(ValueError, match="kv_lengths is given with slot_mapping"):
+        tilewise.append(k, k, cache, cache.clone(), [1], slot_mapping=[0])
+    with pytest.raises(TypeError, match="kv_lengths"):
+        tilewise.append(k[None], k[None], cache[:1], cache[1:2])

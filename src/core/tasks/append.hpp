@@ -33,7 +33,17 @@ struct Append {
   Packing packing;
   Paging paging;
   View kv_lengths;
+  View slots;  // If given, it places the tokens, which are one sequence, in `paging`'s pages.
+  DType slot_type = DType::kAbsent;
   Transfer k, v;
+
+  [[nodiscard]] TW_INLINE std::int64_t slot_count() const {
+    return std::int64_t{paging.pages} * paging.page_size;
+  }
+  [[nodiscard]] TW_INLINE std::int64_t listed_slot(int token) const {
+    return slot_type == DType::kInt64 ? *slots.at<const std::int64_t>(token)
+                                      : *slots.at<const int>(token);
+  }
 
   [[nodiscard]] TW_INLINE std::int64_t tasks() const {
     const int sequences = packing.starts ? smaller(batch, 1) : batch;
@@ -51,7 +61,7 @@ class AppendedToken {
   }
 
   TW_INLINE void write(int lane) {
-    if (!find_slot()) return;
+    if (!(append_.slots ? read_slot() : find_slot())) return;
     switch (append_.type) {
       case DType::kFloat8E4M3: return write_as<Float8, Float8>(lane);
       case DType::kFloat16: return write_from<Half>(lane);
@@ -83,7 +93,15 @@ class AppendedToken {
     return candidates.begin;
   }
 
-  // False if the token has none.
+  // Each of these two is false if the token has no slot.
+  TW_INLINE bool read_slot() {
+    const std::int64_t slot = append_.listed_slot(source_.row);
+    if (slot < 0 || slot >= append_.slot_count()) return false;
+    const int page_size = append_.paging.page_size;
+    target_ = {static_cast<int>(slot / page_size), static_cast<int>(slot % page_size)};
+    return true;
+  }
+
   TW_INLINE bool find_slot() {
     const auto [batch, row] = source_;
     const Interval all{0, append_.packing.rows};

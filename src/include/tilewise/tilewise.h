@@ -345,6 +345,12 @@ typedef struct tw_append_args {
    * tw_attention_args. */
   tw_tensor k_scale;
   tw_tensor v_scale;
+
+  /* In place of kv_lengths, page_table and cu_seqlens: each token's place, as engines keep it. k
+   * and v are then (T, Hk, D) and (T, Hk, Dv), the caches are pages, and slot s is row s %
+   * page_size of page s / page_size. A token with a negative slot is padding, and is skipped on
+   * every device. */
+  tw_tensor slot_mapping; /* int32 or int64 (T) */
 } tw_append_args;
 
 /* Writes the tokens into the cache. It needs no workspace. On the CPU it runs on the calling

@@ -118,6 +118,7 @@ class Output : public Tensor {
  public:
   Output() = default;
 
+  // NOLINTNEXTLINE(modernize-use-constraints): this header is C++17.
   template <class Source, class = std::enable_if_t<std::is_convertible_v<const Source&, Tensor>>>
   Output(const Source& source) : Tensor(source) {}  // NOLINT(google-explicit-constructor)
 
@@ -158,6 +159,7 @@ struct AppendOptions {
   std::int64_t max_seqlen = 0;
   Tensor k_scale;
   Tensor v_scale;
+  Tensor slot_mapping = {};  // With this, give {} for kv_lengths.
 };
 
 // The fields of tw_gradients. The first four are required.
@@ -296,6 +298,7 @@ class Context {
     args.max_seqlen = options.max_seqlen;
     args.k_scale = options.k_scale;
     args.v_scale = options.v_scale;
+    args.slot_mapping = options.slot_mapping;
     detail::check(tw_cache_append(get(), &args, stream));
   }
 

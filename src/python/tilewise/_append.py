@@ -26,8 +26,9 @@ def append(
     v: Array,
     k_cache: Array,
     v_cache: Array,
-    kv_lengths: Array | Sequence[int],
+    kv_lengths: Array | Sequence[int] | None = None,
     *,
+    slot_mapping: Array | Sequence[int] | None = None,
     page_table: Array | Sequence[Sequence[int]] | None = None,
     cu_seqlens: Array | Sequence[int] | None = None,
     max_seqlen: int | None = None,
@@ -38,12 +39,14 @@ def append(
     """Makes k and v the last keys and values of each sequence in a cache, in place.
 
     Args:
-        k: (B, S, Hk, D), or (T, Hk, D) with cu_seqlens.
+        k: (B, S, Hk, D), or (T, Hk, D) with cu_seqlens or slot_mapping.
         v: Likewise, with Dv.
-        k_cache: (B, Sk, Hk, D), or (N, page_size, Hk, D) with page_table. Of k's type, or
-            float8_e4m3fn.
+        k_cache: (B, Sk, Hk, D), or (N, page_size, Hk, D) with page_table or slot_mapping. Of k's
+            type, or float8_e4m3fn.
         v_cache: Likewise, with Dv.
         kv_lengths: (B,). They already count the new tokens, so attention takes the same array.
+        slot_mapping: (T,), in place of kv_lengths, page_table and cu_seqlens. A token goes to row
+            slot % page_size of page slot // page_size. One with a negative slot is skipped.
         page_table: As for `attention_paged`.
         cu_seqlens: (B + 1,). Sequence b adds rows cu_seqlens[b] to cu_seqlens[b + 1] - 1.
         max_seqlen: No sequence adds more.
@@ -55,11 +58,19 @@ def append(
     framework = framework_of("k", k)
     packed = cu_seqlens is not None or max_seqlen is not None
     given: Given = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
-    token_axes, cache_axes = PACKED if packed else DENSE, DENSE if page_table is None else PAGED
+    by_slot = slot_mapping is not None
+    token_axes = PACKED if packed or by_slot else DENSE
+    cache_axes = PAGED if page_table is not None or by_slot else DENSE
     for name, operand in given.items():
         expect_axes(framework, name, operand, cache_axes if name in CACHES else token_axes, "k")
         expect_no_gradient(framework, name, operand, "append under torch.no_grad()")
-    given["kv_lengths"] = integers(framework, k, "kv_lengths", kv_lengths)
+    if by_slot:  # An array keeps its type, since engines use int64.
+        is_array = isinstance(slot_mapping, framework.array_type)
+        given["slot_mapping"] = (
+            slot_mapping if is_array else integers(framework, k, "slot_mapping", slot_mapping)
+        )
+    if kv_lengths is not None or not by_slot:
+        given["kv_lengths"] = integers(framework, k, "kv_lengths", kv_lengths)
     if page_table is not None:
         given["page_table"] = integers(framework, k, "page_table", page_table)
     if packed:

@@ -158,13 +158,14 @@ _APPEND_ARGUMENTS = {
     "v": "Tensor",
     "k_cache": "Tensor(a!)",
     "v_cache": "Tensor(b!)",
-    "kv_lengths": "Tensor",
+    "kv_lengths": "Tensor?",
     "page_table": "Tensor?",
     "cu_seqlens": "Tensor?",
     "max_seqlen": "SymInt?",
     "k_scale": "Tensor?",
     "v_scale": "Tensor?",
     "check_lengths": "bool?",
+    "slot_mapping": "Tensor?",
 }
 _APPEND_SCHEMA = ", ".join(
     f"{kind} {name}{'=None' * kind.endswith('?')}" for name, kind in _APPEND_ARGUMENTS.items()

@@ -116,7 +116,7 @@ class AppendArgs(ctypes.Structure):
         ("flags", c_uint64),
         *((name, Tensor) for name in ("page_table", "cu_seqlens")),
         ("max_seqlen", c_int64),
-        *((name, Tensor) for name in ("k_scale", "v_scale")),
+        *((name, Tensor) for name in ("k_scale", "v_scale", "slot_mapping")),
     )
 
 
