@@ -9,6 +9,7 @@ include(Kernels)
 add_library(tilewise SHARED
   src/plan/backend.cpp
   src/plan/choice.cpp
+  src/plan/estimate.cpp
   src/plan/layout.cpp
   src/plan/planner.cpp
   src/plan/routing.cpp

@@ -26,6 +26,7 @@ RULES = {
 }
 # For decoding and for the shortest sequences, sm90 uses sm80's instructions.
 SM90_MMA = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
+SM90_SERVING = RULES["sm90"]._replace(instructions=("HGMMA", "LDGSTS"))
 # How sm90's results leave shared memory: by TMA store, and for dQ by bulk reduction. At head size
 # 256 the plain backward pass computes dQ in a kernel of its own, with no reduction.
 STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*d256_plain)": "UBLKRED"}
@@ -48,6 +49,8 @@ def disassemble(unit: Path, architecture: str) -> dict[str, str]:
 def faults_of(kernel: Kernel) -> list[str]:
     name = kernel.name
     rule = SM90_MMA if re.match("sm90_.*(decode|tiny)", name) else RULES[kernel.backend]
+    if name.startswith("sm90_serving"):
+        rule = SM90_SERVING
     if "_e4m3_" in name:
         rule = rule._replace(instructions=("QGMMA", "UTMALDG"))
     functions = disassemble(kernel.unit, rule.architecture)

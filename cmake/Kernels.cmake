@@ -13,7 +13,7 @@ set(tilewise_sm80_forward_tiles
   d64_plain d128_plain d128_99k_plain d256_plain d256_99k_plain
   d64_modified d128_modified d256_modified)
 set(tilewise_sm80_backward_tiles d64_99k_plain ${tilewise_sm80_forward_tiles})
-set(tilewise_sm80_decode_tiles d64 d128 d256 d128_fp8 d256_fp8)
+set(tilewise_sm80_decode_tiles d64 d128 d192 d256 d64_fp8 d128_fp8 d256_fp8)
 
 set(tilewise_sm90_types f16 bf16)
 set(tilewise_sm90_forward_tiles
@@ -22,6 +22,10 @@ set(tilewise_sm90_forward_tiles
 set(tilewise_sm90_backward_tiles
   d64_plain d128_plain d256_plain d64_modified d128_modified d256_modified)
 set(tilewise_sm90_decode_tiles ${tilewise_sm80_decode_tiles})
+set(tilewise_sm90_serving_tiles
+  d64_tall d96_tall d128 d128_tall d192_tall d256 d128_modified d256_modified)
+list(TRANSFORM tilewise_sm90_serving_tiles APPEND _fp8 OUTPUT_VARIABLE over_fp8_caches)
+list(APPEND tilewise_sm90_serving_tiles ${over_fp8_caches})
 set(tilewise_sm90_forward_e4m3_tiles d64_plain d128_plain d256_plain d128_modified d256_modified)
 
 set(tilewise_hip_types f16 bf16)
@@ -39,7 +43,7 @@ function(tilewise_generate_kernels backend folder extension)
   set(declarations "")
   set(entries "")
   set(count 0)
-  foreach(pass forward backward decode)
+  foreach(pass forward backward decode serving)
     foreach(type IN LISTS tilewise_${backend}_types ITEMS e4m3)
       set(listed ${tilewise_${backend}_${pass}_tiles})
       set(policies ${pass}_policies)

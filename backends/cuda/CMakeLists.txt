@@ -72,7 +72,8 @@ function(tilewise_add_cuda_backend name)
 endfunction()
 
 tilewise_add_cuda_backend(sm90
-  SOURCES sm90/backend.cpp sm90/forward/tile_queue.cu tma/tensor_map.cpp
+  SOURCES sm90/backend.cpp sm90/forward/tile_queue.cu sm90/serving/combine.cu
+    sm90/serving/scheduler.cu tma/tensor_map.cpp
   GENCODE arch=compute_90a,code=sm_90a)
 tilewise_add_cuda_backend(sm80 SOURCES sm80/backend.cpp GENCODE ${sm80_codes})
 tilewise_add_cuda_backend(sm75 SOURCES sm75/backend.cpp GENCODE ${sm75_codes})

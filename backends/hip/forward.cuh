@@ -61,8 +61,8 @@ TW_DEVICE void store_results(Output& output, const State& state, const ForwardAr
   if (at.row >= sequence.queries) return;
   const SplitKvWorkspace<float>& partials = arguments.partials;
   const GqaRow row{at.row, at.head};
-  if (Matrix::half() == 0) partials.state(at.batch, row, job.split) = partial;
-  store_row(output, partials.output(at.batch, row, job.split), problem.value_size);
+  if (Matrix::half() == 0) partials.of(at.batch, row).state(job.split) = partial;
+  store_row(output, partials.of(at.batch, row).output(job.split), problem.value_size);
 }
 
 template <class Config>

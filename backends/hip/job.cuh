@@ -83,7 +83,7 @@ class Job {
     sequence = Sequence::of(problem_, batch);
 
     const int splits = decode.splits.count(sequence.keys);
-    idle = sequence.queries > kMaxDecodeQueries || split >= splits ||
+    idle = sequence.queries > decode.tokens || split >= splits ||
            coord(0).row >= sequence.query_rows.size();
     if (splits == 1) {
       split = kUnsplit;

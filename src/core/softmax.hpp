@@ -56,36 +56,37 @@ class OnlineSoftmax {
   }
 
   // The first half of a softmax step, which holds all of its branches. The logits are
-  // scale * score, with scale > 0.
-  template <bool kFirstTile = false>
-  TW_INLINE void update_max(Scores& scores, Real scale, Update& update) {
-    const Real to_log2 = scale * kLog2E<Real>;
+  // scale * score, with scale > 0. It is one Real for all rows, or Rows.
+  template <bool kFirstTile = false, class Scale>
+  TW_INLINE void update_max(Scores& scores, const Scale& scale, Update& update) {
+    const auto to_log2 = times_log2e(scale);
     update.rescales = true;
     if constexpr (Scores::kLazyRescale && !kFirstTile) {
       const auto bound_of = upper_bounds(scores);
       bool stays = true;
       for_each_row<Scores>([&](int r) TW_LAMBDA {
-        update.shift[r] = shift_for(row_max_[r], to_log2);
-        stays &= max_holds(r, bound_of(r), to_log2);
+        update.shift[r] = shift_for(row_max_[r], to_log2[r]);
+        stays &= max_holds(r, bound_of(r), to_log2[r]);
       });
       update.rescales = TW_RARELY(Scores::any(!stays));
     }
     if (update.rescales) {
       raise_maxima<kFirstTile>(scores, to_log2, update, [&](int r, Real top) TW_LAMBDA {
-        return max_holds(r, top, to_log2);
+        return max_holds(r, top, to_log2[r]);
       });
     }
   }
 
   // The second half: replaces the scores by P, and adds that to the row sums.
-  TW_INLINE void exponentiate(Scores& scores, Real scale, const Update& update) {
-    const Real to_log2 = scale * kLog2E<Real>;
+  template <class Scale>
+  TW_INLINE void exponentiate(Scores& scores, const Scale& scale, const Update& update) {
+    const auto to_log2 = times_log2e(scale);
     Rows tile_sum{};
     if constexpr (kHasPasses) {
-      scores.exponentiate(to_log2, update.shift.values, tile_sum.values);
+      scores.exponentiate(to_log2.value, update.shift.values, tile_sum.values);
     } else {
       for_each_element(scores, [&](Real& score, int r, int c) TW_LAMBDA {
-        score = Math::exp2(score * to_log2 + update.shift[r]);
+        score = Math::exp2(score * to_log2[r] + update.shift[r]);
         tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
       });
     }
@@ -120,7 +121,7 @@ class OnlineSoftmax {
     for_each_row<Scores>([&](int r) TW_LAMBDA { stays &= fits(r, tile_sum[r]); });
     update.rescales = TW_RARELY(Scores::any(!stays));
     if (update.rescales) {
-      raise_maxima<false>(scores, to_log2, update, [&](int r, Real) TW_LAMBDA {
+      raise_maxima<false>(scores, SameForAll{to_log2}, update, [&](int r, Real) TW_LAMBDA {
         return fits(r, Scores::max_across_row(tile_sum[r]));
       });
       take_exponentials();
@@ -164,6 +165,17 @@ class OnlineSoftmax {
   // In score * to_log2 + shift the FMA keeps the product exact, but the shift was rounded. Up to
   // this size their mismatch is below 2^-12; at 2^31 it would overflow the exponential.
   static constexpr Real kLargestFusedShift = 4096;
+
+  struct SameForAll {
+    Real value;
+    TW_INLINE Real operator[](int) const { return value; }
+  };
+
+  TW_INLINE static SameForAll times_log2e(Real scale) { return {scale * kLog2E<Real>}; }
+  TW_INLINE static Rows times_log2e(Rows scales) {
+    for_each_row<Scores>([&](int r) TW_LAMBDA { scales[r] *= kLog2E<Real>; });
+    return scales;
+  }
 
   // A row takes this from either side of a warp-wide vote, depending on its neighbours. Left to
   // itself the compiler fuses the multiply-add on one side only, and the row's bits would differ.
@@ -209,20 +221,20 @@ class OnlineSoftmax {
 
   // Raises each row's max to the exact maximum, unless holds(r, maximum). Deciding row by row keeps
   // a row's bits independent of the other rows whose vote led here.
-  template <bool kFirstTile, class Holds>
-  TW_INLINE void raise_maxima(Scores& scores, Real to_log2, Update& update, Holds holds) {
+  template <bool kFirstTile, class Factors, class Holds>
+  TW_INLINE void raise_maxima(Scores& scores, Factors to_log2, Update& update, Holds holds) {
     Rows top = maxima(scores);
     bool any_unfused = !Scores::kLazyRescale;
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       const Real maximum = Scores::max_across_row(top[r]);
       const Real raised = !kFirstTile && holds(r, maximum) ? row_max_[r] : maximum;
       const Real base = raised == -kInfinity<Real> ? 0 : raised;  // No key yet: avoid inf - inf.
-      update.rescale[r] = kFirstTile ? 0 : Math::exp2((row_max_[r] - base) * to_log2);
+      update.rescale[r] = kFirstTile ? 0 : Math::exp2((row_max_[r] - base) * to_log2[r]);
       row_max_[r] = raised;
       row_sum_[r] *= update.rescale[r];
       if constexpr (kCompensates) excess_[r] *= update.rescale[r];
-      const bool fused = Scores::kLazyRescale && Math::abs(base * to_log2) <= kLargestFusedShift;
-      update.shift[r] = fused ? shift_for(base, to_log2) : kUnitLog2;
+      const bool fused = Scores::kLazyRescale && Math::abs(base * to_log2[r]) <= kLargestFusedShift;
+      update.shift[r] = fused ? shift_for(base, to_log2[r]) : kUnitLog2;
       top[r] = fused ? 0 : base;
       if constexpr (Scores::kLazyRescale) any_unfused |= !fused;
     });

@@ -16,9 +16,6 @@
 
 namespace tw {
 
-// A sequence with up to this many queries is decoded.
-inline constexpr int kMaxDecodeQueries = 8;
-
 // One row of a GQA-packed tile. Tokens are the slow axis, and the group's heads the fast one.
 struct GqaRow {
   int token;
@@ -40,6 +37,9 @@ class KvSplits {
   // more, up to `most`. Sizes are multiples of `key_tile`, which is a power of two.
   KvSplits(int usual, int most, Interval sizes, int key_tile)
       : usual_(usual), most_(most), sizes_(sizes), key_tile_(key_tile) {}
+
+  // Only a bound, for a kernel that splits by a rule of its own.
+  static KvSplits up_to(int most) { return {1, most, {1, kMaxLength}, 1}; }
 
   [[nodiscard]] TW_INLINE int usual() const { return usual_.value(); }
   [[nodiscard]] TW_INLINE int most() const { return most_.value(); }
@@ -80,7 +80,24 @@ struct DecodeTiling {
   }
 };
 
-// Where each split of each row leaves its partial state and its unnormalised output.
+// Where each split of one row leaves its partial state and its unnormalised output.
+template <class Real>
+struct SplitKvRow {
+  static constexpr int kHeader = 4;
+
+  Real* data;
+  int stride;  // In Reals, from one split to the next.
+
+  static int stride_for(int value_size) { return kHeader + ceil_div(value_size, 4) * 4; }
+
+  [[nodiscard]] TW_INLINE PartialState<Real>& state(int split) const {
+    return *reinterpret_cast<PartialState<Real>*>(data + split * stride);
+  }
+  // Aligned to 16 bytes.
+  [[nodiscard]] TW_INLINE Real* output(int split) const { return data + split * stride + kHeader; }
+};
+
+// A SplitKvRow for each row that a launch decodes.
 template <class Real>
 class SplitKvWorkspace {
  public:
@@ -91,30 +108,21 @@ class SplitKvWorkspace {
         heads_(problem.heads),
         tokens_(tiling.tokens),
         splits_(tiling.splits.most()),
-        stride_(kHeader + ceil_div(problem.value_size, 4) * 4) {}
+        stride_(SplitKvRow<Real>::stride_for(problem.value_size)) {}
 
   static std::size_t bytes(const Problem& problem, const DecodeTiling& tiling) {
     if (tiling.splits.most() == 1) return 0;
     const SplitKvWorkspace layout(problem, tiling, nullptr);
-    return layout.offset(problem.batch, {0, 0}, 0) * sizeof(Real);
+    return layout.offset(problem.batch, {0, 0}) * sizeof(Real);
   }
 
-  [[nodiscard]] TW_INLINE PartialState<Real>& state(int batch, GqaRow row, int split) const {
-    return *reinterpret_cast<PartialState<Real>*>(data_ + offset(batch, row, split));
+  [[nodiscard]] TW_INLINE SplitKvRow<Real> of(int batch, GqaRow row) const {
+    return {data_ + offset(batch, row), stride_};
   }
-  // Aligned to 16 bytes.
-  [[nodiscard]] TW_INLINE Real* output(int batch, GqaRow row, int split) const {
-    return data_ + offset(batch, row, split) + kHeader;
-  }
-  // In Reals, from one split of a row to the next.
-  [[nodiscard]] TW_INLINE int stride() const { return stride_; }
 
  private:
-  static constexpr int kHeader = 4;
-
-  [[nodiscard]] TW_INLINE std::int64_t offset(int batch, GqaRow row, int split) const {
-    const std::int64_t index = (std::int64_t{batch} * heads_ + row.head) * tokens_ + row.token;
-    return (index * splits_ + split) * stride_;
+  [[nodiscard]] TW_INLINE std::int64_t offset(int batch, GqaRow row) const {
+    return ((std::int64_t{batch} * heads_ + row.head) * tokens_ + row.token) * splits_ * stride_;
   }
 
   Real* data_ = nullptr;

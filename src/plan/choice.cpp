@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "plan/error.hpp"
+#include "plan/estimate.hpp"
+#include "plan/routing.hpp"
 
 namespace tw {
 namespace {
@@ -18,20 +20,11 @@ Features features_needed_by(const Problem& problem) {
   return problem.is_paged() ? needed | kPagedCache : needed;
 }
 
-// The keys that the longest sequence probably has. In a packed batch the only bound that the host
-// can trust is the whole tensor, so this assumes that keys are spread as queries are.
-int likely_keys(const Problem& problem) {
-  if (!problem.packed_keys.starts) return problem.keys;
-  const Packing& queries = problem.packed_queries;
-  const double all_queries = queries.starts ? queries.rows : 1.0 * problem.batch * problem.queries;
-  const double keys = 1.0 * problem.packed_keys.rows * problem.queries / larger(all_queries, 1.0);
-  return static_cast<int>(smaller<double>(keys, problem.keys));
-}
-
 // In arbitrary units. Tiles and waves are paid for whole, so short and ragged lengths favour small
 // tiles.
 double estimate_time(const Kernel& kernel, Features route, const Problem& problem,
                      const Device& device) {
+  if (route == kServing) return estimate_microseconds(kernel, route, problem, device);
   // A kernel's rate assumes that all its blocks_per_sm fit the SM's shared memory.
   const int resident =
       kernel.shared_bytes == 0
@@ -40,7 +33,7 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
   const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops *
                                 kernel.blocks_per_sm / resident;
   // Another tile size would round differently, so batch_invariant rules out looking at lengths.
-  if (problem.batch_invariant || problem.pass == Pass::kBackward || route == kDecode)
+  if (problem.batch_invariant || problem.pass == Pass::kBackward || route != kPrefill)
     return time_per_score;
 
   const int keys = likely_keys(problem);
@@ -71,8 +64,7 @@ Refusal refuse_missing_kernel(const Problem& problem) {
                problem.kv_type == problem.type ? "" : ", a float8_e4m3 cache")};
 }
 
-}  // namespace
-
+// Of the kernels that have the features and fit the device, the one that should finish first.
 OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, const Problem& problem,
                                        const Device& device) {
   const Features needed = features_needed_by(problem) | route;
@@ -102,6 +94,55 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
   if (too_large == nullptr) return refuse_missing_kernel(problem);
   return Refusal{text("needs ", too_large->shared_bytes,
                       " bytes of shared memory; the device allows ", device.shared_bytes)};
+}
+
+const Kernel* kernel_for(KernelTable kernels, Features route, const Problem& problem,
+                         const Device& device) {
+  const auto choice = choose_kernel(kernels, route, problem, device);
+  return std::holds_alternative<Refusal>(choice) ? nullptr : std::get<const Kernel*>(choice);
+}
+
+// A serving kernel takes any batch well, but the other two start sooner. So the whole batch goes to
+// whichever should finish first.
+Assignment weigh_against(const Kernel& serving, KernelTable kernels, const Problem& problem,
+                         const Device& device) {
+  Assignment best{.serving = &serving};
+  double least = estimate_microseconds(serving, kServing, problem, device);
+  const auto beats = [&](const Kernel& kernel, Features route) {
+    const double time = estimate_microseconds(kernel, route, problem, device);
+    return time < std::exchange(least, smaller(least, time));
+  };
+  const Kernel* prefill = kernel_for(kernels, kPrefill, problem, device);
+  if (prefill != nullptr && !prefill->has(kDecode) && may_prefill_all(problem) &&
+      beats(*prefill, kPrefill)) {
+    best = {.prefill = prefill};
+  }
+  const Kernel* decode = kernel_for(kernels, kDecode, problem, device);
+  if (decode != nullptr && may_decode_all(problem, decode->query_tile) && beats(*decode, kDecode))
+    best = {.decode = decode, .decoded_queries = larger(problem.queries, 1)};
+  return best;
+}
+
+}  // namespace
+
+OrRefusal<Assignment> choose_assignment(KernelTable kernels, const Problem& problem,
+                                        const Device& device) {
+  if (may_serve(problem)) {
+    const Kernel* serving = kernel_for(kernels, kServing, problem, device);
+    if (serving != nullptr && problem.batch <= serving->most_sequences)
+      return weigh_against(*serving, kernels, problem, device);
+  }
+  const Routes routes = choose_routes(problem, device);
+  Assignment result;
+  if (routes.decodes()) result.decode = kernel_for(kernels, kDecode, problem, device);
+  if (result.decode != nullptr) result.decoded_queries = routes.decoded_queries;
+  // Prefill takes every sequence if no kernel can decode this problem, as with fp8 queries.
+  if (routes.prefill || result.decode == nullptr) {
+    const auto choice = choose_kernel(kernels, kPrefill, problem, device);
+    if (const auto* refusal = std::get_if<Refusal>(&choice)) return *refusal;
+    result.prefill = std::get<const Kernel*>(choice);
+  }
+  return result;
 }
 
 }  // namespace tw

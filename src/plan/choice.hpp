@@ -1,5 +1,4 @@
-// Choosing from a backend's table: of the kernels that have the features and fit the device, the
-// one that should finish first.
+// Choosing from a backend's table: which kernels take which sequences.
 #pragma once
 
 #include "plan/kernel.hpp"
@@ -7,8 +6,19 @@
 
 namespace tw {
 
-// `route` is kPrefill or kDecode.
-OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, const Problem& problem,
-                                       const Device& device);
+// Either a serving kernel takes the whole batch, or the other two share it.
+struct Assignment {
+  const Kernel* serving = nullptr;
+  const Kernel* prefill = nullptr;
+  const Kernel* decode = nullptr;
+  int decoded_queries = 0;  // The most that `decode` takes of a sequence.
+
+  [[nodiscard]] QueryCounts prefilled() const {
+    return {.least = decode == nullptr ? 0 : decoded_queries + 1};
+  }
+};
+
+OrRefusal<Assignment> choose_assignment(KernelTable kernels, const Problem& problem,
+                                        const Device& device);
 
 }  // namespace tw

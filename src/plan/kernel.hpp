@@ -25,14 +25,24 @@ inline constexpr Features kFp8Cache = 1 << 4;       // k and v are e4m3 under a 
 
 inline constexpr Features kPagedCache = 1 << 5;
 
-// Each of its routes needs one of these two: see plan/routing.hpp.
+// Each of its routes needs one of these three: see plan/routing.hpp.
 inline constexpr Features kPrefill = 1 << 6;  // Any number of queries, in tiles of one head.
 inline constexpr Features kDecode = 1 << 7;   // Few queries, with GQA packing and split-KV.
+// Any number of queries, with GQA packing, and with KV splits that it chooses on the device.
+inline constexpr Features kServing = 1 << 8;
 
 inline constexpr Features kAnyScores = kPlainScores | kSoftcapScores | kModifiedScores;
 
 // Most kernels are compiled twice: for plain scores alone, and with every modifier.
 constexpr Features scores_if(bool modified) { return modified ? kAnyScores : kPlainScores; }
+
+// In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
+// of a model. They are fitted to the serving sweep: see docs/performance.md.
+struct Overheads {
+  float call = 10;      // From launch to result, with no keys.
+  float tile = 1.3F;    // Starting and finishing one whole query tile.
+  float splitting = 0;  // Writing and combining the partial results of whole tiles.
+};
 
 struct Kernel {
   const char* name;
@@ -46,7 +56,11 @@ struct Kernel {
   int key_tile;  // With kDecode, a power of two up to 256.
   int shared_bytes = 0;
   int blocks_per_sm = 1;
-  int teraflops = 1;  // Its rate on long, whole tiles. Only ratios within one table matter.
+  int teraflops = 1;      // Its rate on long, whole tiles, on an H100.
+  int page_multiple = 1;  // It reaches that rate only over pages of a multiple of this many keys.
+  int least_rows = 0;     // If not 0, it skips the empty part of a query tile, in steps of this.
+  Overheads overheads{};
+  int most_sequences = kMaxLength;
 
   bool persistent = false;           // Its grid is one wave, whose blocks loop over the tiles.
   bool clears_unowned_rows = false;  // It also writes the rows of core/tasks/unowned.hpp.

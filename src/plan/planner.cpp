@@ -63,14 +63,24 @@ class PlanBuilder {
     add_stages(launch);
   }
 
-  void add_decode(const Kernel& kernel) {
-    Launch launch = launch_of(kernel, {.most = kMaxDecodeQueries});
+  void add_decode(const Kernel& kernel, int tokens) {
+    Launch launch = launch_of(kernel, {.most = tokens});
     launch.decode =
-        choose_decode_tiling(problem_, kernel.query_tile, kernel.key_tile, launch.workers);
+        choose_decode_tiling(problem_, tokens, kernel.query_tile, kernel.key_tile, launch.workers);
     launch.blocks = launch.decode.tiles(problem_) * launch.decode.splits.most();
     launch.workspace.bytes = problem_.type == DType::kFloat64
                                  ? SplitKvWorkspace<double>::bytes(problem_, launch.decode)
                                  : SplitKvWorkspace<float>::bytes(problem_, launch.decode);
+    add_stages(launch);
+  }
+
+  // The kernel chooses its splits on the device, so the plan only bounds them.
+  void add_serving(const Kernel& kernel) {
+    Launch launch = launch_of(kernel, {});
+    launch.decode = {.tokens = problem_.queries,
+                     .tile_rows = kernel.query_tile,
+                     .splits = KvSplits::up_to(most_splits(problem_, kServing))};
+    launch.blocks = launch.workers;
     add_stages(launch);
   }
 
@@ -137,23 +147,13 @@ OrRefusal<Plan> make_plan(const Backend& backend, const Problem& problem, const 
   if (auto refusal = refuse_layout(backend.layout, problem)) return *refusal;
   if (auto refusal = refuse_extents(problem)) return *refusal;
 
-  const KernelTable kernels = backend.kernels(problem.type, device);
-  const Routes routes = choose_routes(problem);
-  // Prefill takes every sequence if no kernel can decode this problem, as with fp8 queries.
-  const Kernel* decoder = nullptr;
-  if (routes.decode) {
-    const auto choice = choose_kernel(kernels, kDecode, problem, device);
-    if (const auto* found = std::get_if<const Kernel*>(&choice)) decoder = *found;
-  }
-
+  const auto choice = choose_assignment(backend.kernels(problem.type, device), problem, device);
+  if (const auto* refusal = std::get_if<Refusal>(&choice)) return *refusal;
+  const auto& chosen = std::get<Assignment>(choice);
   PlanBuilder builder(problem, device);
-  if (routes.prefill || decoder == nullptr) {
-    const auto choice = choose_kernel(kernels, kPrefill, problem, device);
-    if (const auto* refusal = std::get_if<Refusal>(&choice)) return *refusal;
-    builder.add_prefill(*std::get<const Kernel*>(choice),
-                        {.least = decoder == nullptr ? 0 : kMaxDecodeQueries + 1});
-  }
-  if (decoder != nullptr) builder.add_decode(*decoder);
+  if (chosen.serving != nullptr) builder.add_serving(*chosen.serving);
+  if (chosen.prefill != nullptr) builder.add_prefill(*chosen.prefill, chosen.prefilled());
+  if (chosen.decode != nullptr) builder.add_decode(*chosen.decode, chosen.decoded_queries);
   return std::move(builder).finish();
 }
 

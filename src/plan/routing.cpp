@@ -6,6 +6,8 @@ namespace tw {
 namespace {
 
 constexpr int kMostSplits = 64;
+constexpr int kAlwaysDecoded = 8;  // A sequence with up to this many queries is decoded anywhere.
+constexpr int kMostDecoded = 512;
 
 // A split shorter than the first size costs more to start and combine than it saves. One longer
 // than the second would hold up a batch of shorter sequences.
@@ -32,35 +34,99 @@ int splits_to_fill(std::int64_t tiles, std::int64_t workers) {
 
 // How many splits every sequence can be given room for, in the grid and in 64 MB of workspace, in
 // case it is much longer than the others. None are needed if one sequence fills half the device.
-int split_capacity(const Problem& problem, std::int64_t tiles, int workers, int usual) {
+int split_capacity(const Problem& problem, int tokens, std::int64_t tiles, int workers, int usual) {
   const bool one_fills_half = 2 * tiles * usual >= std::int64_t{workers} * problem.batch;
   if (!key_lengths_differ(problem) || one_fills_half) return 0;
-  const double split_bytes = 4.0 * problem.batch * problem.heads * problem.value_size *
-                             smaller(problem.queries, kMaxDecodeQueries);
+  const double split_bytes = 4.0 * problem.batch * problem.heads * problem.value_size * tokens;
   return static_cast<int>(
       smaller(128.0 * workers / static_cast<double>(tiles + 1), (64 << 20) / (split_bytes + 1)));
 }
 
-}  // namespace
-
-Routes choose_routes(const Problem& problem) {
-  const bool rows_fit_int = problem.group_size() <= kMaxLength / kMaxDecodeQueries;
-  if (problem.pass == Pass::kBackward || !rows_fit_int) return {.prefill = true, .decode = false};
-  if (problem.queries <= kMaxDecodeQueries) return {.prefill = false, .decode = true};
-
-  // Looking for short sequences among long ones costs two launches and a workspace. That pays for a
-  // serving batch, which has more keys than queries since it reads a cache. And under
-  // batch_invariant a sequence's route may not depend on its batch mates.
-  const bool query_lengths_differ = problem.packed_queries.starts || problem.q_lengths;
-  const bool reads_cache =
-      problem.is_paged() || (problem.kv_lengths && problem.keys > problem.queries);
-  return {.prefill = true,
-          .decode = query_lengths_differ && (reads_cache || problem.batch_invariant)};
+bool query_lengths_differ(const Problem& problem) {
+  const Packing& packing = problem.packed_queries;
+  return problem.q_lengths ||
+         (packing.starts && packing.rows != std::int64_t{problem.batch} * problem.queries);
 }
 
-KvSplits choose_splits(const Problem& problem, std::int64_t tiles, int key_tile, int workers) {
-  const auto most_keys = static_cast<int>(smaller<std::int64_t>(
+// A serving batch has more keys than queries, since it reads a cache.
+bool reads_cache(const Problem& problem) {
+  return problem.is_paged() || (problem.kv_lengths && problem.keys > problem.queries) ||
+         (problem.packed_keys.starts && likely_keys(problem) / 4 >= problem.queries);
+}
+
+// Whether tiles of one head would leave most of a GPU idle, for want of rows or of tiles, over keys
+// that are long enough to split. A decode kernel has under half the rate of a prefill kernel.
+bool prefill_underfills(const Problem& problem, const Device& device) {
+  constexpr int kTileRows = 128;
+  if (device.type == DeviceType::kCpu || problem.queries > kMostDecoded) return false;
+  if (problem.batch_invariant || query_lengths_differ(problem)) return false;
+  if (smaller(likely_keys(problem), most_visible_keys(problem)) / 8 < problem.queries) return false;
+  const int row_tiles = ceil_div(problem.queries, kTileRows);
+  const double tiles = 1.0 * problem.batch * problem.heads * row_tiles;
+  return smaller(tiles / device.sm_count, 1.0) * problem.queries / (row_tiles * kTileRows) < 0.4;
+}
+
+}  // namespace
+
+int most_visible_keys(const Problem& problem) {
+  return static_cast<int>(smaller<std::int64_t>(
       problem.keys, problem.window_left + problem.window_right + problem.queries));
+}
+
+int likely_keys(const Problem& problem) {
+  if (!problem.packed_keys.starts) return problem.keys;
+  const Packing& queries = problem.packed_queries;
+  const double all_queries = queries.starts ? queries.rows : 1.0 * problem.batch * problem.queries;
+  const double keys = 1.0 * problem.packed_keys.rows * problem.queries / larger(all_queries, 1.0);
+  return static_cast<int>(smaller<double>(keys, problem.keys));
+}
+
+Routes choose_routes(const Problem& problem, const Device& device) {
+  const bool rows_fit_int = problem.group_size() <= kMaxLength / kMostDecoded;
+  if (problem.pass == Pass::kBackward || !rows_fit_int) return {.prefill = true};
+  if (problem.queries <= kAlwaysDecoded || prefill_underfills(problem, device))
+    return {.prefill = false, .decoded_queries = larger(problem.queries, 1)};
+
+  // Looking for short sequences among long ones costs two launches and a workspace, which pays in a
+  // mixed batch. And under batch_invariant a sequence's route may not depend on its batch mates.
+  const bool has_lengths = problem.packed_queries.starts || problem.q_lengths;
+  const bool looks =
+      problem.batch_invariant ? has_lengths : query_lengths_differ(problem) && reads_cache(problem);
+  return {.prefill = true, .decoded_queries = looks ? kAlwaysDecoded : 0};
+}
+
+bool may_prefill_all(const Problem& problem) { return problem.queries > kAlwaysDecoded; }
+
+// With more queries and rows, its tiles would each read all the keys that any of them sees.
+bool may_decode_all(const Problem& problem, int tile_rows) {
+  return problem.queries <= kAlwaysDecoded ||
+         (problem.queries * problem.group_size() <= tile_rows && !query_lengths_differ(problem));
+}
+
+int most_splits(const Problem& problem, Features route) {
+  constexpr int kMostServedSplits = 256;
+  constexpr int kFewestServedKeys = 768;  // Fewer take less time than a combine does.
+  const int keys = most_visible_keys(problem);
+  if (route == kDecode) return clamped(ceil_div(keys, kSplitSizes.begin), 1, kMostSplits);
+  if (route == kPrefill || keys < kFewestServedKeys) return 1;
+  return smaller(keys / kSplitSizes.begin, kMostServedSplits);
+}
+
+bool may_serve(const Problem& problem) {
+  // The decode kernel reads memory at full speed for the rows of one MMA, and needs no scheduler.
+  if (problem.queries <= kAlwaysDecoded && 1.0 * problem.queries * problem.group_size() <= 16)
+    return false;
+  // A serving kernel's splits depend on the whole batch. And it numbers rows and tiles in 32 bits.
+  if (problem.pass == Pass::kBackward || problem.batch_invariant) return false;
+  if (1.0 * problem.queries * problem.heads * larger(problem.batch / 64.0, 1.0) > kMaxLength)
+    return false;
+  return problem.queries <= kAlwaysDecoded || reads_cache(problem) ||
+         problem.kv_type != problem.type || likely_keys(problem) / 2 >= problem.queries;
+}
+
+KvSplits choose_splits(const Problem& problem, int tokens, std::int64_t tiles, int key_tile,
+                       int workers) {
+  const int most_keys = most_visible_keys(problem);
   const auto splits_of = [&](int size) {
     return clamped(ceil_div(most_keys, size), 1, kMostSplits);
   };
@@ -69,17 +135,17 @@ KvSplits choose_splits(const Problem& problem, std::int64_t tiles, int key_tile,
       smaller(splits_to_fill(larger<std::int64_t>(tiles, 1), workers), splits_of(sizes.begin));
   int most = splits_of(sizes.end);
   if (!problem.batch_invariant)
-    most = smaller(most, split_capacity(problem, tiles, workers, usual));
+    most = smaller(most, split_capacity(problem, tokens, tiles, workers, usual));
   return {usual, larger(most, usual), sizes, key_tile};
 }
 
-DecodeTiling choose_decode_tiling(const Problem& problem, int tile_rows, int key_tile,
+DecodeTiling choose_decode_tiling(const Problem& problem, int tokens, int tile_rows, int key_tile,
                                   int workers) {
-  DecodeTiling tiling{.tokens = clamped(problem.queries, 1, kMaxDecodeQueries)};
+  DecodeTiling tiling{.tokens = tokens};
   const int rows = tiling.tokens * problem.group_size();
   tiling.tile_rows = clamped(rows, 1, tile_rows);
   tiling.row_tiles = ceil_div(rows, tiling.tile_rows);
-  tiling.splits = choose_splits(problem, tiling.tiles(problem), key_tile, workers);
+  tiling.splits = choose_splits(problem, tokens, tiling.tiles(problem), key_tile, workers);
   return tiling;
 }
 

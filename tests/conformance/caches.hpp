@@ -35,6 +35,17 @@ inline support::Case stored_in(Cache cache, support::Case spec, int variant = 0)
   return spec;
 }
 
+// Captures a call with one problem's data, and replays it with another's. Where there are no
+// graphs, the second call still has the first one's arguments and its used workspace.
+inline void replay(support::Attention& captured, support::Attention later) {
+  run(captured);
+  const support::Stopwatch graph(target().device, [&](void* queue) { captured.enqueue(queue); });
+  captured.reload(std::move(later));
+  static_cast<void>(graph.seconds());
+  captured.download();
+  CHECK(captured.guards_intact());
+}
+
 inline void require_fp8_cache() {
   if (!target().covers({.fp8_cache = true})) SKIP("the target has no fp8 cache");
 }

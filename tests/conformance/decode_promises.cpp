@@ -48,17 +48,6 @@ int differences(const Attention& first, const Attention& other, int b) {
   return count;
 }
 
-// Captures a call with one problem's data, and replays it with another's. Where there are no
-// graphs, the second call still has the first one's arguments and its used workspace.
-void replay(Attention& captured, Attention later) {
-  run(captured);
-  const support::Stopwatch graph(target().device, [&](void* queue) { captured.enqueue(queue); });
-  captured.reload(std::move(later));
-  static_cast<void>(graph.seconds());
-  captured.download();
-  CHECK(captured.guards_intact());
-}
-
 void invariance(Cache cache) {
   // One token, a few, and a chunk of prefill. Rounding the output would hide most differences.
   const int queries = GENERATE(1, 4, 20);

@@ -42,7 +42,10 @@ class Attention {
       : library_(library), heads_(heads) {
     const tw_context_options options{.size = sizeof options, .threads = threads};
     require(FUNCTION(library, tw_context_create)(&options, &context_) == TW_OK, "a context");
-    for (std::size_t i = 0; i < ramp_.size(); ++i) ramp_[i] = static_cast<float>(i / heads / kSize);
+    for (std::size_t i = 0; i < ramp_.size(); ++i) {
+      const std::size_t row = i / heads / kSize;
+      ramp_[i] = static_cast<float>(row);
+    }
   }
   ~Attention() { FUNCTION(library_, tw_context_destroy)(context_); }
   Attention(const Attention&) = delete;

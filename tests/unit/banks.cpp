@@ -122,21 +122,22 @@ template <const DecodePolicy& kPolicy, bool kSwizzled>
 Excess excess_in_kernel() {
   using Stored = std::conditional_t<kPolicy.fp8_cache, tw::Float8, tw::Half>;
   using Shared = tw::cuda::DecodeShared<Stored, kPolicy, kSwizzled>;
-  using Slice = typename Shared::Slice;
+  using Keys = typename Shared::KeySlice;
+  using Values = typename Shared::ValueSlice;
   int exchanges = 0;
   using Exchange = typename Shared::Exchange;
   constexpr int kRun = Exchange::kRun;
   for (int row = 0; row < Exchange::kRows; row += 8) {
-    for (int column = 0; column < kPolicy.head_size; column += 4 * kRun) {
+    for (int column = 0; column < kPolicy.value_size; column += 4 * kRun) {
       exchanges += excess_wavefronts(
           [&](int lane) { return Exchange::offset(row + lane / 4, column + lane % 4 * kRun); },
           kRun);
     }
     exchanges += excess_wavefronts([&](int lane) { return Exchange::offset(row + 1, 4 * lane); });
   }
-  return {.fills = excess_in_filling<Slice, tw::cuda::kDecodeThreads>(),
-          .key_loads = excess_in_loading<Slice>(false),
-          .value_loads = excess_in_loading<Slice>(true),
+  return {.fills = excess_in_filling<Keys, tw::cuda::kDecodeThreads>(),
+          .key_loads = excess_in_loading<Keys>(false),
+          .value_loads = excess_in_loading<Values>(true),
           .exchanges = exchanges};
 }
 

@@ -48,6 +48,20 @@ tw::Problem problem_of(DType type, int head_size, int length = 8192) {
   return problem;
 }
 
+// Causal, with four query heads to each KV head, over pages of 16.
+tw::Problem step_of(int batch, int queries, int keys) {
+  static int integers = 0;
+  tw::Problem problem = problem_of(DType::kFloat16, 128, keys);
+  problem.batch = batch;
+  problem.queries = queries;
+  problem.heads = 32;
+  problem.kv_heads = 8;
+  problem.window_right = 0;
+  problem.kv_lengths = {&integers};
+  problem.paging = {{&integers}, 16, 512};
+  return problem;
+}
+
 std::string refusal_of(const char* backend, const tw::Problem& problem, const tw::Device& device) {
   try {
     return tw::text("accepted by ", tw::choose_backend(backend, problem, device).plan.name);
@@ -176,7 +190,7 @@ TEST_CASE("Each card decodes with a kernel that fits it, and a workspace that st
   }
 }
 
-TEST_CASE("A packed batch gets both kernels if it is paged or must be invariant") {
+TEST_CASE("A packed batch gets both kernels if it must be invariant, or is paged before sm90") {
   const Card each = GENERATE(from_range(kCards));
   const bool paged = GENERATE(false, true);
   tw::Problem problem = problem_of(DType::kFloat16, 128);
@@ -186,7 +200,42 @@ TEST_CASE("A packed batch gets both kernels if it is paged or must be invariant"
   if (paged) problem.paging = {{&integers}, 16, 512};
   const tw::Plan plan = tw::choose_backend("auto", problem, each.device).plan;
   CHECK(prefill_kernel(plan) != nullptr);
-  CHECK((decode_kernel(plan) != nullptr) == (paged || problem.batch_invariant));
+  CHECK((decode_kernel(plan) != nullptr) ==
+        (problem.batch_invariant || (paged && each.backend != "sm90")));
+}
+
+TEST_CASE("Every card packs heads and splits keys for a few dozen queries over a long cache") {
+  const Card each = GENERATE(from_range(kCards));
+  const tw::Problem problem = step_of(1, GENERATE(1, 8, 9, 16, 17), 65536);
+  const tw::Plan plan = tw::choose_backend("auto", problem, each.device).plan;
+  CAPTURE(each.device.name, problem.queries, plan.name);
+  REQUIRE(decode_kernel(plan) != nullptr);
+  CHECK(prefill_kernel(plan) == nullptr);
+  CHECK(launch_names(plan).ends_with("split_kv_combine"));
+}
+
+TEST_CASE("sm90 gives a serving step to the kernel that suits its shape") {
+  const auto launches = [](const tw::Problem& problem) {
+    const tw::Plan plan = tw::choose_backend("auto", problem, kH100.device).plan;
+    CHECK(plan.workspace_bytes < 64 << 20);
+    return launch_names(plan);
+  };
+  CHECK(launches(step_of(64, 1, 8192)).starts_with("sm90_decode_f16_d128"));
+  CHECK(launches(step_of(1, 33, 65536)) == "sm90_serving_f16_d128_tall split_kv_combine");
+  CHECK(launches(step_of(1, 64, 65536)) == "sm90_serving_f16_d128 split_kv_combine");
+  CHECK(launches(step_of(64, 9, 512)) == "tile_scheduler sm90_serving_f16_d128_tall");
+
+  tw::Problem local = step_of(1, 281, 16384);
+  local.window_left = 127;
+  local.kv_type = DType::kFloat8E4M3;
+  CHECK(launches(local).starts_with("sm90_serving"));
+
+  tw::Problem chunk = step_of(1, 2048, 16384);
+  CHECK(launches(chunk) == "tile_scheduler sm90_forward_f16_d128_plain");
+  chunk.paging.page_size = 1;
+  CHECK(launches(chunk) == "tile_scheduler sm90_serving_f16_d128 split_kv_combine");
+  chunk.kv_type = DType::kFloat8E4M3;
+  CHECK(launches(chunk) == "tile_scheduler sm90_serving_f16_d128_fp8 split_kv_combine");
 }
 
 TEST_CASE("A plan lists every launch of sm90, in the order of the stream") {
@@ -198,6 +247,7 @@ TEST_CASE("A plan lists every launch of sm90, in the order of the stream") {
   mixed.packed_queries = {{&integers}, 20000};
   mixed.kv_lengths = {&integers};
   mixed.paging = {{&integers}, 16, 512};
+  mixed.batch_invariant = true;
   CHECK(launches(mixed) ==
         "tile_scheduler sm90_forward_f16_d128_plain sm90_decode_f16_d128 split_kv_combine");
 

@@ -51,7 +51,7 @@ TEST_CASE("KV splits tile the keys exactly") {
   int wrong = 0;
   for (const int capacity : kLengths) {
     for (const std::int64_t jobs : {0, 1, 8, 1000, 1 << 30}) {
-      const KvSplits splits = tw::choose_splits(step(capacity, invariant), jobs, key_tile, 132);
+      const KvSplits splits = tw::choose_splits(step(capacity, invariant), 1, jobs, key_tile, 132);
       for (const int end : kLengths) {
         for (const int begin : {0, 7, 300})
           wrong += end <= capacity && !tiles_exactly(splits, {begin, end}, key_tile);
@@ -64,9 +64,9 @@ TEST_CASE("KV splits tile the keys exactly") {
 
 TEST_CASE("One long sequence is split, and many short ones are not") {
   // Eight heads in 16 splits nearly fill one wave of 132 workers; in 17 they would need a second.
-  CHECK(tw::choose_splits(step(32768, false), 8, 64, 132).count({0, 32768}) == 16);
-  CHECK(tw::choose_splits(step(32768, true), 8, 64, 132).count({0, 32768}) == 32768 / 512);
-  CHECK(tw::choose_splits(step(512, false), 100000, 64, 132).most() == 1);
+  CHECK(tw::choose_splits(step(32768, false), 1, 8, 64, 132).count({0, 32768}) == 16);
+  CHECK(tw::choose_splits(step(32768, true), 1, 8, 64, 132).count({0, 32768}) == 32768 / 512);
+  CHECK(tw::choose_splits(step(512, false), 1, 100000, 64, 132).most() == 1);
 }
 
 TEST_CASE("Under batch_invariant, KV splits depend on neither capacity, batch nor device") {
@@ -79,7 +79,7 @@ TEST_CASE("Under batch_invariant, KV splits depend on neither capacity, batch no
       problem.queries = queries;
       problem.window_left = window;
       problem.window_right = 0;
-      return split_ends(tw::choose_splits(problem, jobs, 64, workers), keys);
+      return split_ends(tw::choose_splits(problem, 1, jobs, 64, workers), keys);
     };
     const std::vector<int> alone = split_ends_in(length, 1, 1, 132);
     for (const int capacity : kLengths) {

@@ -79,10 +79,10 @@ void run_prefill(const tw::Problem& problem, int min_queries) {
 }
 
 template <class Element>
-void run_decoding(const tw::Problem& problem) {
+void run_decoding(const tw::Problem& problem, int tokens) {
   using Tiles = tw::kokkos::RegisterTiles<Element, Team, Lanes, kGroups, kWidth, 1>;
   const tw::DecodeTiling tiling =
-      tw::choose_decode_tiling(problem, Tiles::kQueryTile, Tiles::kKeyTile, 64);
+      tw::choose_decode_tiling(problem, tokens, Tiles::kQueryTile, Tiles::kKeyTile, 64);
   std::vector<unsigned char> workspace(
       tw::SplitKvWorkspace<typename Tiles::Real>::bytes(problem, tiling), 0xFF);
   const tw::kokkos::Decoding<Element> decoding(problem, tiling, workspace.data());
@@ -103,9 +103,10 @@ void run_decoding(const tw::Problem& problem) {
 
 template <class Element>
 void run_forward(const tw::Problem& problem) {
-  const tw::Routes routes = tw::choose_routes(problem);
-  if (routes.prefill) run_prefill<Element>(problem, routes.decode ? tw::kMaxDecodeQueries + 1 : 0);
-  if (routes.decode) run_decoding<Element>(problem);
+  const tw::Routes routes = tw::choose_routes(problem, {});
+  if (routes.prefill)
+    run_prefill<Element>(problem, routes.decodes() ? routes.decoded_queries + 1 : 0);
+  if (routes.decodes()) run_decoding<Element>(problem, routes.decoded_queries);
 }
 
 template <class Element>

@@ -24,6 +24,7 @@ struct DecodeConfig {
   using Shared = DecodeShared<Stored, kPolicy>;
   static constexpr bool kFloat8 = kPolicy.fp8_cache;
   static constexpr int kHeadSize = kPolicy.head_size;
+  static constexpr int kValueSize = kPolicy.value_size;
   static constexpr int kSlices = kPolicy.slices;
   static constexpr int kSliceKeys = kPolicy.slice_keys;
   static constexpr int kKeyTile = kSlices * kSliceKeys;
@@ -129,7 +130,7 @@ class DecodeBlock {
       std::conditional_t<Config::kFloat8, Float8Gemm<typename Chip::Mma, Chip::kConvertsFloat8>,
                          cuda::Gemm<typename Chip::Mma>>;
   using Scores = Accumulator<1, Config::kSliceKeys>;
-  using Output = Accumulator<1, Config::kHeadSize>;
+  using Output = Accumulator<1, Config::kValueSize>;
   using AOperand = Operand<1>;
   using Exchange = typename Shared::Exchange;
   static constexpr int kHeadSteps = Config::kHeadSize / 16;
@@ -220,13 +221,13 @@ class DecodeBlock {
       value_scale =
           scale_of(problem_.v_scale, job_.batch, job_.kv_head) * (Gemm::kUnit / kFloat8WeightGain);
     }
-    OutputRow<Config::kHeadSize> sum{};
+    OutputRow<Config::kValueSize> sum{};
     const PartialState<float> state = combine_states<ptx::Math>(
         index < rows_ ? warps_per_row_ : 0, problem_.scales.softmax,
         [&](int slice_warp) TW_LAMBDA { return shared_.exchange.states[first + 8 * slice_warp]; },
         [&](int slice_warp, float weight) TW_LAMBDA {
-          OutputRow<Config::kHeadSize> part{};
-          part.for_each_run(Config::kHeadSize, [&](float4& four, int column) TW_LAMBDA {
+          OutputRow<Config::kValueSize> part{};
+          part.for_each_run(Config::kValueSize, [&](float4& four, int column) TW_LAMBDA {
             four = bit_cast<float4>(
                 ptx::load_shared(ptx::shared_address(&shared_.exchange) +
                                  Exchange::offset(first + 8 * slice_warp, column)));
@@ -236,10 +237,10 @@ class DecodeBlock {
     const GqaRow row = job_.row(index);
     if (!is_split_ || index >= rows_)
       return sum.template finish<Element>(state, problem_, sequence_, job_.batch, row);
-    if (lane_index() == 0) grid_.partials.state(job_.batch, row, job_.split) = state;
+    const SplitKvRow<float> partials = grid_.partials.of(job_.batch, row);
+    if (lane_index() == 0) partials.state(job_.split) = state;
     sum.for_each_run(problem_.value_size, [&](float4 four, int column) TW_LAMBDA {
-      *reinterpret_cast<float4*>(grid_.partials.output(job_.batch, row, job_.split) + column) =
-          four;
+      *reinterpret_cast<float4*>(partials.output(job_.split) + column) = four;
     });
   }
 

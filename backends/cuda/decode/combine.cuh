@@ -7,72 +7,14 @@
 // give the same bits.
 #pragma once
 
+#include "cuda/decode/combiner.cuh"
 #include "cuda/decode/jobs.cuh"
-#include "cuda/decode/output_row.cuh"
 #include "cuda/ptx/barrier.cuh"
 
 namespace tw::cuda {
 
-template <class Reduce>
-TW_DEVICE float across_warp(float x, Reduce reduce) {
-  TW_UNROLL
-  for (int bit = 1; bit < kWarpSize; bit *= 2) x = reduce(x, __shfl_xor_sync(kWholeWarp, x, bit));
-  return x;
-}
-
 template <class Config, bool kWide>
-struct Combiner {
-  using Row = OutputRow<Config::kHeadSize>;
-  static constexpr int kHeld = (kWide ? kWarpSize : 4) / Row::kRuns;
-  static constexpr int kBlocksPerSm = kWide ? 3 : 10;
-
-  // By one warp, whose lanes compute the weights of 32 splits at once. 0 splits is a dry run.
-  TW_DEVICE static void combine(const TypedProblem<float>& problem,
-                                const SplitKvWorkspace<float>& partials, const Sequence& sequence,
-                                int batch, GqaRow row, int splits) {
-    constexpr PartialState<float> kNothing{-kInfinity<float>, 0};
-    const float* output = partials.output(batch, row, 0);
-    Row held[kHeld];
-    const auto load = [&](int count) TW_LAMBDA {
-      TW_UNROLL
-      for (int i = 0; i < kHeld; ++i, output += partials.stride())
-        held[i] = Row::load(output, i < count ? problem.value_size : 0);
-      __syncwarp();  // Or ptxas would save registers by sinking each load to its use.
-    };
-    PartialState<float> combined = kNothing;
-    Row sum{};
-#pragma unroll 1
-    for (int first = 0; first < larger(splits, 1); first += kWarpSize) {
-      const int count = smaller(splits - first, kWarpSize);
-      const PartialState<float> own =
-          lane_index() < count ? partials.state(batch, row, first + lane_index()) : kNothing;
-      load(count);
-      for (int i = 0; i < count - kHeld; ++i)
-        Row::prefetch(output + i * partials.stride(), problem.value_size);
-
-      const float top = across_warp(ptx::Math::max(own.row_max, combined.row_max), ptx::Math::max);
-      const float earlier = weight_of<ptx::Math>(combined, top, problem.scales.softmax);
-      const float weight = weight_of<ptx::Math>(own, top, problem.scales.softmax);
-      const float added =
-          across_warp(weight * own.row_sum, [](float a, float b) TW_LAMBDA { return a + b; });
-      combined = {top, earlier * combined.row_sum + added};
-      Row next{};
-      next.add(earlier, sum);
-#pragma unroll 1
-      for (int done = 0;; load(count - done)) {
-        TW_UNROLL
-        for (int i = 0; i < kHeld; ++i) next.add(__shfl_sync(kWholeWarp, weight, done++), held[i]);
-        if (kHeld == kWarpSize || done >= count) break;
-      }
-      sum = next;
-    }
-    sum.template finish<typename Config::Element>(combined, problem, sequence, batch, row,
-                                                  splits > 0);
-  }
-};
-
-template <class Config, bool kWide>
-__global__ void __launch_bounds__(kDecodeThreads, Combiner<Config, kWide>::kBlocksPerSm)
+__global__ void __launch_bounds__(kDecodeThreads, kWide ? 3 : 10)
     combine_kernel(const __grid_constant__ DecodeArguments arguments) {
   const TypedProblem<float>& problem = arguments.problem;
   const DecodeGrid& grid = arguments.grid;
@@ -93,8 +35,8 @@ __global__ void __launch_bounds__(kDecodeThreads, Combiner<Config, kWide>::kBloc
 #pragma unroll 1
   for (bool ready = !Config::Chip::kOverlapsGrids; row.token < tokens; ready = true) {
     if (Config::Chip::kOverlapsGrids && ready) ptx::wait_for_previous_grid();
-    Combiner<Config, kWide>::combine(problem, grid.partials, sequence, batch, row,
-                                     ready ? splits : 0);
+    Combiner<typename Config::Element, Config::kValueSize, kWide ? kWarpSize : 4>::combine(
+        problem, grid.partials.of(batch, row), sequence, batch, row, ready ? splits : 0, ready);
     if (ready) row.token += grid.combine_warps;
   }
 }

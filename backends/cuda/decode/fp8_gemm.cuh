@@ -8,6 +8,7 @@
 
 #include "cuda/mma/gemm.cuh"
 #include "cuda/ptx/float8.cuh"
+#include "cuda/tile/half_row.cuh"
 
 namespace tw::cuda {
 
@@ -24,7 +25,11 @@ struct Float8Gemm {
   template <class Element, int kSteps>
   TW_DEVICE static float adapt_row(uint2 (&words)[kSteps]) {
     float factor = kUnit;
-    if constexpr (std::is_same_v<Element, BFloat16>) factor *= rescale_to_half(words);
+    if constexpr (std::is_same_v<Element, BFloat16>) {
+      factor *= rescale_row_to_half<2 * kSteps>([&](int i) TW_LAMBDA -> std::uint32_t& {
+        return i % 2 == 0 ? words[i / 2].x : words[i / 2].y;
+      });
+    }
     if constexpr (!kConverts) {
       TW_UNROLL
       for (uint2& four : words)
@@ -38,7 +43,7 @@ struct Float8Gemm {
   TW_DEVICE static void nt(C& c, AOf a_of, const Tile& tile) {
     const std::uint32_t block = Tile::row_major_block(0, lane_index());
     TW_UNROLL
-    for (int chunk = 0; chunk < Tile::kPanels * kPanelChunks; chunk += 2) {
+    for (int chunk = 0; chunk < Tile::kColumns / kChunkBytes; chunk += 2) {
       TW_UNROLL
       for (int rows = 0; rows < C::kSteps; ++rows) {
         const ptx::Matrices words =
@@ -100,28 +105,6 @@ struct Float8Gemm {
   TW_DEVICE static std::uint32_t shift_odd_bytes(std::uint32_t word) {
     const std::uint32_t magnitudes = (word >> 1) & 0x3F803F80U;
     return magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U) | (word & 0x80008000U);
-  }
-
-  // Scales by the power of two that puts the row's largest element in fp16's top binade, and gives
-  // its inverse. That is exact for every element down to 2^-32 of the largest.
-  template <int kSteps>
-  TW_DEVICE static float rescale_to_half(uint2 (&words)[kSteps]) {
-    const auto low = [](std::uint32_t pair) TW_LAMBDA { return __uint_as_float(pair << 16); };
-    const auto high = [](std::uint32_t pair)
-                          TW_LAMBDA { return __uint_as_float(pair & 0xFFFF0000U); };
-    const auto top_of = [&](std::uint32_t pair)
-                            TW_LAMBDA { return fmaxf(fabsf(low(pair)), fabsf(high(pair))); };
-    float top = 0x1p-64F;
-    TW_UNROLL
-    for (const uint2& four : words) top = fmaxf(top, fmaxf(top_of(four.x), top_of(four.y)));
-    const int excess = (__float_as_int(Accumulator<1, 16>::max_across_row(top)) >> 23) - (127 + 15);
-    const float gain = __int_as_float((127 - excess) << 23);
-    const auto rescale = [&](std::uint32_t pair) TW_LAMBDA {
-      return ptx::pack<Half>(low(pair) * gain, high(pair) * gain);
-    };
-    TW_UNROLL
-    for (uint2& four : words) four = {rescale(four.x), rescale(four.y)};
-    return __int_as_float((127 + excess) << 23);
   }
 };
 

@@ -11,8 +11,8 @@ struct DecodeArguments {
   TypedProblem<float> problem;
   Divisor page_size;
   DecodeGrid grid;
-  // For a launch that does not decode. No other kernel reads an fp8 cache, so this one also takes
-  // prefill over it: one head to a tile, with no split-KV.
+  // For a launch that does not decode. Where no other kernel reads an fp8 cache, this one also
+  // takes prefill over it: one head to a tile, with no split-KV.
   QueryScheduler<unsigned> scheduler;
 };
 
@@ -65,12 +65,7 @@ class DecodeJobs {
     const bool taken = batch < problem_.batch && sequence.queries <= grid_.tokens;
     splits_ = taken ? grid_.splits.count(sequence.keys) : 0;
     const int extra = larger(splits_ - grid_.splits.usual(), 0);
-    int through = extra;  // An inclusive prefix sum over the lanes.
-    TW_UNROLL
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int lower = __shfl_sync(kWholeWarp, through, lane_index() - distance);
-      if (lane_index() >= distance) through += lower;
-    }
+    const int through = prefix_sum(extra);
     const auto wait_after = [&](int assigned) TW_LAMBDA {
       return grid_.spares - 1 - (grid_.spares - 1 - wait_ + assigned) % grid_.spares;
     };

@@ -1,4 +1,4 @@
-// One row of the output, spread over a warp: each lane has four columns in every 128.
+// One row of the output, spread over a warp or a part of one, in runs of four columns.
 #pragma once
 
 #include "core/split_kv.hpp"
@@ -7,16 +7,18 @@
 
 namespace tw::cuda {
 
-template <int kHeadSize>
+template <int kValueSize, int kLanes = kWarpSize>
 struct OutputRow {
-  static constexpr int kRuns = ceil_div(kHeadSize, 4 * kWarpSize);
+  static constexpr int kRuns = ceil_div(kValueSize, 4 * kLanes);
 
   float4 runs[kRuns];
+
+  TW_DEVICE static int lane() { return lane_index() & (kLanes - 1); }
 
   // Zeros from `columns` on.
   TW_DEVICE static OutputRow load(const float* row, int columns) {
     OutputRow result;
-    result.for_each_run(kRuns * 4 * kWarpSize, [&](float4& four, int column) TW_LAMBDA {
+    result.for_each_run(kRuns * 4 * kLanes, [&](float4& four, int column) TW_LAMBDA {
       four = bit_cast<float4>(ptx::load_global(row + column, column < columns));
     });
     return result;
@@ -32,7 +34,7 @@ struct OutputRow {
   TW_DEVICE void for_each_run(int columns, Visit visit) {
     TW_UNROLL
     for (int i = 0; i < kRuns; ++i) {
-      const int column = 4 * (i * kWarpSize + lane_index());
+      const int column = 4 * (i * kLanes + lane());
       if (column < columns) visit(runs[i], column);
     }
   }
@@ -50,8 +52,8 @@ struct OutputRow {
   template <class Element>
   TW_DEVICE void finish(PartialState<float> combined, const TypedProblem<float>& problem,
                         const Sequence& sequence, int batch, GqaRow row, bool writes = true) const {
-    const auto scales = finish_combined<ptx::Math>(combined, problem, sequence, batch, row,
-                                                   writes && lane_index() == 0);
+    const auto scales =
+        finish_combined<ptx::Math>(combined, problem, sequence, batch, row, writes && lane() == 0);
     OutputRow result{};
     if (!scales.empty[0]) result.add(scales.factor[0], *this);
     const int token = sequence.query_rows.begin + row.token;

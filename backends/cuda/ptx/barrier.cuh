@@ -27,6 +27,12 @@ class MBarrier {
         : "memory");
   }
 
+  // This thread's arrival, which takes place when all its cp.async copies so far have landed.
+  TW_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   TW_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

@@ -59,6 +59,15 @@ TW_DEVICE uint4 load_shared(std::uint32_t address) {
   return chunk;
 }
 
+TW_DEVICE uint2 load_shared_pair(std::uint32_t address) {
+  uint2 pair;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(pair.x), "=r"(pair.y)
+               : "r"(address)
+               : "memory");
+  return pair;
+}
+
 TW_DEVICE void store_shared(std::uint32_t address, uint4 chunk) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x),
                "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)

@@ -99,6 +99,8 @@ constexpr Kernel forward(const char* name) {
           .key_tile = Config::kKeyTile,
           .shared_bytes = sizeof(ForwardShared<Config>),
           .teraflops = kPolicy.teraflops,
+          .page_multiple = 16,
+          .overheads = {.call = 7 + Config::kValueSize / 23.F},
           .persistent = true,
           .clears_unowned_rows = true,
           .stages = kStagesOf<kPrepareTileQueue, kForward<Config>>,

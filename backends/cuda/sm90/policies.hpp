@@ -92,6 +92,74 @@ inline constexpr ForwardPolicy d256_modified{
 
 }  // namespace fp8_forward_policies
 
+struct ServingPolicy {
+  int head_size;
+  int value_size;
+  bool modified = false;  // Otherwise the only modifier that it takes is a softcap.
+  int consumers = 2;      // Warpgroups, with 64 GQA-packed rows each.
+  int key_tile;
+  int stages;                   // Buffers for K, and as many for V.
+  int fp8_buffers = 0;          // If the cache is fp8: buffers in which K and V wait to be widened.
+  bool q_in_registers = false;  // Widening leaves shared memory little bandwidth for reading Q.
+  int teraflops;
+};
+
+// A third consumer hides more of the softmax, and spreads the gathering of keys over more rows. But
+// it leaves registers only for a short key tile, whose Q K is limited by shared memory.
+namespace serving_policies {
+
+// clang-format off
+inline constexpr ServingPolicy d64_tall{
+    .head_size = 64, .value_size = 64, .consumers = 3, .key_tile = 96, .stages = 6,
+    .teraflops = 535};
+inline constexpr ServingPolicy d96_tall{
+    .head_size = 96, .value_size = 96, .consumers = 3, .key_tile = 96, .stages = 3,
+    .teraflops = 625};
+inline constexpr ServingPolicy d128{
+    .head_size = 128, .value_size = 128, .key_tile = 128, .stages = 3, .teraflops = 705};
+inline constexpr ServingPolicy d128_tall{
+    .head_size = 128, .value_size = 128, .consumers = 3, .key_tile = 64, .stages = 5,
+    .teraflops = 670};
+inline constexpr ServingPolicy d192_tall{
+    .head_size = 192, .value_size = 128, .consumers = 3, .key_tile = 64, .stages = 3,
+    .teraflops = 645};
+inline constexpr ServingPolicy d256{
+    .head_size = 256, .value_size = 256, .key_tile = 64, .stages = 2, .teraflops = 665};
+inline constexpr ServingPolicy d128_modified{
+    .head_size = 128, .value_size = 128, .modified = true, .key_tile = 64, .stages = 5,
+    .teraflops = 400};
+inline constexpr ServingPolicy d256_modified{
+    .head_size = 256, .value_size = 256, .modified = true, .key_tile = 64, .stages = 2,
+    .teraflops = 500};
+
+inline constexpr ServingPolicy d64_tall_fp8{
+    .head_size = 64, .value_size = 64, .consumers = 3, .key_tile = 96, .stages = 4,
+    .fp8_buffers = 10, .q_in_registers = true, .teraflops = 490};
+inline constexpr ServingPolicy d96_tall_fp8{
+    .head_size = 96, .value_size = 96, .consumers = 3, .key_tile = 96, .stages = 2,
+    .fp8_buffers = 6, .teraflops = 620};
+inline constexpr ServingPolicy d128_fp8{
+    .head_size = 128, .value_size = 128, .key_tile = 128, .stages = 2, .fp8_buffers = 4,
+    .q_in_registers = true, .teraflops = 640};
+inline constexpr ServingPolicy d128_tall_fp8{
+    .head_size = 128, .value_size = 128, .consumers = 3, .key_tile = 64, .stages = 3,
+    .fp8_buffers = 8, .teraflops = 615};
+inline constexpr ServingPolicy d192_tall_fp8{
+    .head_size = 192, .value_size = 128, .consumers = 3, .key_tile = 64, .stages = 2,
+    .fp8_buffers = 6, .teraflops = 625};
+inline constexpr ServingPolicy d256_fp8{
+    .head_size = 256, .value_size = 256, .key_tile = 64, .stages = 2, .fp8_buffers = 2,
+    .teraflops = 630};
+inline constexpr ServingPolicy d128_modified_fp8{
+    .head_size = 128, .value_size = 128, .modified = true, .key_tile = 64, .stages = 3,
+    .fp8_buffers = 8, .teraflops = 380};
+inline constexpr ServingPolicy d256_modified_fp8{
+    .head_size = 256, .value_size = 256, .modified = true, .key_tile = 64, .stages = 2,
+    .fp8_buffers = 2, .teraflops = 470};
+// clang-format on
+
+}  // namespace serving_policies
+
 // How the two consumer warpgroups divide a block's work. Each has a file in backward/.
 enum class BackwardSchedule : std::uint8_t {
   kPingPong,    // 64 keys each. They alternate at the tensor cores twice for each query tile.

@@ -33,8 +33,9 @@ struct PingPong {
     if (group == kGroups - 1) pass();
   }
   TW_DEVICE void wait() const { ptx::barrier_sync(1 + group, 2 * kGroupThreads); }
-  TW_DEVICE void pass() const {
-    ptx::barrier_arrive(1 + (group + 1 == kGroups ? 0 : group + 1), 2 * kGroupThreads);
+  // The rotation may be among the first few groups alone, and their number may change between laps.
+  TW_DEVICE void pass(int groups = kGroups) const {
+    ptx::barrier_arrive(1 + (group + 1 == groups ? 0 : group + 1), 2 * kGroupThreads);
   }
 };
 

@@ -24,6 +24,24 @@ TW_DEVICE Interval uniform(Interval interval) {
   return {uniform(interval.begin), uniform(interval.end)};
 }
 
+// Reduces over each aligned run of kLanes lanes. They all get the same bits.
+template <int kLanes, class T, class Reduce>
+TW_DEVICE T across_lanes(T x, Reduce reduce) {
+  TW_UNROLL
+  for (int bit = 1; bit < kLanes; bit *= 2) x = reduce(x, __shfl_xor_sync(kWholeWarp, x, bit));
+  return x;
+}
+
+// The sum over this lane and those before it.
+TW_DEVICE int prefix_sum(int x) {
+  TW_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int lower = __shfl_sync(kWholeWarp, x, lane_index() - distance);
+    if (lane_index() >= distance) x += lower;
+  }
+  return x;
+}
+
 template <int kBlocks, int kWidth>
 struct Accumulator {
   using Real = float;
@@ -81,6 +99,25 @@ struct Accumulator {
     }
     return result;
   }
+};
+
+// One of a lane's rows of an accumulator, as a fragment of its own.
+template <class Tile>
+struct RowOf {
+  using Real = float;
+  using Math = ptx::Math;
+  static constexpr int kRows = 1;
+  static constexpr bool kLazyRescale = true;
+  static constexpr bool kPairedColumns = true;
+
+  Tile& tile;
+  int row;
+
+  TW_DEVICE static constexpr int columns() { return Tile::columns(); }
+  TW_DEVICE static constexpr int row_offset(int) { return 0; }
+  TW_DEVICE static constexpr int column_offset(int c) { return Tile::column_offset(c); }
+  TW_DEVICE float& operator()(int, int c) { return tile(row, c); }
+  TW_DEVICE static bool any(bool flag) { return Tile::any(flag); }
 };
 
 // An accumulator whose rows are keys and whose columns are query rows, as a fragment of scores.

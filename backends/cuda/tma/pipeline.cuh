@@ -27,10 +27,10 @@ struct Pipeline {
   ptx::MBarrier full[kStages];   // The stage's contents may be read.
   ptx::MBarrier empty[kStages];  // Every reader has finished; it may be overwritten.
 
-  TW_DEVICE void init(int reading_warps, int writing_warps = 1) {
+  TW_DEVICE void init(int reading_warps, int writers = 1) {
     TW_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writing_warps);
+      full[stage].init(writers);
       empty[stage].init(reading_warps);
     }
   }

@@ -47,7 +47,7 @@ class Decoding {
       const TileCoord at = tiles.coord(block, 0);
       const PartialState<Real> partial = state.partial_state(0);
       if (tiles.writes_lse() && at.row < tiling_.tokens)
-        partials_.state(batch, {at.row, at.head}, split) = partial;
+        partials_.of(batch, {at.row, at.head}).state(split) = partial;
       tiles.store(block, partial_outputs(rows, split));
     });
   }
@@ -76,9 +76,9 @@ class Decoding {
 
   // One split's part of the workspace, as a tensor.
   [[nodiscard]] TW_INLINE Destination partial_outputs(Block rows, int split) const {
-    Real* first = partials_.output(rows.batch, {0, 0}, split);
+    Real* first = partials_.of(rows.batch, {0, 0}).output(split);
     const auto stride_to = [&](GqaRow row) TW_LAMBDA {
-      return partials_.output(rows.batch, row, split) - first;
+      return partials_.of(rows.batch, row).output(split) - first;
     };
     rows.origin = 0;
     return {{first, 0, stride_to({0, 1}), stride_to({1, 0}), 1}, kDTypeOf<Real>, rows};
@@ -96,9 +96,9 @@ class Decoding {
     Real output[kRun] = {};
     const PartialState<Real> combined = combine_states<Math>(
         tiling_.splits.count(sequence.keys), problem_.scales.softmax,
-        [&](int split) TW_LAMBDA { return partials_.state(batch, row, split); },
+        [&](int split) TW_LAMBDA { return partials_.of(batch, row).state(split); },
         [&](int split, Real weight) TW_LAMBDA {
-          const Real* part = partials_.output(batch, row, split) + first;
+          const Real* part = partials_.of(batch, row).output(split) + first;
           for_each_column([&](int c) TW_LAMBDA { output[c] += weight * part[c]; });
         });
     auto scales = finish_combined<Math>(combined, problem_, sequence, batch, row, first == 0);

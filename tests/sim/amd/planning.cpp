@@ -63,6 +63,8 @@ TEST_CASE("The hip backend gives pages and short sequences to a modified kernel"
   problem.queries = 8;
   CHECK(route(problem) == "none, modified");
   problem.queries = 9;
+  CHECK(route(problem) == "none, modified");
+  problem.queries = problem.keys / 2;
   CHECK(route(problem) == "plain, none");
   problem.q_lengths = {&integers};
   CHECK(route(problem) == "plain, none");

@@ -84,6 +84,19 @@ Time MBarrier::land(int bytes) {
   return time;
 }
 
+void MBarrier::arrive(const Clock& clock, int expected_bytes) {
+  if (arrivals_left == 0) {
+    violate("the mbarrier at shared byte ", address - SharedMemory::kBase, " has all its ",
+            arrivals, " arrivals already");
+  }
+  if (expected_bytes < 0 || bytes_left + expected_bytes > kLargestCount)
+    violate("an mbarrier cannot expect ", expected_bytes, " more bytes");
+  bytes_left += expected_bytes;
+  --arrivals_left;
+  current.join(clock);
+  end_phase_if_complete();
+}
+
 void MBarrier::end_phase_if_complete() {
   if (arrivals_left != 0 || bytes_left != 0) return;
   ++phase;
@@ -115,18 +128,8 @@ void mbarrier_init(Address barrier, int arrivals) {
 
 void mbarrier_arrive(Address barrier, int expected_bytes) {
   Warp& warp = this_warp();
-  MBarrier& state = mbarrier_at(warp.block, barrier);
-  if (state.arrivals_left == 0) {
-    violate("the mbarrier at shared byte ", barrier - SharedMemory::kBase, " has all its ",
-            state.arrivals, " arrivals already");
-  }
-  if (expected_bytes < 0 || state.bytes_left + expected_bytes > kLargestCount)
-    violate("an mbarrier cannot expect ", expected_bytes, " more bytes");
-  state.bytes_left += expected_bytes;
-  --state.arrivals_left;
-  state.current.join(warp.clock);
+  mbarrier_at(warp.block, barrier).arrive(warp.clock, expected_bytes);
   warp.tick();
-  state.end_phase_if_complete();
 }
 
 void mbarrier_wait(Address barrier, unsigned parity) {

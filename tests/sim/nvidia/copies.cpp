@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
+#include <utility>
 
 #include "sim/nvidia/machine.hpp"
 
@@ -61,6 +62,22 @@ void land(Block& block, const BulkLoad& load) {
     std::memcpy(block.shared.end_write(chunk_address(transfer, offset), kChunkBytes, time),
                 &data[offset], kChunkBytes);
   }
+}
+
+bool land_arriving_copies(Block& block) {
+  if (block.arriving.empty()) return false;
+  const Address barrier = block.arriving[random_below(block.arriving.size())].barrier;
+  std::erase_if(block.arriving, [&](const ArrivingCopies& thread) {
+    if (thread.barrier != barrier) return false;
+    for (const ChunkCopy& copy : thread.copies) {
+      std::memcpy(
+          block.shared.end_write(copy.destination, kChunkBytes, thread.issued.seen[thread.warp]),
+          copy.data.data(), kChunkBytes);
+    }
+    mbarrier_at(block, barrier).arrive(thread.issued, 0);
+    return true;
+  });
+  return true;
 }
 
 bool is_awaited(Block& block, const BulkLoad& load) {
@@ -127,6 +144,13 @@ void wait_for_copies(int still_in_flight) {
   });
 }
 
+void arrive_after_copies(Address barrier) {
+  Warp& warp = this_warp();
+  warp.block.arriving.push_back(
+      {barrier, warp.index, warp.clock, std::exchange(this_lane().copies, {})});
+  warp.tick();
+}
+
 // ---- Bulk loads ----
 
 void tma_load(Address destination, const CUtensorMap& map, BoxCoord coord, Address barrier) {
@@ -139,7 +163,7 @@ void bulk_load(Address destination, const void* source, int bytes, Address barri
 
 bool land_one_load(Block& block) {
   std::vector<BulkLoad>& loads = block.loads;
-  if (loads.empty()) return false;
+  if (loads.empty()) return land_arriving_copies(block);
   std::size_t pick = random_below(loads.size());
   for (std::size_t tries = 1; tries < loads.size() && !is_awaited(block, loads[pick]); ++tries)
     pick = (pick + 1) % loads.size();

@@ -17,6 +17,15 @@ struct ChunkCopy {
   std::array<std::byte, kChunkBytes> data;
 };
 
+// The cp.async copies of a thread that has left it to them to arrive at an mbarrier. Like a
+// BulkLoad, they land only when no warp of the block can run.
+struct ArrivingCopies {
+  Address barrier;
+  Agent warp;
+  Clock issued;
+  std::vector<ChunkCopy> copies;
+};
+
 // A box of a tensor, or else a plain run of bytes, and its place in shared memory.
 struct Transfer {
   Address shared;
@@ -44,7 +53,8 @@ struct BulkStore {
 
 struct Block;
 
-// Completes one bulk load, preferring one that a warp waits for. False if none is in flight.
+// Completes one bulk load, preferring one that a warp waits for, or else the ArrivingCopies of one
+// mbarrier. False if none is in flight.
 bool land_one_load(Block& block);
 
 // Writes these stores to global memory, in a random order.

@@ -58,6 +58,7 @@ void wait_for_previous_grid();
 void copy_async(Address destination, const void* chunk);
 void commit_copies();
 void wait_for_copies(int still_in_flight);
+void arrive_after_copies(Address barrier);
 
 // The coordinates of a TMA box's first element.
 struct BoxCoord {

@@ -115,6 +115,7 @@ struct Block {
   std::array<NamedBarrier, 16> named_barriers;
   std::deque<MBarrier> mbarriers;
   std::vector<BulkLoad> loads;
+  std::vector<ArrivingCopies> arriving;
 };
 
 struct Running {

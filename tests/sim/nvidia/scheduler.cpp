@@ -50,7 +50,8 @@ int random_slice(int octaves) { return (1 << random_below(octaves)) - 1; }
 
 // A card takes back a block's shared memory and registers whether or not they are still in use.
 void check_ending(const Block& block) {
-  if (!block.loads.empty()) violate("the block ends with a bulk copy still landing in it");
+  if (!block.loads.empty() || !block.arriving.empty())
+    violate("the block ends with a copy still landing in it");
   const auto warps = static_cast<int>(block.warps.size());
   const int at_launch = std::min(65536 / kLanes / warps, 255) / 8 * 8;
   int registers = 0;

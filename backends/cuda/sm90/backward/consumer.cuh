@@ -5,8 +5,8 @@
 // sums over both warpgroups' keys. For that they exchange dS, and each takes half of the GEMM.
 #pragma once
 
-#include "cuda/sm90/backward/gemm.cuh"
 #include "cuda/sm90/backward/state.cuh"
+#include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
 namespace tw::sm90 {

@@ -8,8 +8,8 @@
 // So each GEMM has its full width, and its A operand in registers. Only P is exchanged, in fp32.
 #pragma once
 
-#include "cuda/sm90/backward/gemm.cuh"
 #include "cuda/sm90/backward/state.cuh"
+#include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
 namespace tw::sm90 {

@@ -9,8 +9,8 @@
 #pragma once
 
 #include "cuda/sm90/backward/clean_loader.cuh"
-#include "cuda/sm90/backward/gemm.cuh"
 #include "cuda/sm90/backward/state.cuh"
+#include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
 namespace tw::sm90 {

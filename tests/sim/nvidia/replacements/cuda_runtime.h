@@ -41,6 +41,7 @@ struct alignas(16) float4 {
 inline int min(int a, int b) { return tw::smaller(a, b); }
 inline int max(int a, int b) { return tw::larger(a, b); }
 inline int __vimax3_s32(int a, int b, int c) { return max(max(a, b), c); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __float_as_int(float x) { return tw::bit_cast<int>(x); }
 inline unsigned __float_as_uint(float x) { return tw::bit_cast<unsigned>(x); }
@@ -71,6 +72,11 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
   return __shfl_sync(mask, value, sim::nvidia::position.lane ^ bits);
 }
 
+inline int __reduce_add_sync(unsigned mask, int value) {
+  for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(mask, value, bit);
+  return value;
+}
+
 // ---- Global memory. One lane runs at a time, so every access is atomic and in order. ----
 
 inline void __threadfence() {}
@@ -88,6 +94,10 @@ T __ldcg(const T* source) {
 template <class T>
 T atomicAdd(T* sum, std::type_identity_t<T> term) {
   return std::exchange(*sum, *sum + term);
+}
+
+inline unsigned atomicInc(unsigned* count, unsigned last) {
+  return std::exchange(*count, *count >= last ? 0 : *count + 1);
 }
 
 // ---- Launches ----

@@ -14,6 +14,7 @@ class MBarrier {
   void warp_arrive() {
     if (sim::nvidia::elect()) arrive();
   }
+  void arrive_after_copies() { sim::nvidia::arrive_after_copies(address()); }
   void arrive_expecting(int bytes) { sim::nvidia::mbarrier_arrive(address(), bytes); }
   void wait(std::uint32_t parity) { sim::nvidia::mbarrier_wait(address(), parity); }
 

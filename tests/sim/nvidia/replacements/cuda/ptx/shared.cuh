@@ -43,6 +43,12 @@ TW_INLINE uint4 load_shared(std::uint32_t address) {
   return chunk;
 }
 
+TW_INLINE uint2 load_shared_pair(std::uint32_t address) {
+  uint2 pair;
+  sim::nvidia::load_shared(&pair, address, sizeof pair);
+  return pair;
+}
+
 TW_INLINE void store_shared(std::uint32_t address, uint4 chunk) {
   sim::nvidia::store_shared(address, &chunk, sizeof chunk);
 }

@@ -1,4 +1,4 @@
-// The two shapes of wgmma GEMM that every sm_90 backward kernel is built from.
+// The two shapes of wgmma GEMM that the sm_90 backward and serving kernels are built from.
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
@@ -28,7 +28,7 @@ TW_DEVICE void issue_nt(C& c, const A& a_tile, int a_row, const B& b_tile, int b
   ptx::wgmma_commit();
 }
 
-// Issues C += A B with A in registers, as for dV, dK and dQ. The caller fences and commits.
+// Issues C += A B with A in registers, as for O, dV, dK and dQ. The caller fences and commits.
 template <class C, int kSteps, class B>
 TW_DEVICE void issue_nn(C& c, const ptx::Matrices (&a)[kSteps], const B& b_tile) {
   const ptx::Descriptor b = operand(b_tile);

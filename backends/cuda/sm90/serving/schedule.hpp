@@ -1,0 +1,131 @@
+// The workspace through which the serving kernel's launches talk: the list of jobs, the list
+// of sequences whose keys are split, and the partial results of those splits.
+#pragma once
+
+#include <cstddef>
+
+#include "plan/kernel.hpp"
+
+namespace tw::sm90 {
+
+inline constexpr int kMostServedSequences = 2048;  // What the scheduler holds in shared memory.
+
+// One row tile and one KV split of a sequence, which makes a job for each KV head. All the entries
+// of a sequence are neighbours, and equal.
+struct alignas(16) ScheduleEntry {
+  int batch;
+  int first_entry;
+  int splits;
+  int first_partial;
+};
+
+// A sequence with several splits. Each of its tasks is for one warp of the combine kernel.
+struct SplitSequence {
+  // A task is one row if it has many splits, and otherwise this many, to keep more loads in flight.
+  static constexpr int kBundledRows = 4;
+  TW_INLINE static bool is_bundled(int splits) { return splits <= 16; }
+  TW_INLINE static int tasks_for(int rows, int splits) {
+    return is_bundled(splits) ? ceil_div(rows, kBundledRows) : rows;
+  }
+
+  int batch;
+  int splits;
+  int first_partial;
+  int rows;        // Of every head.
+  Interval tasks;  // Among those of all sequences.
+};
+
+struct alignas(16) ScheduleCounts {
+  unsigned claimed;  // The jobs that blocks have taken after their first.
+  int entries;
+  int split_sequences;
+  int combine_tasks;
+};
+
+class Schedule {
+ public:
+  Schedule() = default;
+
+  Schedule(const Problem& problem, const Launch& launch, void* workspace)
+      : most_splits(launch.decode.splits.most()),
+        heads_(problem.heads),
+        stride_(SplitKvRow<float>::stride_for(problem.value_size)) {
+    const std::int64_t tokens = problem.packed_queries.starts
+                                    ? problem.packed_queries.rows
+                                    : std::int64_t{problem.batch} * problem.queries;
+    // Each sequence may end in a partial tile, and none has more tiles than the longest.
+    const int tile_rows = launch.decode.tile_rows;
+    const std::int64_t row_tiles = smaller<std::int64_t>(
+        tokens * problem.group_size() / tile_rows + problem.batch,
+        std::int64_t{problem.batch} * ceil_div(problem.queries * problem.group_size(), tile_rows));
+    // Over half a wave of long jobs could be better split into several waves.
+    is_one_wave = problem.batch <= kMostOneWaveSequences &&
+                  row_tiles * problem.kv_heads <= launch.workers / (most_splits > 1 ? 2 : 1);
+    entry_capacity = static_cast<int>(row_tiles) + kMostWaves * launch.workers;
+    if (most_splits > 1) {
+      const int budget = kPartialBytesPerSm / (stride_ * static_cast<int>(sizeof(float)));
+      partial_capacity = static_cast<int>(smaller<std::int64_t>(
+          tokens * problem.heads * most_splits, std::int64_t{launch.workers} * budget));
+    }
+    const auto take = [&]<class T>(T*& array, std::size_t count) {
+      if (workspace != nullptr) array = reinterpret_cast<T*>(static_cast<char*>(workspace) + size_);
+      size_ += count * sizeof(T);
+    };
+    take(counts, 1);
+    take(entries, entry_capacity);
+    take(partials_, static_cast<std::size_t>(partial_capacity) * stride_);
+    take(split_sequences, problem.batch);
+  }
+
+  static std::size_t bytes(const Problem& problem, const Launch& launch) {
+    return Schedule(problem, launch, nullptr).size_;
+  }
+
+  // The partial results of one row, of a sequence that has `splits` of them.
+  [[nodiscard]] TW_INLINE SplitKvRow<float> partials(int first_partial, int splits,
+                                                     GqaRow row) const {
+    return {partials_ + (first_partial + (row.token * heads_ + row.head) * splits) * stride_,
+            stride_};
+  }
+
+  ScheduleCounts* counts = nullptr;
+  ScheduleEntry* entries = nullptr;
+  SplitSequence* split_sequences = nullptr;
+  int entry_capacity = 0;
+  int partial_capacity = 0;  // In rows of one split.
+  int most_splits = 1;
+  bool is_one_wave = false;  // See one_wave.cuh.
+
+ private:
+  static constexpr int kMostOneWaveSequences = 32;
+  static constexpr int kMostWaves = 10;  // That splitting may add.
+  static constexpr int kPartialBytesPerSm = 320 << 10;
+
+  float* partials_ = nullptr;
+  int heads_ = 0;
+  int stride_ = 0;
+  std::size_t size_ = 0;
+};
+
+struct ServingArguments {
+  ServingArguments(const Problem& served, const Launch& launch, void* workspace)
+      : problem(served),
+        schedule(served, launch, workspace),
+        page_size(served.paging.page_size),
+        group(served.group_size()),
+        heads(served.heads),
+        kv_heads(served.kv_heads),
+        tile_rows(launch.decode.tile_rows),
+        key_tile(launch.kernel->key_tile),
+        workers(launch.workers) {}
+
+  TypedProblem<float> problem;
+  Schedule schedule;
+  Divisor page_size, group, heads, kv_heads, tile_rows, key_tile;
+  int workers;
+};
+
+extern const Stage kScheduleServing;
+extern const Stage kCombineServing;
+
+}  // namespace tw::sm90
