@@ -30,6 +30,13 @@ def parser() -> argparse.ArgumentParser:
     add("--backend", help="time this backend in place of the usual ones")
     add("--harness", choices=("peers", "native"), help="only bench/peers.py or Google Benchmark")
     add("--ladder", type=Path, help="include this output of python bench/profile_ladder.py")
+    add(
+        "--sweep",
+        type=Path,
+        nargs="+",
+        default=[],
+        help="include these outputs of python -m sweep --json",
+    )
     return result
 
 
@@ -57,14 +64,24 @@ def read_ladder(path: Path) -> Any:
     return json.loads(json.dumps(ladder), parse_constant=lambda _: None)
 
 
+def read_sweep(path: Path) -> Any:
+    try:
+        sweep = files.parse(files.read_text(path))
+        if not isinstance(sweep, dict) or not {"cases", "method", "software"} <= sweep.keys():
+            raise BadInput('it lacks "cases", "method" or "software"')
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    return sweep
+
+
 def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
     """A run with its cases still to be measured. All that can be refused is refused here."""
     output = arguments.output
     if output.is_file():
         raise BadInput(f"{output} exists, and a run file is never overwritten")
     (output.parent if output.suffix == ".json" else output).mkdir(parents=True, exist_ok=True)
-    if arguments.suites == [] and not arguments.ladder:
-        raise BadInput("--suites names nothing, and there is no --ladder to record")
+    if arguments.suites == [] and not arguments.ladder and not arguments.sweep:
+        raise BadInput("--suites names nothing, and there is no --ladder or --sweep to record")
     only_cpu = bool(arguments.suites) and all(map(cases.is_for_cpu, arguments.suites))
     run = new_run(arguments.build, {})
     run["device"] = device.find(arguments.build, cpu=only_cpu)
@@ -94,6 +111,7 @@ def measure(run: dict[str, Any], arguments: argparse.Namespace) -> None:
 def main() -> int:
     arguments = parser().parse_args()
     try:
+        sweeps = [read_sweep(path) for path in arguments.sweep]
         run = prepare(arguments)
     except (BadInput, OSError) as error:
         parser().error(str(error))
@@ -107,6 +125,10 @@ def main() -> int:
         run["failures"].append("the run was interrupted")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
+    for sweep in sweeps:
+        run["cases"] += sweep["cases"]
+        run["software"] |= sweep["software"]
+        run["method"]["sweep"] = sweep["method"]
     run["cases"] = [case for case in run["cases"] if case["results"]]
     results = [(case["name"], result) for case in run["cases"] for result in case["results"]]
     failures = run["failures"] + [

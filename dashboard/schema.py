@@ -32,7 +32,7 @@ class Device(Struct):
 
 class Result(Struct):
     harness: str
-    """peers is bench/peers.py, and native is Google Benchmark."""
+    """peers is bench/peers.py, sweep is bench/sweep, and native is Google Benchmark."""
     contender: str
     """A Tilewise backend, or a peer."""
     peer: bool = False

@@ -1,5 +1,6 @@
 """The recorder and the build figures, on the CPU build that ci/test makes."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -133,3 +134,13 @@ def test_every_cuda_kernel_of_the_build_has_its_figures():
     kernels = figures.cuda_kernels(BUILD)
     assert kernels
     assert all(0 < kernel["registers"] <= 255 and kernel["shared_bytes"] for kernel in kernels)
+
+
+def test_sweeps_can_be_recorded_alone(record, write):
+    def sweep(kind):
+        results = [{"harness": "sweep", "contender": "sm90", "nanoseconds": [5]}]
+        case = {"name": f"sweep/{kind}/1/0", "suite": f"sweep_{kind}", "results": results}
+        return write(f"{kind}.json", json.dumps({"software": {}, "method": "", "cases": [case]}))
+
+    _, run = record("--suites", "--sweep", sweep("edges"), sweep("ramp"))
+    assert [case.suite for case in run.cases] == ["sweep_edges", "sweep_ramp"]

@@ -1,0 +1,1 @@
+"""Seeded random problems, each timed beside every peer that takes it."""
