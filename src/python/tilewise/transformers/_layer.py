@@ -68,8 +68,8 @@ def _refuse_other_kernels_arguments(kwargs: dict[str, Any]) -> None:
         )
     if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
         raise Unsupported(
-            "cache: continuous batching takes only Transformers' own attention. Load this model "
-            'with attn_implementation="sdpa"'
+            "cache: continuous batching takes only attention that it knows by name. Call "
+            'tilewise.flash_attn.install(), and load with attn_implementation="flash_attention_3"'
         )
 
 
