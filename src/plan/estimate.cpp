@@ -42,7 +42,7 @@ std::array<Sequences, 2> assumed_sequences(const Problem& problem) {
 double share_of_tile(const Kernel& kernel, int rows) {
   if (rows == 0) return 0;
   if (kernel.least_rows == 0) return 1;
-  const double steps = larger<double>(ceil_div(rows, kernel.least_rows), kLeastRowsCost);
+  const auto steps = larger<double>(ceil_div(rows, kernel.least_rows), kLeastRowsCost);
   return smaller(steps * kernel.least_rows / kernel.query_tile, 1.0);
 }
 

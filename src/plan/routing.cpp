@@ -1,5 +1,6 @@
 #include "plan/routing.hpp"
 
+#include <algorithm>
 #include <bit>
 
 namespace tw {
@@ -8,6 +9,7 @@ namespace {
 constexpr int kMostSplits = 64;
 constexpr int kAlwaysDecoded = 8;  // A sequence with up to this many queries is decoded anywhere.
 constexpr int kMostDecoded = 512;
+constexpr double kWorkspaceBytes = 64 << 20;
 
 // A split shorter than the first size costs more to start and combine than it saves. One longer
 // than the second would hold up a batch of shorter sequences.
@@ -32,14 +34,18 @@ int splits_to_fill(std::int64_t tiles, std::int64_t workers) {
   return splits;
 }
 
-// How many splits every sequence can be given room for, in the grid and in 64 MB of workspace, in
+// For one split of every sequence. Never 0.
+double split_bytes(const Problem& problem, int tokens) {
+  return 4.0 * problem.batch * problem.heads * problem.value_size * tokens + 1;
+}
+
+// How many splits every sequence can be given room for, in the grid and in the workspace, in
 // case it is much longer than the others. None are needed if one sequence fills half the device.
 int split_capacity(const Problem& problem, int tokens, std::int64_t tiles, int workers, int usual) {
   const bool one_fills_half = 2 * tiles * usual >= std::int64_t{workers} * problem.batch;
   if (!key_lengths_differ(problem) || one_fills_half) return 0;
-  const double split_bytes = 4.0 * problem.batch * problem.heads * problem.value_size * tokens;
-  return static_cast<int>(
-      smaller(128.0 * workers / static_cast<double>(tiles + 1), (64 << 20) / (split_bytes + 1)));
+  return static_cast<int>(smaller(128.0 * workers / static_cast<double>(tiles + 1),
+                                  kWorkspaceBytes / split_bytes(problem, tokens)));
 }
 
 bool query_lengths_differ(const Problem& problem) {
@@ -64,6 +70,19 @@ bool prefill_underfills(const Problem& problem, const Device& device) {
   const int row_tiles = ceil_div(problem.queries, kTileRows);
   const double tiles = 1.0 * problem.batch * problem.heads * row_tiles;
   return smaller(tiles / device.sm_count, 1.0) * problem.queries / (row_tiles * kTileRows) < 0.4;
+}
+
+// In a mixed batch, the most queries that are decoded. Up to 48, that beats a prefill tile even on
+// a full device. But the grid and the workspace have room for so many in every sequence.
+int decoded_in_mixed_batch(const Problem& problem, const Device& device) {
+  constexpr double kMostQueries = 48;
+  constexpr double kMostRows = 256;
+  constexpr double kSplitsWanted = 8;
+  if (device.type == DeviceType::kCpu || problem.batch_invariant) return kAlwaysDecoded;
+  const double keys = smaller(likely_keys(problem), most_visible_keys(problem));
+  const double room = kWorkspaceBytes / (kSplitsWanted * split_bytes(problem, 1));
+  const double most = std::min({kMostQueries, kMostRows / problem.group_size(), keys / 8, room});
+  return larger(static_cast<int>(most), kAlwaysDecoded);
 }
 
 }  // namespace
@@ -92,7 +111,9 @@ Routes choose_routes(const Problem& problem, const Device& device) {
   const bool has_lengths = problem.packed_queries.starts || problem.q_lengths;
   const bool looks =
       problem.batch_invariant ? has_lengths : query_lengths_differ(problem) && reads_cache(problem);
-  return {.prefill = true, .decoded_queries = looks ? kAlwaysDecoded : 0};
+  if (!looks) return {.prefill = true};
+  const int decoded = smaller(decoded_in_mixed_batch(problem, device), problem.queries);
+  return {.prefill = decoded < problem.queries, .decoded_queries = decoded};
 }
 
 bool may_prefill_all(const Problem& problem) { return problem.queries > kAlwaysDecoded; }
@@ -145,7 +166,10 @@ DecodeTiling choose_decode_tiling(const Problem& problem, int tokens, int tile_r
   const int rows = tiling.tokens * problem.group_size();
   tiling.tile_rows = clamped(rows, 1, tile_rows);
   tiling.row_tiles = ceil_div(rows, tiling.tile_rows);
-  tiling.splits = choose_splits(problem, tokens, tiling.tiles(problem), key_tile, workers);
+  // Most sequences of a mixed batch use only their first row tile.
+  const bool is_mixed = tokens > kAlwaysDecoded && query_lengths_differ(problem);
+  const std::int64_t busy_tiles = tiling.tiles(problem) / (is_mixed ? tiling.row_tiles : 1);
+  tiling.splits = choose_splits(problem, tokens, busy_tiles, key_tile, workers);
   return tiling;
 }
 

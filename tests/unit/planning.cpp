@@ -1,5 +1,6 @@
 // What each card would run, with no card.
 
+#include <algorithm>
 #include <string>
 
 #include "catch.hpp"
@@ -212,6 +213,20 @@ TEST_CASE("Every card packs heads and splits keys for a few dozen queries over a
   REQUIRE(decode_kernel(plan) != nullptr);
   CHECK(prefill_kernel(plan) == nullptr);
   CHECK(launch_names(plan).ends_with("split_kv_combine"));
+}
+
+TEST_CASE("Every card does so beside decoding steps and a long chunk too, in a small workspace") {
+  const Card each = GENERATE(from_range(kCards));
+  const auto [batch, decoded] = GENERATE(std::pair{4, 48}, std::pair{24, 21}, std::pair{256, 8});
+  tw::Problem problem = step_of(batch, 512, 65536);
+  problem.packed_queries = {problem.kv_lengths, 512 + 16 + batch};
+  const tw::Plan plan = tw::choose_backend("auto", problem, each.device).plan;
+  CAPTURE(each.device.name, batch, launch_names(plan));
+  const auto launch = std::ranges::find_if(plan.launches, &tw::Launch::decodes);
+  REQUIRE(launch != plan.launches.end());
+  CHECK(launch->decode.tokens == (each.backend == "sm90" ? 512 : decoded));
+  if (decoded > 8) CHECK(launch->decode.splits.most() > 1);
+  CHECK(plan.workspace_bytes < 70 << 20);
 }
 
 TEST_CASE("sm90 gives a serving step to the kernel that suits its shape") {
