@@ -138,7 +138,8 @@ def main() -> int:
     ]
     for failure in failures:
         print(f"Failed: {failure}", file=sys.stderr)
-    if "ladder" not in run and not any("nanoseconds" in r and "peer" not in r for _, r in results):
+    timed_ours = any("nanoseconds" in r and not r.get("peer") for _, r in results)
+    if "ladder" not in run and not timed_ours:
         print("No Tilewise backend was timed, so no run file is written", file=sys.stderr)
         return 1
     print(f"Wrote {files.write_run(run, arguments.output)}")

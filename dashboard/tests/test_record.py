@@ -138,7 +138,7 @@ def test_every_cuda_kernel_of_the_build_has_its_figures():
 
 def test_sweeps_can_be_recorded_alone(record, write):
     def sweep(kind):
-        results = [{"harness": "sweep", "contender": "sm90", "nanoseconds": [5]}]
+        results = [{"harness": "sweep", "contender": "sm90", "peer": False, "nanoseconds": [5]}]
         case = {"name": f"sweep/{kind}/1/0", "suite": f"sweep_{kind}", "results": results}
         return write(f"{kind}.json", json.dumps({"software": {}, "method": "", "cases": [case]}))
 
