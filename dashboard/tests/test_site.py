@@ -206,6 +206,17 @@ def test_a_point_gives_its_command(page, visit):
     )
 
 
+def test_a_problem_of_the_sweep_gives_its_seed_and_index(page, command, tmp_path):
+    run = synthetic.run(0)
+    case = run["cases"][0] | {"name": "sweep/serving/7/42", "suite": "sweep_decode"}
+    case["results"] = [result | {"harness": "sweep"} for result in case["results"]]
+    (tmp_path / "run.json").write_text(json.dumps(run | {"cases": [case]}))
+    assert command("build", tmp_path / "run.json", "--output", tmp_path / "site").returncode == 0
+    page.goto((tmp_path / "site" / "index.html").as_uri())
+    page.get_by_text(case["name"]).click()
+    assert page.inner_text("#reproduce code").endswith("-m sweep serving --seed 7 --only 42")
+
+
 def test_a_step_leads_to_its_commit_and_to_the_cause(page, visit):
     visit("view=history&device=Invented+GPU&suite=short")
     commit, change, *_ = cells(page, "Steps")[0]

@@ -27,11 +27,21 @@ const SUITE_TITLES = new Map([
   ["decode_fp8", "an e4m3 cache"],
   ["decode_invariant", "batch-invariant"],
   ["decode_uneven", "very uneven lengths, paged"],
+  ["sweep_decode", "random decoding steps"],
+  ["sweep_speculative", "random steps of draft tokens"],
+  ["sweep_prefill", "random chunks of prefill"],
+  ["sweep_mixed", "random mixed batches"],
+  ["sweep_forward", "random training problems"],
+  ["sweep_backward", "random training problems"],
+  ["sweep_edges", "steps at which serving kernels fall off"],
+  ["sweep_ramp", "1 to 512 queries over 64k keys"],
 ]);
 
 const PEER_TITLES = new Map([
   ["cudnn", "cuDNN"],
   ["flash", "FlashAttention-2"],
+  ["fa3", "FlashAttention-3"],
+  ["fa3_scheduled_ahead", "FlashAttention-3, scheduled ahead"],
   ["efficient", "memory-efficient SDPA"],
   ["unfused", "unfused attention"],
   ["dense", "the plain dense call"],

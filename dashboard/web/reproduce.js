@@ -15,6 +15,12 @@ export function benchCommand(run, cases, backend, harness) {
     const filter = quote(`--benchmark_filter=^(${names.join("|")})(/|$)`);
     return atCommit(run, `${quote(`./${run.executable}`)} ${filter}`);
   }
+  if (harness === "sweep") {
+    const [, kind, seed] = cases[0].split("/");
+    const indices = cases.map((name) => name.split("/")[3]);
+    const words = [kind, "--seed", seed, "--only", ...indices].map(quote).join(" ");
+    return atCommit(run, `ci/test && PYTHONPATH=build/full/python:bench python -m sweep ${words}`);
+  }
   const words = ["--suites", ...cases, "--backend", backend, "--harness", harness];
   return atCommit(run, `ci/bench ${words.map(quote).join(" ")}`);
 }
