@@ -69,7 +69,7 @@ void combine_kernel(const CombineArguments arguments) {
 }
 
 const Stage* combine_stage() {
-  constexpr auto kHandle = isa::handle_of<CombineArguments, combine_kernel>;
+  static constexpr auto kHandle = isa::handle_of<CombineArguments, combine_kernel>;
   static const Stage kStage{
       .name = "split_kv_combine",
       .blocks =

@@ -47,7 +47,7 @@ void sink_gradient_kernel(const SinkArguments arguments) {
 }
 
 const Stage* sink_gradient_stage() {
-  constexpr auto kHandle = isa::handle_of<SinkArguments, sink_gradient_kernel>;
+  static constexpr auto kHandle = isa::handle_of<SinkArguments, sink_gradient_kernel>;
   static const Stage kStage{
       .name = "d_sinks",
       .blocks = [](const Problem& problem, const Launch&) -> std::int64_t {

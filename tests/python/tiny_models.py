@@ -121,7 +121,9 @@ def _shrunk(name, value, special_tokens):
         )
     for pattern, small in SETTINGS.items():
         if re.fullmatch(pattern, name):
-            return small if value > 0 or small == 0 else None
+            if value > 0:
+                return small
+            return value if small == 0 else None  # A zero may stand where the class has more.
     return None
 
 

@@ -32,6 +32,12 @@ TW_DEVICE T across_lanes(T x, Reduce reduce) {
   return x;
 }
 
+// The pointer that another lane holds.
+template <class T>
+TW_DEVICE T* pointer_of_lane(T* own, int lane) {
+  return bit_cast<T*>(__shfl_sync(kWholeWarp, bit_cast<std::uintptr_t>(own), lane));
+}
+
 // The sum over this lane and those before it.
 TW_DEVICE int prefix_sum(int x) {
   TW_UNROLL

@@ -62,13 +62,12 @@ class CacheRows {
     const int bytes_left = columns * static_cast<int>(sizeof(Stored)) - first_byte;
     TW_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const auto row = __shfl_sync(kWholeWarp, reinterpret_cast<std::uintptr_t>(own_row),
-                                   pass * kWarpRows + lane_index() / kRowThreads);
+      const char* row = pointer_of_lane(static_cast<const char*>(own_row),
+                                        pass * kWarpRows + lane_index() / kRowThreads);
       TW_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         const int skipped = panel * kRowThreads * kChunkBytes;
-        copy(pass, panel, reinterpret_cast<const void*>(row + first_byte + skipped),
-             bytes_left - skipped);
+        copy(pass, panel, row + first_byte + skipped, bytes_left - skipped);
       }
     }
   }

@@ -30,7 +30,9 @@ class OneWave {
   // In key tiles, what splitting must save to pay for the partial results and their combine.
   static constexpr float kLeastSaving = 4;
 
-  TW_DEVICE static int total(int x) { return __reduce_add_sync(cuda::kWholeWarp, x); }
+  TW_DEVICE static int total(int x) {
+    return static_cast<int>(__reduce_add_sync(cuda::kWholeWarp, x));
+  }
 
   TW_DEVICE static int from_last_lane(int x) {
     return __shfl_sync(cuda::kWholeWarp, x, cuda::kWarpSize - 1);
@@ -48,9 +50,9 @@ class OneWave {
     const int room = arguments_.kv_heads.divide(arguments_.workers).quotient;
     const float longest = cuda::across_lanes<cuda::kWarpSize>(work_.longest, ptx::Math::max);
     const auto tiles = static_cast<float>(total(work_.row_tiles * static_cast<int>(work_.longest)));
-    float size = floorf(tiles * ptx::Math::reciprocal(static_cast<float>(room)));
+    float size = ptx::Math::max(floorf(tiles * ptx::Math::reciprocal(static_cast<float>(room))), 1);
     TW_NO_UNROLL
-    for (size = ptx::Math::max(size, 1); size + kLeastSaving < longest; size += ceilf(size / 32)) {
+    while (size + kLeastSaving < longest) {
       const float wanted = ceilf((work_.longest - 0.5F) * ptx::Math::reciprocal(size));
       const int splits = clamped(static_cast<int>(wanted), 1, schedule.most_splits);
       if (total(work_.row_tiles * splits) <= room &&
@@ -58,6 +60,7 @@ class OneWave {
         splits_ = splits;
         break;
       }
+      size += ceilf(size / 32);
     }
     const int rows = splits_ > 1 ? work_.rows : 0;
     first_partial_ = place(rows * splits_).begin;

@@ -26,15 +26,14 @@ class PackedQueries {
     // Each lane finds one row, and shuffles its address to the lanes that copy it.
     const auto [token, head] =
         job.row(arguments_.group, group_ * kGroupRows + warp_row() + cuda::lane_index() % 16);
-    const auto own = reinterpret_cast<std::uintptr_t>(
-        problem.q.at<const Element>(job.batch, head, job.sequence.query_rows.begin + token));
+    const auto* own =
+        problem.q.at<const Element>(job.batch, head, job.sequence.query_rows.begin + token);
     const unsigned in_use = __ballot_sync(cuda::kWholeWarp, token < job.sequence.queries);
     constexpr int kPassRows = cuda::kWarpSize / cuda::kPanelChunks;
     TW_UNROLL
     for (int pass = 0; pass < 16 / kPassRows; ++pass) {
       const int row = pass * kPassRows + cuda::lane_index() / cuda::kPanelChunks;
-      const auto* source =
-          reinterpret_cast<const Element*>(__shfl_sync(cuda::kWholeWarp, own, row));
+      const Element* source = cuda::pointer_of_lane(own, row);
       TW_UNROLL
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
         const int chunk = panel * cuda::kPanelChunks + cuda::lane_index() % cuda::kPanelChunks;

@@ -55,7 +55,7 @@ class Schedule {
                                     : std::int64_t{problem.batch} * problem.queries;
     // Each sequence may end in a partial tile, and none has more tiles than the longest.
     const int tile_rows = launch.decode.tile_rows;
-    const std::int64_t row_tiles = smaller<std::int64_t>(
+    const auto row_tiles = smaller<std::int64_t>(
         tokens * problem.group_size() / tile_rows + problem.batch,
         std::int64_t{problem.batch} * ceil_div(problem.queries * problem.group_size(), tile_rows));
     // Over half a wave of long jobs could be better split into several waves.
