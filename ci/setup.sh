@@ -66,7 +66,7 @@ need_test_packages() {
   # Catch2 3 has another package name than Catch2 2.
   local catch2=catch2
   if apt-cache show libcatch2-dev 2>/dev/null | grep -q '^Version'; then catch2=libcatch2-dev; fi
-  need_packages "${build_packages[@]}" "$catch2" libbenchmark-dev libdlpack-dev
+  need_packages "${build_packages[@]}" "$catch2" libbenchmark-dev libdlpack-dev python3
 }
 
 # Enters a virtual environment in the cache, with the packages of these requirement files.
