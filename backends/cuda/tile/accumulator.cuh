@@ -35,7 +35,8 @@ TW_DEVICE T across_lanes(T x, Reduce reduce) {
 // The pointer that another lane holds.
 template <class T>
 TW_DEVICE T* pointer_of_lane(T* own, int lane) {
-  return bit_cast<T*>(__shfl_sync(kWholeWarp, bit_cast<std::uintptr_t>(own), lane));
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle moves only integers.
+  return reinterpret_cast<T*>(__shfl_sync(kWholeWarp, reinterpret_cast<std::uintptr_t>(own), lane));
 }
 
 // The sum over this lane and those before it.
