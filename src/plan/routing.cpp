@@ -72,8 +72,9 @@ bool prefill_underfills(const Problem& problem, const Device& device) {
   return smaller(tiles / device.sm_count, 1.0) * problem.queries / (row_tiles * kTileRows) < 0.4;
 }
 
-// In a mixed batch, the most queries that are decoded. Up to 48, that beats a prefill tile even on
-// a full device. But the grid and the workspace have room for so many in every sequence.
+// In a mixed batch, the most queries of a sequence that are decoded. By the kernels' rates, 48
+// decoded queries should cost as much as one prefill tile of 128. The grid and the workspace must
+// have room for that many in every sequence, which lowers the limit for a large batch.
 int decoded_in_mixed_batch(const Problem& problem, const Device& device) {
   constexpr double kMostQueries = 48;
   constexpr double kMostRows = 256;
@@ -118,7 +119,7 @@ Routes choose_routes(const Problem& problem, const Device& device) {
 
 bool may_prefill_all(const Problem& problem) { return problem.queries > kAlwaysDecoded; }
 
-// With more queries and rows, its tiles would each read all the keys that any of them sees.
+// Beyond one row tile, each tile of the decode kernel would read every key that any query sees.
 bool may_decode_all(const Problem& problem, int tile_rows) {
   return problem.queries <= kAlwaysDecoded ||
          (problem.queries * problem.group_size() <= tile_rows && !query_lengths_differ(problem));
