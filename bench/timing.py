@@ -8,6 +8,7 @@ import torch
 ROUNDS = 4
 BURST = 5
 REST_SECONDS = 0.1
+HEAD_START_CYCLES = 2_000_000
 
 Measure = Callable[[], list[float]]
 
@@ -62,6 +63,8 @@ class Timer:
 
     def _time_replays(self, graph: torch.cuda.CUDAGraph) -> list[float]:
         pairs = [(_event(), _event()) for _ in range(BURST)]
+        # The card waits while the host enqueues the burst, so that no replay waits for the host.
+        torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
         for start, stop in pairs:
             self._more_than_l2.zero_()
             if self._clean_l2:
