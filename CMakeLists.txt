@@ -8,6 +8,7 @@ include(Kernels)
 
 add_library(tilewise SHARED
   src/plan/backend.cpp
+  src/plan/backward.cpp
   src/plan/choice.cpp
   src/plan/estimate.cpp
   src/plan/layout.cpp

@@ -1,49 +1,109 @@
-"""What an eager call costs when there is next to nothing to compute, beside PyTorch's own."""
+"""What a call costs the host when there is next to nothing to compute, beside PyTorch's own."""
 
+import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import accuracy
 import torch
 from timing import BURST, Timer
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 import tilewise
+from tilewise import flash_attn, flash_attn_3
 
-CALLS = 200
-ROUNDS = 8
+CALLS = 50
+ROUNDS = 4
+TOKENS = 16
 
 
-def seconds_per_call(call: Callable[[], torch.Tensor]) -> float:
-    start = time.perf_counter()
-    for _ in range(CALLS - 1):
-        call()
-    call().cpu()  # Waits for the device.
-    return (time.perf_counter() - start) / CALLS
+class Entry(NamedTuple):
+    """An entry point, and how it wants q, k and v, given one head of TOKENS rows."""
+
+    function: Callable[..., Any]
+    leading_shape: tuple[int, ...]
+    context: Callable[[], Any] = contextlib.nullcontext
+
+
+def entries(device: torch.device) -> dict[str, Entry]:
+    starts = torch.tensor([0, TOKENS], dtype=torch.int32, device=device)
+    heads_first, rows_first = (1, 1, TOKENS), (1, TOKENS, 1)
+    return {
+        "PyTorch": Entry(scaled_dot_product_attention, heads_first),
+        "attention": Entry(tilewise.attention, rows_first),
+        "attention_varlen": Entry(
+            lambda q, k, v: tilewise.attention_varlen(q, k, v, starts, starts, TOKENS, TOKENS),
+            (TOKENS, 1),
+        ),
+        "sdpa": Entry(tilewise.sdpa, heads_first),
+        "patch()": Entry(scaled_dot_product_attention, heads_first, tilewise.patch),
+        "flash_attn": Entry(flash_attn.flash_attn_func, rows_first),
+        "flash_attn_3": Entry(flash_attn_3.flash_attn_func, rows_first),
+    }
+
+
+def checked_call(
+    entry: Entry, operands: Tensor, *, trains: bool, compiled: bool
+) -> Callable[[], Tensor]:
+    """`operands` holds q, k, v and d_out. The call returns out, or d_v."""
+
+    def run(function: Callable[..., Tensor], leaves: list[Tensor], d_out: Tensor) -> Tensor:
+        out = function(*leaves)
+        return torch.autograd.grad(out, leaves, d_out)[2] if trains else out
+
+    def bind(
+        function: Callable[..., Tensor], values: Tensor, shape: tuple[int, ...]
+    ) -> Callable[[], Tensor]:
+        *leaves, d_out = (x.reshape(*shape, -1).clone() for x in values)
+        return functools.partial(run, function, [x.requires_grad_(trains) for x in leaves], d_out)
+
+    function = torch.compile(entry.function, fullgraph=True) if compiled else entry.function
+    call = bind(function, operands, entry.leading_shape)
+    exact = bind(scaled_dot_product_attention, operands.double(), (1, 1, TOKENS))()
+    with entry.context():
+        accuracy.check(call().reshape(exact.shape), exact, operands.dtype)
+    return call
+
+
+def burst(entry: Entry, call: Callable[[], Tensor]) -> list[float]:
+    def seconds_per_call() -> float:
+        start = time.perf_counter()
+        for _ in range(CALLS - 1):
+            call()
+        call().cpu()  # Waits for the device.
+        return (time.perf_counter() - start) / CALLS
+
+    with entry.context():
+        return [seconds_per_call() for _ in range(BURST)]
 
 
 def main() -> None:
     on_gpu = torch.cuda.is_available()
-    q, k, v = torch.randn(3, 1, 16, 1, 64, device="cuda" if on_gpu else "cpu", dtype=torch.float16)
-    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
-    calls: dict[str, Callable[[], torch.Tensor]] = {
-        "PyTorch": lambda: torch.nn.functional.scaled_dot_product_attention(*heads_first),
-        "tilewise.attention": lambda: tilewise.attention(q, k, v),
-        "tilewise.sdpa": lambda: tilewise.sdpa(*heads_first),
-    }
-    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in heads_first))
-    for call in calls.values():  # With one head, the two layouts are the same.
-        accuracy.check(call().reshape(exact.shape), exact, torch.float16)
-
-    def burst(call: Callable[[], torch.Tensor]) -> Callable[[], list[float]]:
-        return lambda: [seconds_per_call(call) for _ in range(BURST)]
-
-    seconds = Timer(q.device).compare({name: burst(call) for name, call in calls.items()}, ROUNDS)
+    device = torch.device("cuda" if on_gpu else "cpu")
     print(f"PyTorch {torch.__version__} on", torch.cuda.get_device_name() if on_gpu else "the CPU")
-    for name, times in seconds.items():
-        median = statistics.median(times)
-        ratio = median / statistics.median(seconds["PyTorch"])
-        print(f"{name:<20}{median * 1e6:6.1f} us  {ratio:.2f}x")
+    operands = torch.randn(4, TOKENS, 64, device=device, dtype=torch.bfloat16)
+    for title, trains, compiled in [
+        ("Eager, forward", False, False),
+        ("Eager, forward and backward", True, False),
+        ("Compiled, forward and backward", True, True),
+    ]:
+        bursts = {
+            name: functools.partial(
+                burst, entry, checked_call(entry, operands, trains=trains, compiled=compiled)
+            )
+            for name, entry in entries(device).items()
+            if not compiled or name in ("PyTorch", "attention", "sdpa")
+        }
+        medians = {
+            name: statistics.median(x) for name, x in Timer(device).compare(bursts, ROUNDS).items()
+        }
+        print(title)
+        for name, median in medians.items():
+            print(f"  {name:<20}{median * 1e6:6.1f} us  {median / medians['PyTorch']:.2f}x")
 
 
 if __name__ == "__main__":

@@ -17,16 +17,20 @@ def method(rounds: int) -> str:
     return (
         f"One process. {rounds} rounds in alternating order, each a rest of {REST_SECONDS} s and "
         f"then {BURST} timed calls. On a GPU a call is a graph replay between events, after "
-        "evicting L2, which for decoding is left clean."
+        "evicting L2, which for decoding is left clean. A whole model's step is eager instead, and "
+        "is timed on the host."
     )
 
 
 class Timer:
-    def __init__(self, device: torch.device, *, clean_l2: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, *, clean_l2: bool = False, eager: bool = False
+    ) -> None:
         """Eviction leaves L2 full of lines to write back, which a call that is bound by memory
-        would pay for. `clean_l2` replaces them with lines that were only read."""
+        would pay for. `clean_l2` replaces them with lines that were only read. An `eager` call is timed
+        on the host, and must itself wait for the device."""
         self._clean_l2 = clean_l2
-        self._on_gpu = device.type != "cpu"
+        self._on_gpu = device.type != "cpu" and not eager
         self._captured: list[Callable[[], object]] = []
         self._more_than_l2 = torch.empty(
             256 << 20 if self._on_gpu else 0, dtype=torch.uint8, device=device

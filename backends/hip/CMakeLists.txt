@@ -47,7 +47,7 @@ target_compile_definitions(tilewise_hip_runtime INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(tilewise_hip_runtime INTERFACE ${TILEWISE_HIP_LIBRARY})
 
 add_library(tilewise_hip OBJECT backend.cpp platform.cpp
-  bias_gradient.hip combine.hip sink_gradient.hip tasks.hip)
+  bias_gradient.hip combine.hip sink_gradient.hip split_q_sum.hip tasks.hip)
 tilewise_generate_kernels(hip hip hip)
 
 # Clang reads HIP's headers again for each architecture, which takes as long as compiling a kernel.

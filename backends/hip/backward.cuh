@@ -64,7 +64,8 @@ TW_DEVICE void store_gradient(Gradient& gradient, const TypedProblem<float>& pro
   normalise(gradient,
             OutputScales<Gradient>{{owner.has_gradient() ? gain : 0}, {!owner.has_gradient()}});
   const int columns = tensor == 0 ? problem.head_size : problem.value_size;
-  store_row<Element>(gradient, Owner::result(problem, tensor), problem.d.type, block.index(),
+  store_row<Element>(gradient, Owner::result(problem, tensor), problem.d.type,
+                     {block.batch, block.result_head, block.index().row},
                      block.row() < block.owned_rows.size() ? columns : 0);
 }
 
@@ -158,11 +159,15 @@ const Stage* backward_stage(const char* name) {
           },
       .enqueue =
           [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-            BackwardArguments arguments{TypedProblem<float>(problem),
-                                        {problem, context.workspace},
-                                        query_scheduler(problem, launch, kOwnedTile),
-                                        key_scheduler(problem, launch, kOwnedTile),
-                                        0};
+            const auto partials = partials_after_terms(problem, launch, context.workspace);
+            BackwardArguments arguments{
+                TypedProblem<float>(kTarget == Target::kDq ? problem
+                                                           : partials.writing_partials(problem)),
+                {problem, context.workspace},
+                query_scheduler(problem, launch, kOwnedTile),
+                key_scheduler(problem, launch, kOwnedTile),
+                launch.query_splits,
+                0};
             launch_in_slices(kHandle(), &arguments, arguments.first_tile, launch.blocks, kThreads,
                              context.device, context.stream);
           },
@@ -178,11 +183,13 @@ Kernel backward_entry(const char* name) {
     return target == Target::kDv ? "backward_dv" : nullptr;
   };
   static const std::array kStages{backward_stage<Element, kPolicy, kTargets>(kNameOf(kTargets))...,
-                                  bias_gradient_stage(), sink_gradient_stage()};
+                                  split_q_sum_stage(), bias_gradient_stage(),
+                                  sink_gradient_stage()};
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | scores_if(kPolicy.modified) | kSameTypeCache,
+          .features = kPrefill | kSplitQ | kSameTypeCache,
+          .modifiers = general_if(kPolicy.modified),
           .head_size = kPolicy.head_size,
           .value_size = kPolicy.head_size,
           .query_tile = kOwnedTile,
@@ -190,8 +197,10 @@ Kernel backward_entry(const char* name) {
           .shared_bytes = static_cast<int>(
               std::max({sizeof(typename BackwardConfig<Element, kPolicy, kTargets>::Shared)...})),
           .stages = kStages,
-          .workspace_bytes = [](const Problem& problem, const Launch&) {
-            return TermsTable::bytes(problem);
+          .workspace_bytes = [](const Problem& problem, const Launch& launch) {
+            return TermsTable::bytes(problem) +
+                   static_cast<std::size_t>(
+                       SplitQWorkspace<float>::bytes(problem, launch.query_splits.count()));
           }};
 }
 

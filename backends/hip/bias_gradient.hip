@@ -75,7 +75,7 @@ TW_DEVICE void add_tile(BiasFragment& sums, const BiasArguments& arguments,
   LaneTerms row;
   if (at.row < sequence.queries) row.terms = *arguments.terms.at(at.batch, at.head, at.row);
   // What is hidden is left out by selection below, which drops any NaN with it.
-  differentiate_scores<Element, true, GradientTarget::kBias>(
+  differentiate_scores<Element, kGeneral, GradientTarget::kBias>(
       scores, gradients, row, problem, sequence.q_offset, at, []() TW_LAMBDA {}, []() TW_LAMBDA {});
   const Interval seen = row.sees_nothing() ? Interval{} : sequence.keys_seen_by(at.row);
   for_each_element(sums, [&](float& sum, int r, int c) TW_LAMBDA {

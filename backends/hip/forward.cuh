@@ -143,8 +143,8 @@ Kernel forward(const char* name) {
   static const std::array kStages{&kMainLoop, combine_stage()};
   return {.name = name,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | scores_if(kPolicy.modified) | kSameTypeCache |
-                      (kPolicy.modified ? kDecode | kPagedCache : 0),
+          .features = kPrefill | kSameTypeCache | (kPolicy.modified ? kDecode | kPagedCache : 0),
+          .modifiers = general_if(kPolicy.modified),
           .head_size = kPolicy.head_size,
           .value_size = kPolicy.head_size,
           .query_tile = kQueryTile,

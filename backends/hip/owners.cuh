@@ -13,6 +13,7 @@ struct BackwardArguments {
   TermsTable terms;
   QueryScheduler<unsigned> query_scheduler;
   KeyScheduler<unsigned> key_scheduler;
+  QuerySplits splits;
   unsigned first_tile;
 };
 
@@ -22,7 +23,8 @@ using StreamedScores = Accumulator<kStreamedTile>;
 struct OwnedBlock {
   int batch;
   int head;             // Of the owned tensors.
-  Interval heads;       // Of the streamed ones.
+  int result_head;      // Of their gradients.
+  Interval heads;       // Of the streamed tensors.
   Interval owned_rows;  // Where the sequence lies in the owned tensors.
   int streamed_start;   // Where it starts in the streamed ones. The rest count from those starts.
   int first;            // The first owned row.
@@ -56,6 +58,7 @@ class QueryOwner {
     sequence_ = Sequence::of(problem, job.batch);
     block = {.batch = job.batch,
              .head = job.head,
+             .result_head = job.head,
              .heads = {kv_head, kv_head + 1},
              .owned_rows = sequence_.query_rows,
              .streamed_start = sequence_.key_rows.begin,
@@ -94,8 +97,9 @@ class QueryOwner {
       mask_by_row(scores, sequence_, Tile::of(tile, sequence_.keys_seen_by_all(block.wave_block())),
                   at);
     };
-    differentiate_scores<Element, kModified>(scores, gradients, row_, arguments_.problem,
-                                             sequence_.q_offset, at, mask, []() TW_LAMBDA {});
+    differentiate_scores<Element, general_if(kModified)>(scores, gradients, row_,
+                                                         arguments_.problem, sequence_.q_offset, at,
+                                                         mask, []() TW_LAMBDA {});
   }
 
   OwnedBlock block;
@@ -139,16 +143,19 @@ class KeyOwner {
   TW_DEVICE explicit KeyOwner(const BackwardArguments& arguments) : arguments_(arguments) {
     const Problem& problem = arguments.problem;
     const KeyBlock job = arguments.key_scheduler[arguments.first_tile + isa::workgroup_index()];
-    const int group = problem.group_size();
+    const QuerySplits& splits = arguments.splits;
     sequence_ = Sequence::of(problem, job.batch);
+    const Interval rows = sequence_.rows_seeing_any({job.first_key, job.first_key + kOwnedTile});
     block = {.batch = job.batch,
              .head = job.kv_head,
-             .heads = Interval{0, group} + job.kv_head * group,
+             .result_head = splits.result_head(job.kv_head, job.split),
+             .heads = splits.heads_of(problem, job.kv_head, job.split),
              .owned_rows = sequence_.key_rows,
              .streamed_start = sequence_.query_rows.begin,
              .first = job.first_key,
              .in_use = sequence_.keys,
-             .visited = sequence_.rows_seeing_any({job.first_key, job.first_key + kOwnedTile})};
+             // Streamed tiles start at the first row that is visited, and so the splits do.
+             .visited = rows.within(splits.rows_of(job.split) + larger(rows.begin, 0))};
   }
 
   TW_DEVICE void begin() {}
@@ -177,8 +184,9 @@ class KeyOwner {
         mask_by_column(scores, sequence_, at);
       }
     };
-    differentiate_scores<Element, kModified>(scores, gradients, terms, arguments_.problem,
-                                             sequence_.q_offset, at, mask, []() TW_LAMBDA {});
+    differentiate_scores<Element, general_if(kModified)>(scores, gradients, terms,
+                                                         arguments_.problem, sequence_.q_offset, at,
+                                                         mask, []() TW_LAMBDA {});
   }
 
   OwnedBlock block;

@@ -1,11 +1,13 @@
 // The workspace of the backward pass: the RowTerms of every query row. The kernel for dQ writes
-// them, and the kernels after it read only rows that belong to a sequence.
+// them, and the kernels after it read only rows that belong to a sequence. The partial sums of
+// split-Q follow.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/backward.hpp"
+#include "plan/launch.hpp"
 
 namespace tw::hip {
 
@@ -19,7 +21,7 @@ class TermsTable {
         head_stride_(rows_per_head(problem)) {}
 
   static std::size_t bytes(const Problem& problem) {
-    return sizeof(Terms) * problem.heads * rows_per_head(problem);
+    return ceil_div<std::size_t>(sizeof(Terms) * problem.heads * rows_per_head(problem), 16) * 16;
   }
 
   // `row` is the tensor's, as in q.
@@ -37,5 +39,11 @@ class TermsTable {
   std::int64_t batch_stride_;
   std::int64_t head_stride_;
 };
+
+inline SplitQWorkspace<float> partials_after_terms(const Problem& problem, const Launch& launch,
+                                                   void* workspace) {
+  return {problem, launch.query_splits,
+          static_cast<std::byte*>(workspace) + TermsTable::bytes(problem)};
+}
 
 }  // namespace tw::hip

@@ -2,6 +2,7 @@
 
 PYTHONPATH=build/full/python:bench python -m sweep serving --fa3 <vLLM's _vllm_fa3_C.abi3.so>
 PYTHONPATH=build/full/python:bench python -m sweep training
+PYTHONPATH=build/full/python:bench python -m sweep models
 """
 
 import argparse
@@ -18,12 +19,16 @@ from accuracy import WrongResult
 
 import tilewise
 
-from . import report, serving, training
+from . import end_to_end, report, serving, training
 from .common import Contenders
 
 ROUNDS = 2
 KINDS: dict[str, Any] = {"serving": serving, "training": training}
-FIXED = {"edges": serving.EDGES, "ramp": serving.RAMP}
+FIXED: dict[str, tuple[Any, Any]] = {
+    "edges": (serving, serving.EDGES),
+    "ramp": (serving, serving.RAMP),
+    "models": (end_to_end, end_to_end.STEPS),
+}
 
 
 def measure(contenders: Contenders, timer: timing.Timer) -> list[dict[str, Any]]:
@@ -51,7 +56,11 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("kind", choices=[*KINDS, *FIXED], help="edges and ramp are fixed lists of serving steps")
+    add(
+        "kind",
+        choices=[*KINDS, *FIXED],
+        help="edges and ramp are fixed lists of serving steps, and models of whole steps in Transformers",
+    )
     add("--seed", type=int, default=random.randrange(10**6), help="by default, a new one")
     add("--count", type=int, default=300)
     add("--only", type=int, nargs="+", metavar="INDEX", help="repeat these problems of the seed")
@@ -63,7 +72,7 @@ def main() -> int:
         parser.error("PyTorch sees no GPU")
     if arguments.fa3:
         torch.ops.load_library(str(arguments.fa3))  # type: ignore[no-untyped-call]
-    kind, fixed = KINDS.get(arguments.kind, serving), FIXED.get(arguments.kind)
+    kind, fixed = FIXED.get(arguments.kind) or (KINDS[arguments.kind], None)
     seed, device = 0 if fixed else arguments.seed, torch.device("cuda")
     for peer in kind.absent_peers():
         print(f"Absent: {peer}")
@@ -73,7 +82,7 @@ def main() -> int:
     cases = []
     for index in arguments.only or range(len(fixed) if fixed else arguments.count):
         problem = fixed[index] if fixed else kind.draw(seed, index)
-        timer = timing.Timer(device, clean_l2=kind is serving)
+        timer = timing.Timer(device, clean_l2=kind is serving, eager=kind is end_to_end)
         results = measure(kind.contenders(problem, device, arguments.backend), timer)
         case = {"name": f"sweep/{arguments.kind}/{seed}/{index}", **problem.case()}
         case |= {"suite": f"sweep_{arguments.kind}"} if fixed else {}

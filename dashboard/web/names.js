@@ -34,12 +34,14 @@ const SUITE_TITLES = new Map([
   ["sweep_forward", "random training problems"],
   ["sweep_backward", "random training problems"],
   ["sweep_edges", "steps at which serving kernels fall off"],
+  ["sweep_models", "whole steps of models in Transformers"],
   ["sweep_ramp", "1 to 512 queries over 64k keys"],
 ]);
 
 const PEER_TITLES = new Map([
   ["cudnn", "cuDNN"],
   ["flash", "FlashAttention-2"],
+  ["sdpa", 'Transformers with "sdpa"'],
   ["fa3", "FlashAttention-3"],
   ["fa3_scheduled_ahead", "FlashAttention-3, scheduled ahead"],
   ["efficient", "memory-efficient SDPA"],

@@ -38,6 +38,10 @@ TW_INLINE constexpr std::uint32_t dropout_bits(std::uint64_t row_state, int key)
   return static_cast<std::uint32_t>(product) ^ static_cast<std::uint32_t>(product >> 32);
 }
 
+TW_INLINE constexpr bool is_kept(std::uint64_t row_state, int key, std::uint32_t threshold) {
+  return dropout_bits(row_state, key) >= threshold;
+}
+
 // Multiplies the kept elements by `gain` and zeroes the others. state_of(r) is row r's state.
 template <class Fragment, class StateOf>
 TW_INLINE void drop_elements(Fragment& fragment, const Dropout& dropout, StateOf state_of,
@@ -45,19 +49,35 @@ TW_INLINE void drop_elements(Fragment& fragment, const Dropout& dropout, StateOf
   const std::uint32_t threshold = dropout.threshold;
   for_each_element(fragment, [&](auto& x, int r, int c) TW_LAMBDA {
     const int key = first_key + Fragment::column_offset(c);
-    x = dropout_bits(state_of(r), key) >= threshold ? x * gain : 0;
+    x = is_kept(state_of(r), key, threshold) ? x * gain : 0;
   });
 }
 
-// Zeroes the dropped weights. The gain on the others is applied once, to the output.
+// The states of a fragment's rows, which serve for all its key tiles.
+template <class Weights>
+class DropoutRows {
+ public:
+  DropoutRows() = default;
+
+  TW_INLINE DropoutRows(const Dropout& dropout, TileCoord at) {
+    const std::uint64_t head_state = dropout_head_state(dropout, at.batch, at.head);
+    for_each_row<Weights>([&](int r) TW_LAMBDA {
+      states_[r] = dropout_row_state(head_state, at.row + Weights::row_offset(r));
+    });
+  }
+
+  // Zeroes the dropped weights. The gain on the others is applied once, to the output.
+  TW_INLINE void drop(Weights& weights, const Dropout& dropout, int first_key) const {
+    drop_elements(weights, dropout, [&](int r) TW_LAMBDA { return states_[r]; }, first_key);
+  }
+
+ private:
+  PerRow<Weights, std::uint64_t> states_;
+};
+
 template <class Weights>
 TW_INLINE void drop_weights(Weights& weights, const Dropout& dropout, TileCoord at) {
-  const std::uint64_t head_state = dropout_head_state(dropout, at.batch, at.head);
-  PerRow<Weights, std::uint64_t> state;
-  for_each_row<Weights>([&](int r) TW_LAMBDA {
-    state[r] = dropout_row_state(head_state, at.row + Weights::row_offset(r));
-  });
-  drop_elements(weights, dropout, [&](int r) TW_LAMBDA { return state[r]; }, at.key);
+  DropoutRows<Weights>(dropout, at).drop(weights, dropout, at.key);
 }
 
 }  // namespace tw

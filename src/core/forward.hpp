@@ -27,11 +27,11 @@ struct OutputScales {
 //
 // Functions that take `scales` serve fp8, where each KV head has its own; the others use the
 // problem's.
-template <class Element, class Scores, bool kModified>
+template <class Element, class Scores, bool kModified, Ceiling kCeiling = Ceiling::kLow>
 class RowState {
  public:
   using Real = typename Scores::Real;
-  using Update = typename OnlineSoftmax<Scores, Element>::Update;
+  using Update = typename OnlineSoftmax<Scores, Element, kCeiling>::Update;
 
   TW_INLINE RowState() : softmax_({-kInfinity<Real>, 0}) {}
   TW_INLINE explicit RowState(PartialState<Real> combined) : softmax_(combined) {}
@@ -73,7 +73,7 @@ class RowState {
     }
   }
 
-  // In place of the last two parts, for a problem with no dropout: see OnlineSoftmax::speculate.
+  // In place of the last two parts, with any dropout left to `keep`: see OnlineSoftmax::speculate.
   template <class Keep>
   TW_INLINE void speculate(Scores& scores, const ScoreScales<Real>& scales, Update& update,
                            Keep keep) {
@@ -126,7 +126,7 @@ class RowState {
   }
 
  private:
-  OnlineSoftmax<Scores, Element> softmax_;
+  OnlineSoftmax<Scores, Element, kCeiling> softmax_;
 };
 
 template <class Output, class Scales>

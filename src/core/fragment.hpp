@@ -7,11 +7,14 @@
 //   row_offset(r)                 where that element lies, from element (0, 0); both increase
 //   column_offset(c)
 //   kPairedColumns                optional: each even column is followed by its neighbour
+//   kTransposed                   optional: the thread holds many rows and few columns
 //   max_across_row(x)             combine one value from each thread that shares a row
 //   sum_across_row(x)
 //   any(flag)                     a vote among the threads that branch together
 //   kLazyRescale                  whether OnlineSoftmax rescales conditionally, which costs a vote
 //   upper_bound(r)                with kLazyRescale: any value that no element of row r exceeds
+//   largest(r, floor)             optional, with rounded<T>(x): the larger of `floor`, which is not
+//                                 negative, and row r's elements
 //   raise_to_maxima(top)          optional, in place of upper_bound: the two passes of a softmax
 //   exponentiate(a, b, sums)      step, each over all rows at once; x becomes exp2(a * x + b[r])
 #pragma once

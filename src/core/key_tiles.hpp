@@ -106,8 +106,10 @@ struct GroupWalk {
   Interval heads;
   Interval rows;  // Those that see any of the keys. A tile's other rows must be read as zeros.
 
-  TW_INLINE static GroupWalk of(const Sequence& sequence, Interval heads, Interval keys) {
-    return {heads, sequence.rows_seeing_any(keys)};
+  // `range` starts and ends at whole tiles.
+  TW_INLINE static GroupWalk of(const Sequence& sequence, Interval heads, Interval keys,
+                                Interval range = {0, kMaxLength}) {
+    return {heads, sequence.rows_seeing_any(keys).within(range)};
   }
 
   [[nodiscard]] TW_INLINE int count() const {

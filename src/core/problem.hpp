@@ -125,10 +125,16 @@ struct Problem {
            dropout.threshold == 0;
   }
 
+  // A key mask, such as a padding mask, is the same for every row and head of a sequence.
+  [[nodiscard]] TW_INLINE bool has_key_mask() const {
+    return mask && (mask.row_stride == 0 || queries == 1) &&
+           (mask.head_stride == 0 || heads == 1) && mask.column_stride == 1;
+  }
+
   // Whether every tile costs the same.
   [[nodiscard]] TW_INLINE bool is_uniform() const {
     return window_left == kUnbounded && window_right == kUnbounded && !q_lengths && !kv_starts &&
-           !kv_lengths && !is_packed();
+           !kv_lengths && !is_packed() && !has_key_mask();
   }
 };
 

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "core/split_q.hpp"
 #include "core/tiling.hpp"
 
 namespace tw {
@@ -97,6 +98,7 @@ struct KeyBlock {
   int batch;
   int kv_head;
   int first_key;
+  int split = 0;
 };
 
 // For the backward pass. Heads go in bands whose Q, dO and dQ fit L2, and the heads of a band are
@@ -107,11 +109,13 @@ class KeyScheduler {
  public:
   KeyScheduler() = default;
 
-  KeyScheduler(const Problem& problem, int tile_keys, int workers)
-      : tiling_(Tiling::of_keys(problem, tile_keys)), kv_heads_(problem.kv_heads) {
+  KeyScheduler(const Problem& problem, int tile_keys, int workers, int splits = 1)
+      : tiling_(Tiling::of_keys(problem, tile_keys)),
+        splits_(splits),
+        kv_heads_(static_cast<Index>(problem.kv_heads) * splits) {
     // Q and dO in 16 bits, and the dQ accumulator in 32.
     const double head_bytes = (problem.queries + 1.0) * problem.group_size() *
-                              (6 * problem.head_size + 2 * problem.value_size);
+                              (6 * problem.head_size + 2 * problem.value_size) / splits;
     // Tiles that wait on the dQ semaphore must start further apart, even at the price of L2 misses.
     const double band_bytes = problem.deterministic ? 32 << 20 : 8 << 20;
     const Index tail_waves = problem.deterministic ? 2 : 1;
@@ -139,13 +143,15 @@ class KeyScheduler {
     const Index width = first < leading_heads ? band_ : heads - leading_heads;
     const Index within = index - first * tiles;
     const Index head = first + within % width;
-    return {run.batch + static_cast<int>(head / kv_heads_), static_cast<int>(head % kv_heads_),
-            tiling_.first_row(static_cast<int>(within / width))};
+    return {run.batch + static_cast<int>(head / kv_heads_),
+            static_cast<int>(head % kv_heads_ / splits_),
+            tiling_.first_row(static_cast<int>(within / width)), static_cast<int>(head % splits_)};
   }
 
  private:
   Tiling tiling_;
-  Index kv_heads_ = 1;
+  Index splits_ = 1;
+  Index kv_heads_ = 1;  // Each split of a head counts as one.
   Index band_ = 1;
   Index tail_tiles_ = 0;
 };

@@ -8,6 +8,7 @@
 
 #include "core/fragment.hpp"
 #include "core/key_tiles.hpp"
+#include "core/modifiers.hpp"
 
 namespace tw {
 
@@ -39,6 +40,19 @@ TW_INLINE constexpr int run_length() {
 template <class Entry, class Scores, class Combine>
 TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& problem,
                             TileCoord at, Combine combine) {
+  if constexpr (requires { Scores::kTransposed; }) {
+    // Such a fragment has many rows, whose addresses would not fit its registers.
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      const int row = smaller(at.row + Scores::row_offset(r), problem.queries - 1);
+      const Entry* entries = tensor.at<const Entry>(at.batch, at.head, row);
+      TW_UNROLL
+      for (int c = 0; c < scores.columns(); ++c) {
+        const int key = smaller(at.key + Scores::column_offset(c), problem.keys - 1);
+        combine(scores(r, c), entries[key * tensor.column_stride]);
+      }
+    });
+    return;
+  }
   PerRow<Scores, const Entry*> rows;
   for_each_row<Scores>([&](int r) TW_LAMBDA {
     const int row = smaller(at.row + Scores::row_offset(r), problem.queries - 1);
@@ -66,28 +80,21 @@ TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& p
   }
 }
 
+// The logit of a score, which is in units of `unit`, under one entry of a bias.
+template <class Math, class Real, class Entry>
+TW_INLINE Real biased(Real score, Real unit, Entry entry) {
+  const auto bias = Math::widen(entry);
+  return bias <= kLowestOf<Entry> ? -kInfinity<Real> : score * unit + static_cast<Real>(bias);
+}
+
 template <class Entry, class Scores>
 TW_INLINE void add_bias(Scores& scores, const Problem& problem, typename Scores::Real unit,
                         TileCoord at) {
   using Real = typename Scores::Real;
-  combine_with<Entry>(
-      scores, problem.bias, problem, at, [unit](Real& score, Entry entry) TW_LAMBDA {
-        const auto bias = Scores::Math::widen(entry);
-        score =
-            bias <= kLowestOf<Entry> ? -kInfinity<Real> : score * unit + static_cast<Real>(bias);
-      });
+  combine_with<Entry>(scores, problem.bias, problem, at,
+                      [unit](Real& score, Entry entry)
+                          TW_LAMBDA { score = biased<typename Scores::Math>(score, unit, entry); });
 }
-
-// The score modifiers that a problem has, as the bits of one word. On a GPU, loading a field for
-// each test would cost more than some of the modifiers do.
-enum Modifier : std::uint8_t {
-  kSoftcapModifier = 1,
-  kScaleModifier = 2,
-  kAlibiModifier = 4,
-  kBiasModifier = 8,
-  kMaskModifier = 16,
-  kDropoutModifier = 32,
-};
 
 // Scaling costs an instruction for each score, unless it can be fused into the multiply-add before
 // the exponential. So scores stay in units of the scale (or of the cap) for as long as they can,
@@ -137,6 +144,9 @@ struct ScoreScales {
     ScoreScales result = *this;
     result.modifiers = known;
     return result;
+  }
+  [[nodiscard]] TW_INLINE ScoreScales within(ModifierSet compiled) const {
+    return with_modifiers(compiled.narrow(modifiers));
   }
 };
 

@@ -3,11 +3,16 @@
 // A row keeps its max m and the sum of exp(scale * (s - m)). The textbook takes m to be the exact
 // running maximum, but any m gives the same quotient so long as nothing overflows. With
 // kLazyRescale (FlashAttention-4's conditional rescaling), m stays where it is until some score
-// climbs 2^8 above it. The usual tile then needs no exact maximum, no shuffle between threads and
-// no rescaling of the output accumulator.
+// climbs so far above it that P would leave its type's range. The usual tile then needs no exact
+// maximum, no shuffle between threads and no rescaling of the output accumulator.
+//
+// The price is that a row's largest weight is no longer exactly 1. Where it holds most of the row,
+// as it often does in a trained model, its rounding would add a tenth to the output's error. So
+// each thread remembers its largest weight, and the output's divisor counts that one as rounded.
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <type_traits>
 
 #include "core/fragment.hpp"
@@ -23,8 +28,16 @@ struct alignas(2 * sizeof(Real)) PartialState {
   Real row_sum;
 };
 
+// How large P may grow before the row max must rise.
+enum class Ceiling : std::uint8_t {
+  kLow,  // 2^8, which leaves a kernel room to scale P within fp16.
+  // 2^15 in fp16. In bf16 it is 2^40, which logits with a standard deviation of 10 seldom reach,
+  // and which leaves fp32 room for values up to 10^20. Only for a fragment that has largest().
+  kHigh,
+};
+
 // Weight is the type that P is rounded to before the GEMM with V.
-template <class Scores, class Weight = float>
+template <class Scores, class Weight = float, Ceiling kCeiling = Ceiling::kLow>
 class OnlineSoftmax {
  public:
   using Real = typename Scores::Real;
@@ -48,11 +61,19 @@ class OnlineSoftmax {
       row_max_[r] = start.row_max;
       row_sum_[r] = start.row_sum * kUnit;
       if constexpr (kCompensates) excess_[r] = 0;
+      if constexpr (kTracksLargest) largest_[r] = 0;
     });
   }
 
   [[nodiscard]] TW_INLINE PartialState<Real> partial_state(int r) const {
     return {row_max_[r], row_sum(r) / kUnit};
+  }
+
+  // For a caller that divides by the row sum of partial_state: the factor that finish would add.
+  [[nodiscard]] TW_INLINE Real rounding_gain(int r) const {
+    const Real sum = row_sum(r);
+    const Real gain = sum * Math::reciprocal(divisor(r, sum));
+    return sum == 0 ? 1 : gain;
   }
 
   // The first half of a softmax step, which holds all of its branches. The logits are
@@ -90,7 +111,10 @@ class OnlineSoftmax {
         tile_sum[r] = Scores::kLazyRescale && c == 0 ? score : tile_sum[r] + score;
       });
     }
-    for_each_row<Scores>([&](int r) TW_LAMBDA { add_to_row_sum(r, tile_sum[r]); });
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      add_to_row_sum(r, tile_sum[r]);
+      if constexpr (kTracksLargest) largest_[r] = scores.largest(r, largest_[r]);
+    });
   }
 
   // Both halves for a tile after the first, with no search for the maximum. P goes to keep(P) at
@@ -98,8 +122,9 @@ class OnlineSoftmax {
   // maxima are raised and keep is called again, so the scores stay in their registers until then.
   template <class Keep>
   TW_INLINE void speculate(Scores& scores, Real scale, Update& update, Keep keep) {
-    static_assert(Scores::kLazyRescale && !kNarrow);
-    constexpr Real kCeiling = 1 << static_cast<int>(kCeilingLog2);
+    static_assert(kTracksLargest);
+    constexpr auto kMostWeight =
+        static_cast<Real>(std::uint64_t{1} << static_cast<int>(kCeilingLog2));
     const Real to_log2 = scale * kLog2E<Real>;
     Rows tile_sum;
     const auto take_exponentials = [&]() TW_LAMBDA {
@@ -109,10 +134,11 @@ class OnlineSoftmax {
         x = Math::exp2(std::fma(x, to_log2, update.shift[r]));
         tile_sum[r] = c == 0 ? x : tile_sum[r] + x;
       });
+      for_each_row<Scores>([&](int r) TW_LAMBDA { largest_[r] = weights.largest(r, largest_[r]); });
       keep(weights);
     };
     const auto fits = [&](int r, Real sum) TW_LAMBDA {
-      return (sum <= kCeiling) & (Math::abs(update.shift[r]) <= kLargestFusedShift);
+      return (sum <= kMostWeight) & (Math::abs(update.shift[r]) <= kLargestFusedShift);
     };
     for_each_row<Scores>([&](int r)
                              TW_LAMBDA { update.shift[r] = shift_for(row_max_[r], to_log2); });
@@ -133,19 +159,21 @@ class OnlineSoftmax {
   [[nodiscard]] TW_INLINE Real row_sum(int r) const { return Scores::sum_across_row(row_sum_[r]); }
 
   [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sum, bool empty) const {
-    const Real factor = Math::reciprocal(sum);
+    const Real factor = Math::reciprocal(divisor(r, sum));
     const Real lse = Math::rounded_product(row_max_[r], scale) + Math::log(sum / kUnit);
     return {empty ? 0 : factor, empty ? -kInfinity<Real> : lse};
   }
 
   // The same with an attention sink: one more logit in the denominator. -inf changes nothing.
   [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sum, bool empty, Real sink) const {
-    if (empty) return {0, sink};
     const Real top = Math::rounded_product(row_max_[r], scale);
     const Real peak = larger(top, sink);
     const Real keys_weight = Math::exp2((top - peak) * kLog2E<Real>);
-    const Real total = sum / kUnit * keys_weight + Math::exp2((sink - peak) * kLog2E<Real>);
-    return {keys_weight * Math::reciprocal(total) / kUnit, peak + Math::log(total)};
+    const Real sink_weight = Math::exp2((sink - peak) * kLog2E<Real>);
+    const auto total = [&](Real keys)
+                           TW_LAMBDA { return keys / kUnit * keys_weight + sink_weight; };
+    const Real factor = keys_weight * Math::reciprocal(total(divisor(r, sum))) / kUnit;
+    return {empty ? 0 : factor, empty ? sink : peak + Math::log(total(sum))};
   }
 
  private:
@@ -155,12 +183,18 @@ class OnlineSoftmax {
   // the many small terms that follow a large one would be lost.
   static constexpr bool kCompensates = sizeof(Weight) >= sizeof(Real);
 
-  // A score equal to the row max has P = 1, and no P passes 2^8, well inside fp16. But e4m3 spans
-  // only 2^-9 to 448, so there that score has P = 2^6, which leaves most of the range below it.
+  static constexpr bool kTracksLargest = sizeof(Weight) == 2 && requires { &Scores::largest; };
+
+  // A score equal to the row max has P = 1, and no P passes the ceiling. But e4m3 spans only 2^-9
+  // to 448, so there that score has P = 2^6, with most of the range below it.
   static constexpr bool kNarrow = std::is_same_v<Weight, Float8>;
   static constexpr int kUnitLog2 = kNarrow ? 6 : 0;
   static constexpr Real kUnit = 1 << kUnitLog2;
-  static constexpr Real kCeilingLog2 = kNarrow ? 8.75 : 8;
+  static constexpr Real kCeilingLog2 = [] {
+    if (kNarrow) return 8.75;
+    if (kCeiling == Ceiling::kLow) return 8.0;
+    return std::is_same_v<Weight, BFloat16> ? 40.0 : 15.0;
+  }();
 
   // In score * to_log2 + shift the FMA keeps the product exact, but the shift was rounded. Up to
   // this size their mismatch is below 2^-12; at 2^31 it would overflow the exponential.
@@ -181,6 +215,14 @@ class OnlineSoftmax {
   // itself the compiler fuses the multiply-add on one side only, and the row's bits would differ.
   TW_INLINE static Real shift_for(Real row_max, Real to_log2) {
     return kNarrow ? std::fma(-row_max, to_log2, Real{kUnitLog2}) : -row_max * to_log2;
+  }
+
+  // The row sum, with each thread's largest weight as the GEMM with V saw it. All the threads that
+  // share the row must call this together.
+  [[nodiscard]] TW_INLINE Real divisor(int r, Real sum) const {
+    if constexpr (kTracksLargest)
+      sum += Scores::sum_across_row(Scores::template rounded<Weight>(largest_[r]) - largest_[r]);
+    return sum;
   }
 
   TW_INLINE void add_to_row_sum(int r, Real term) {
@@ -227,9 +269,11 @@ class OnlineSoftmax {
     bool any_unfused = !Scores::kLazyRescale;
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       const Real maximum = Scores::max_across_row(top[r]);
-      const Real raised = !kFirstTile && holds(r, maximum) ? row_max_[r] : maximum;
+      const bool stays = !kFirstTile && holds(r, maximum);
+      const Real raised = stays ? row_max_[r] : maximum;
       const Real base = raised == -kInfinity<Real> ? 0 : raised;  // No key yet: avoid inf - inf.
       update.rescale[r] = kFirstTile ? 0 : Math::exp2((row_max_[r] - base) * to_log2[r]);
+      if constexpr (kTracksLargest) largest_[r] = stays ? largest_[r] : 0;
       row_max_[r] = raised;
       row_sum_[r] *= update.rescale[r];
       if constexpr (kCompensates) excess_[r] *= update.rescale[r];
@@ -246,6 +290,7 @@ class OnlineSoftmax {
   Rows row_max_;
   Rows row_sum_;  // Of this thread's columns only, until finish.
   Rows excess_;   // With kCompensates: by how much rounding has made row_sum_ too large.
+  Rows largest_;  // With kTracksLargest: this thread's largest P since the row max last rose.
 };
 
 }  // namespace tw

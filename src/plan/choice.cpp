@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "core/scores.hpp"
+#include "plan/backward.hpp"
 #include "plan/error.hpp"
 #include "plan/estimate.hpp"
 #include "plan/routing.hpp"
@@ -11,13 +13,14 @@ namespace tw {
 namespace {
 
 Features features_needed_by(const Problem& problem) {
-  Features needed = kPlainScores;
-  if (!problem.has_plain_scores()) {
-    const bool only_softcap = ScoreScales<float>(problem).modifiers == kSoftcapModifier;
-    needed = only_softcap ? kSoftcapScores : kModifiedScores;
-  }
-  needed |= problem.kv_type == problem.type ? kSameTypeCache : kFp8Cache;
-  return problem.is_paged() ? needed | kPagedCache : needed;
+  return (problem.kv_type == problem.type ? kSameTypeCache : kFp8Cache) |
+         (problem.is_paged() ? kPagedCache : 0);
+}
+
+bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modifiers) {
+  if (kernel.has(kKeyMasks) && problem.has_key_mask()) modifiers &= ~kMaskModifier;
+  const bool can_stage = problem.bias_type == problem.type && problem.bias.column_stride == 1;
+  return kernel.modifiers.takes(modifiers) && (can_stage || !kernel.modifiers.stages_bias);
 }
 
 // In arbitrary units. Tiles and waves are paid for whole, so short and ragged lengths favour small
@@ -33,14 +36,17 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
   const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops *
                                 kernel.blocks_per_sm / resident;
   // Another tile size would round differently, so batch_invariant rules out looking at lengths.
-  if (problem.batch_invariant || problem.pass == Pass::kBackward || route != kPrefill)
-    return time_per_score;
+  if (problem.batch_invariant || route != kPrefill) return time_per_score;
+  if (problem.pass == Pass::kBackward) {
+    return time_per_score * kernel.key_tile * resident *
+           (1 + estimate_backward(kernel, problem, device.sm_count * resident).rows);
+  }
 
   const int keys = likely_keys(problem);
   const std::int64_t workers = std::int64_t{device.sm_count} * resident;
   const std::int64_t tiles = QueryScheduler<int>::count(problem, kernel.query_tile);
   const double time_per_key = time_per_score * kernel.query_tile * resident;
-  if (problem.is_uniform()) {
+  if (problem.is_uniform() || (problem.has_key_mask() && problem.window_right == kUnbounded)) {
     return time_per_key * static_cast<double>(ceil_div(tiles, workers)) *
            ceil_div(keys, kernel.key_tile) * kernel.key_tile;
   }
@@ -68,12 +74,14 @@ Refusal refuse_missing_kernel(const Problem& problem) {
 OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, const Problem& problem,
                                        const Device& device) {
   const Features needed = features_needed_by(problem) | route;
+  const unsigned modifiers = ScoreScales<float>(problem).modifiers;
   const Kernel* best = nullptr;
   const Kernel* too_large = nullptr;  // The smallest of those that only lack shared memory.
   std::pair<bool, double> best_cost;
   for (const Kernel* kernel : kernels) {
     if (kernel->pass != problem.pass || kernel->type != problem.type || !kernel->has(needed) ||
-        kernel->head_size < problem.head_size || kernel->value_size < problem.value_size) {
+        kernel->head_size < problem.head_size || kernel->value_size < problem.value_size ||
+        !takes_modifiers(*kernel, problem, modifiers)) {
       continue;
     }
     if (kernel->shared_bytes > device.shared_bytes) {
@@ -81,9 +89,9 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
         too_large = kernel;
       continue;
     }
-    // A kernel with modifiers was rated with some in use, so it cannot be ranked against a plain
+    // A general kernel was rated with some modifiers in use, so it cannot be ranked against a plain
     // one. It gets plain scores only where no plain kernel takes them.
-    const bool last_resort = (needed & kPlainScores) != 0 && kernel->has(kModifiedScores);
+    const bool last_resort = modifiers == 0 && kernel->modifiers.is_general();
     const std::pair cost{last_resort, estimate_time(*kernel, route, problem, device)};
     if (best == nullptr || cost < best_cost) {
       best = kernel;

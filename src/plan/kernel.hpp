@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <span>
 
+#include "core/modifiers.hpp"
 #include "plan/launch.hpp"
 
 namespace tw {
@@ -14,27 +15,21 @@ namespace tw {
 // problem needs.
 using Features = unsigned;
 
-// A problem needs one of these three.
-inline constexpr Features kPlainScores = 1 << 0;     // See Problem::has_plain_scores.
-inline constexpr Features kSoftcapScores = 1 << 1;   // A softcap, and no other modifier.
-inline constexpr Features kModifiedScores = 1 << 2;  // Any other mix of modifiers.
+// A problem needs one of these two.
+inline constexpr Features kSameTypeCache = 1 << 0;  // k and v have q's type.
+inline constexpr Features kFp8Cache = 1 << 1;       // k and v are e4m3 under a 16-bit q.
 
-// It needs one of these two.
-inline constexpr Features kSameTypeCache = 1 << 3;  // k and v have q's type.
-inline constexpr Features kFp8Cache = 1 << 4;       // k and v are e4m3 under a 16-bit q.
-
-inline constexpr Features kPagedCache = 1 << 5;
+inline constexpr Features kPagedCache = 1 << 2;
 
 // Each of its routes needs one of these three: see plan/routing.hpp.
-inline constexpr Features kPrefill = 1 << 6;  // Any number of queries, in tiles of one head.
-inline constexpr Features kDecode = 1 << 7;   // Few queries, with GQA packing and split-KV.
+inline constexpr Features kPrefill = 1 << 3;  // Any number of queries, in tiles of one head.
+inline constexpr Features kDecode = 1 << 4;   // Few queries, with GQA packing and split-KV.
 // Any number of queries, with GQA packing, and with KV splits that it chooses on the device.
-inline constexpr Features kServing = 1 << 8;
+inline constexpr Features kServing = 1 << 5;
 
-inline constexpr Features kAnyScores = kPlainScores | kSoftcapScores | kModifiedScores;
-
-// Most kernels are compiled twice: for plain scores alone, and with every modifier.
-constexpr Features scores_if(bool modified) { return modified ? kAnyScores : kPlainScores; }
+// No problem needs these, but the planner makes use of them.
+inline constexpr Features kSplitQ = 1 << 6;    // See core/split_q.hpp.
+inline constexpr Features kKeyMasks = 1 << 7;  // A key mask is no score modifier to it.
 
 // In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
 // of a model. They are fitted to the serving sweep: see docs/performance.md.
@@ -49,6 +44,7 @@ struct Kernel {
   Pass pass = Pass::kForward;
   DType type;  // Of q.
   Features features;
+  ModifierSet modifiers;
   int head_size;  // The largest that it takes.
   int value_size;
 

@@ -57,6 +57,7 @@ struct Launch {
   int workers = 0;          // The blocks of the kernel's main loop that the device runs at once.
   QueryCounts sequences;
   DecodeTiling decode;
+  QuerySplits query_splits;
   WorkspaceSlice workspace;
 
   [[nodiscard]] bool decodes() const { return decode.tokens != 0; }
@@ -85,7 +86,7 @@ QueryScheduler<Index> query_scheduler(const Problem& problem, const Launch& laun
 
 template <class Index = unsigned>
 KeyScheduler<Index> key_scheduler(const Problem& problem, const Launch& launch, int tile_keys) {
-  return {problem, tile_keys, launch.workers};
+  return {problem, tile_keys, launch.workers, launch.query_splits.count()};
 }
 
 }  // namespace tw

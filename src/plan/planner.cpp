@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/tasks/unowned.hpp"
+#include "plan/backward.hpp"
 #include "plan/choice.hpp"
 #include "plan/error.hpp"
 #include "plan/routing.hpp"
@@ -57,7 +58,9 @@ class PlanBuilder {
     limit("q", query_tiles, "tiles");
     launch.blocks = query_tiles;
     if (problem_.pass == Pass::kBackward) {
-      launch.blocks = KeyScheduler<int>::count(problem_, kernel.key_tile);
+      launch.query_splits = estimate_backward(kernel, problem_, launch.workers).splits;
+      launch.blocks =
+          KeyScheduler<int>::count(problem_, kernel.key_tile) * launch.query_splits.count();
       limit("k", launch.blocks, "tiles");
     }
     add_stages(launch);

@@ -17,10 +17,12 @@ constexpr Stage kCombine{.name = "combine",
                            return launch.decode.splits.most() - 1;
                          }};
 
-constexpr Kernel kernel_of(const char* name, Features features, int head_size, int key_tile = 64) {
+constexpr Kernel kernel_of(const char* name, Features features, ModifierSet modifiers,
+                           int head_size, int key_tile = 64) {
   return {.name = name,
           .type = DType::kFloat16,
           .features = features | kSameTypeCache,
+          .modifiers = modifiers,
           .head_size = head_size,
           .value_size = head_size,
           .query_tile = 64,
@@ -28,11 +30,11 @@ constexpr Kernel kernel_of(const char* name, Features features, int head_size, i
           .stages = kStagesOf<kMain, kCombine>};
 }
 
-constexpr Kernel kNarrow = kernel_of("narrow", kPrefill | kPlainScores, 64);
-constexpr Kernel kWide = kernel_of("wide", kPrefill | kPlainScores, 256);
-constexpr Kernel kDecoder = kernel_of("decoder", kDecode | kAnyScores | kPagedCache, 256);
+constexpr Kernel kNarrow = kernel_of("narrow", kPrefill, kPlain, 64);
+constexpr Kernel kWide = kernel_of("wide", kPrefill, kPlain, 256);
+constexpr Kernel kDecoder = kernel_of("decoder", kDecode | kPagedCache, kGeneral, 256);
 constexpr Kernel kPersistent = [] {
-  Kernel kernel = kernel_of("persistent", kPrefill | kAnyScores | kPagedCache, 256);
+  Kernel kernel = kernel_of("persistent", kPrefill | kPagedCache, kGeneral, 256);
   kernel.persistent = true;
   kernel.workspace_bytes = [](const Problem&, const Launch&) { return std::size_t{20}; };
   return kernel;

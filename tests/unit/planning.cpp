@@ -88,7 +88,7 @@ TEST_CASE("Each card gets its own backend, and a kernel that fits it, at every h
     const tw::Kernel* kernel = prefill_kernel(plan);
     CHECK(kernel->shared_bytes * kernel->blocks_per_sm <= each.device.shared_bytes);
     CHECK(kernel->pass == pass);
-    CHECK(kernel->has(tw::kSoftcapScores) == (softcap != 0));
+    CHECK(kernel->modifiers.may_have(tw::kSoftcapModifier) == (softcap != 0));
     CHECK(kernel->head_size >= head_size);
     CHECK(kernel->head_size < 2 * std::max(head_size, 64));
     if (softcap == 0 && head_size > 64)

@@ -113,17 +113,24 @@ template <class Element>
 void run_backward(const tw::Problem& problem) {
   using Tiles = tw::kokkos::RegisterGradientTiles<Element, Team, Lanes>;
   using Stages = tw::kokkos::BackwardStages<Tiles>;
-  std::vector<unsigned char> workspace(Stages::workspace_bytes(problem), 0xFF);
-  const Stages stages(problem, workspace.data(), 1);
+  // Only grouped heads are split, so that the cases take both ways of writing dK and dV.
+  const tw::QuerySplits splits =
+      problem.group_size() == 1
+          ? tw::QuerySplits{}
+          : tw::QuerySplits{problem.group_size(), tw::ceil_div(problem.queries, Tiles::kQueryTile),
+                            1, Tiles::kQueryTile};
+  std::vector<unsigned char> workspace(Stages::workspace_bytes(problem, splits), 0xFF);
   const auto run_stage = [&]<tw::kokkos::BackwardStage kStage> {
+    const Stages stages(kStage, problem, splits, workspace.data(), 1);
     run_team<Tiles>([&](auto& scratch) {
-      for (unsigned rank = 0; rank < Stages::teams(kStage, problem); ++rank)
+      for (unsigned rank = 0; rank < Stages::teams(kStage, problem, splits); ++rank)
         stages.template run<kStage>(team, rank, scratch);
     });
   };
   using enum tw::kokkos::BackwardStage;
   run_stage.template operator()<kPreprocess>();
   run_stage.template operator()<kDkDv>();
+  run_stage.template operator()<kSum>();
   run_stage.template operator()<kDq>();
   run_stage.template operator()<kBias>();
   run_stage.template operator()<kSinks>();

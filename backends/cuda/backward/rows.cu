@@ -1,6 +1,8 @@
 // The preprocess and postprocess of a backward pass, and d_sinks. They are memory-bound: a warp
 // takes a strip of 16 rows, and neighbouring warps take neighbouring heads.
 
+#include <array>
+
 #include "cuda/backward/stages.hpp"
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/ptx/barrier.cuh"
@@ -15,6 +17,7 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kClearingBlocks = 256;
+constexpr int kSummedColumns = 4;  // By one thread, of the partial dK and dV.
 
 struct Strip {
   bool exists;
@@ -25,10 +28,10 @@ struct Strip {
 
   TW_DEVICE static Strip of_this_warp(const Backward& pass) {
     const Problem& problem = pass.problem;
-    const std::int64_t warp = std::int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+    const std::uint64_t warp = std::uint64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
     const Workspace& workspace = pass.workspace;
-    const auto head = static_cast<int>(warp % problem.heads);
-    const std::int64_t strip = warp / problem.heads;
+    const auto strip = static_cast<std::int64_t>(warp / static_cast<unsigned>(problem.heads));
+    const auto head = static_cast<int>(warp - strip * problem.heads);
     if (strip >= workspace.padded_strips()) return {};
     const int per_tile = workspace.tile_rows() / kStripRows;
     const auto tile = static_cast<int>(strip / per_tile);
@@ -95,6 +98,19 @@ TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Seque
   return mine;
 }
 
+// Starts the loads that would otherwise wait for dot_rows's first. A small call is all latency.
+template <class Element, class Out>
+TW_DEVICE void prefetch_row(const Problem& problem, const Strip& strip, int row) {
+  ptx::prefetch_to_l1(problem.lse.at<const float>(strip.batch, strip.head, row));
+  TW_NO_UNROLL
+  for (int column = 64; column < problem.value_size; column += 64) {
+    const bool first = lane_index() % 8 < 4;  // Of the two lanes that have this row.
+    const void* out = problem.out.at<const Out>(strip.batch, strip.head, row) + column;
+    const void* d_out = problem.d.out.at<const Element>(strip.batch, strip.head, row) + column;
+    ptx::prefetch_to_l2(first ? out : d_out);
+  }
+}
+
 // A semaphore is not zeroed by the warp that takes its tile, because bad offsets can leave a tile
 // with no such warp, and the main kernel would then wait on it for ever.
 TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
@@ -107,9 +123,28 @@ TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
   UnownedRows<true>::clear_gradients(pass.problem, writer);
 }
 
+// Where the main kernel writes dQ itself, it never visits a tile that sees no key.
+TW_DEVICE void clear_unvisited_dq(const Backward& pass, const Strip& strip,
+                                  const Sequence& sequence) {
+  const Problem& problem = pass.problem;
+  const int tile_rows = pass.workspace.tile_rows();
+  const Interval tile = Interval{0, tile_rows} + (strip.first_row & -tile_rows);
+  if (!sequence.rows_seeing_any(sequence.keys).within(tile).empty()) return;
+  const int row = strip.first_row + lane_index() / 2;
+  if (row >= sequence.query_rows.size()) return;
+  const int stored = sequence.query_rows.begin + row;
+  const bool wide = pass.dq_type == DType::kFloat32;
+  void* first = problem.d.q.at<std::uint16_t>(strip.batch, strip.head, stored);
+  if (wide) first = problem.d.q.at<float>(strip.batch, strip.head, stored);
+  TW_NO_UNROLL
+  for (int chunk = lane_index() % 2; chunk < problem.head_size / (wide ? 4 : 8); chunk += 2)
+    static_cast<uint4*>(first)[chunk] = {};
+}
+
 template <class Element, class Out>
 __global__ void __launch_bounds__(kThreads)
     preprocess_kernel(const __grid_constant__ Backward pass) {
+  ptx::start_next_grid();
   const Problem& problem = pass.problem;
   const Workspace& workspace = pass.workspace;
   if (blockIdx.x < kClearingBlocks) clear_counters_and_unowned_rows(pass);
@@ -124,17 +159,21 @@ __global__ void __launch_bounds__(kThreads)
       accumulator[i] = {};
   }
 
-  const float dot = dot_rows<Element, Out>(problem, strip, sequence);
+  if (pass.writes_dq_directly(sequence.key_rows)) clear_unvisited_dq(pass, strip, sequence);
+
   const int row = strip.first_row + lane_index() / 8 * 4 + lane_index() % 4;
+  if (row < sequence.queries)
+    prefetch_row<Element, Out>(problem, strip, sequence.query_rows.begin + row);
+  const float dot = dot_rows<Element, Out>(problem, strip, sequence);
   const int row_in_tile = row & (workspace.tile_rows() - 1);
   RowTerms<float> terms;
   if (lane_index() % 8 < 4 && row - row_in_tile < sequence.query_rows.size()) {
     terms = RowTerms<float>::of<ptx::Math>(problem, sequence, strip.batch, strip.head, row, dot,
-                                           pass.modified);
+                                           pass.may_have_bias);
     const TermsAt stored = workspace.terms(place).from(row_in_tile);
     *stored.shifts = terms.shift;
     *stored.deltas = terms.delta;
-    if (pass.modified) *stored.dropout_states = terms.dropout_state;
+    if (problem.dropout.threshold != 0) *stored.dropout_states = terms.dropout_state;
   }
   if (problem.d.sinks) {
     const float partial = sum_across_lanes(terms.d_sink, kWarpSize);
@@ -142,18 +181,34 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+struct PostprocessArguments {
+  Backward pass;
+  unsigned strip_blocks;  // The blocks after these sum the partial dK and dV.
+};
+
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
-    postprocess_kernel(const __grid_constant__ Backward pass) {
+    postprocess_kernel(const __grid_constant__ PostprocessArguments arguments) {
   constexpr int kWidth = 64;
+  const Backward& pass = arguments.pass;
   const TypedProblem<float>& problem = pass.problem;
+  if (blockIdx.x >= arguments.strip_blocks) {
+    ptx::wait_for_previous_grid();
+    const int task = (blockIdx.x - arguments.strip_blocks) * kThreads + threadIdx.x;
+    if (task < pass.partials.tasks<kSummedColumns>(problem))
+      pass.partials.sum<Element, kSummedColumns>(problem, task);
+    return;
+  }
   // One block always waits, so that the end of this kernel is the end of the main one too.
   const bool waits = pass.contributions == 0 || blockIdx.x + 1 == gridDim.x;
   if (waits) ptx::wait_for_previous_grid();
   const Strip strip = Strip::of_this_warp(pass);
   if (!strip.exists) return;
   const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
-  if (strip.first_row >= rows.size()) return;
+  if (strip.first_row >= rows.size() ||
+      pass.writes_dq_directly(rows_owned(problem.packed_keys, strip.batch, problem.keys))) {
+    return;
+  }
 
   const Workspace::Place place{strip.batch, strip.head, rows.begin, strip.first_row};
   const bool bulk = pass.reduction == DqReduction::kBulk;
@@ -165,6 +220,7 @@ __global__ void __launch_bounds__(kThreads)
     Accumulator<1, kWidth> d_queries{};
     TW_UNROLL
     for (int i = 0; i < kWidth / 2 && !untouched; i += 4, fragment += kFragmentFloats) {
+      if (column + 2 * i >= problem.head_size) continue;
       const float* lane = fragment + lane_index();
       const float4 four = bulk ? reinterpret_cast<const float4*>(fragment)[lane_index()]
                                : float4{lane[0], lane[32], lane[64], lane[96]};
@@ -197,13 +253,18 @@ using Function = void (*)(Backward);
 constexpr Function kPreprocessKernels[2][2]{
     {preprocess_kernel<Half, Half>, preprocess_kernel<Half, float>},
     {preprocess_kernel<BFloat16, BFloat16>, preprocess_kernel<BFloat16, float>}};
-constexpr Function kPostprocessKernels[2]{postprocess_kernel<Half>, postprocess_kernel<BFloat16>};
+constexpr std::array kPostprocessKernels{postprocess_kernel<Half>, postprocess_kernel<BFloat16>};
 
 }  // namespace
 
 std::int64_t blocks_for_strips(const Problem& problem, const Launch& launch) {
-  const Workspace workspace(problem, *launch.kernel, nullptr);
+  const Workspace workspace(problem, launch, DqReduction::kNone, nullptr);
   return ceil_div<std::int64_t>(problem.heads * workspace.padded_strips(), kWarps);
+}
+
+std::int64_t blocks_for_partials(const Problem& problem, const Launch& launch) {
+  const SplitQWorkspace<float> partials(problem, launch.query_splits, nullptr);
+  return ceil_div(partials.tasks<kSummedColumns>(problem), kThreads);
 }
 
 void launch_preprocess(const Backward& pass, std::int64_t blocks, void* stream) {
@@ -213,9 +274,11 @@ void launch_preprocess(const Backward& pass, std::int64_t blocks, void* stream) 
       pass, {blocks, kThreads}, stream);
 }
 
-void launch_postprocess(const Backward& pass, std::int64_t blocks, void* stream) {
+void launch_postprocess(const Backward& pass, std::int64_t blocks, std::int64_t partial_blocks,
+                        void* stream) {
   launch_kernel(
-      kPostprocessKernels[pass.problem.type == DType::kBFloat16], pass,
+      kPostprocessKernels[pass.problem.type == DType::kBFloat16],
+      {pass, static_cast<unsigned>(blocks - partial_blocks)},
       {.blocks = blocks, .threads = kThreads, .overlaps = pass.reduction == DqReduction::kBulk},
       stream);
 }
@@ -227,19 +290,13 @@ void load_preprocess() {
 }
 
 void load_postprocess() {
-  for (const Function kernel : kPostprocessKernels) load_kernel(kernel);
+  for (const auto kernel : kPostprocessKernels) load_kernel(kernel);
 }
 
-const Stage kSinkGradient{
-    .name = "d_sinks",
-    .blocks = [](const Problem& problem, const Launch&) -> std::int64_t {
-      return problem.d.sinks ? problem.heads : 0;
-    },
-    .enqueue =
-        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          launch_kernel(sinks_kernel, {problem, launch, context, DqReduction::kNone},
-                        {launch.blocks, kWarpSize}, context.stream);
-        },
-    .load = [] { load_kernel(sinks_kernel); }};
+void launch_sink_gradient(const Backward& pass, std::int64_t blocks, void* stream) {
+  launch_kernel(sinks_kernel, pass, {blocks, kWarpSize}, stream);
+}
+
+void load_sink_gradient() { load_kernel(sinks_kernel); }
 
 }  // namespace tw::cuda

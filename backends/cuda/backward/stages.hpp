@@ -1,8 +1,9 @@
 // The launches around the main kernel of a backward pass, on every NVIDIA backend:
 //
+//   find_kept_keys  under a key mask: see key_mask/kept_keys.hpp
 //   preprocess      computes each row's RowTerms (delta = dO.O), and zeroes what must start at zero
 //   main kernel     owns keys, so dK and dV are its own; adds its contributions to dQ's accumulator
-//   postprocess     scales that accumulator, and converts it to dQ
+//   postprocess     converts that accumulator to dQ, and sums the partial dK and dV of split-Q
 //   d_sinks, d_bias
 #pragma once
 
@@ -10,15 +11,24 @@
 
 namespace tw::cuda {
 
-inline std::size_t backward_workspace_bytes(const Problem& problem, const Launch& launch) {
-  return Workspace(problem, *launch.kernel, nullptr).bytes();
+template <DqReduction kReduction>
+std::size_t backward_workspace_bytes(const Problem& problem, const Launch& launch) {
+  return Workspace(problem, launch, kReduction, nullptr).bytes();
 }
 
 std::int64_t blocks_for_strips(const Problem& problem, const Launch& launch);
+std::int64_t blocks_for_partials(const Problem& problem, const Launch& launch);
 void launch_preprocess(const Backward& pass, std::int64_t blocks, void* stream);
-void launch_postprocess(const Backward& pass, std::int64_t blocks, void* stream);
+void launch_postprocess(const Backward& pass, std::int64_t blocks, std::int64_t partial_blocks,
+                        void* stream);
+void launch_sink_gradient(const Backward& pass, std::int64_t blocks, void* stream);
+void launch_bias_gradient(const Backward& pass, const BiasTiling& tiling, void* stream);
+void launch_bias_sum(const Backward& pass, const BiasTiling& tiling, void* stream);
 void load_preprocess();
 void load_postprocess();
+void load_sink_gradient();
+void load_bias_gradient();
+void load_bias_sum();
 
 template <DqReduction kReduction>
 inline constexpr Stage kPreprocess{
@@ -37,14 +47,60 @@ inline constexpr Stage kPreprocess{
 template <DqReduction kReduction>
 inline constexpr Stage kPostprocess{
     .name = "backward_postprocess",
-    .blocks = blocks_for_strips,
+    .blocks =
+        [](const Problem& problem, const Launch& launch) {
+          const bool sums_dq = Workspace::sums_dq(problem, launch, kReduction);
+          return (sums_dq ? blocks_for_strips(problem, launch) : 0) +
+                 blocks_for_partials(problem, launch);
+        },
     .enqueue =
         [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          launch_postprocess({problem, launch, context, kReduction}, launch.blocks, context.stream);
+          launch_postprocess({problem, launch, context, kReduction}, launch.blocks,
+                             blocks_for_partials(problem, launch), context.stream);
         },
     .load = load_postprocess};
 
-extern const Stage kSinkGradient;
-extern const Stage kBiasGradient;
+template <DqReduction kReduction>
+inline constexpr Stage kSinkGradient{
+    .name = "d_sinks",
+    .blocks = [](const Problem& problem, const Launch&) -> std::int64_t {
+      return problem.d.sinks ? problem.heads : 0;
+    },
+    .enqueue =
+        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+          launch_sink_gradient({problem, launch, context, kReduction}, launch.blocks,
+                               context.stream);
+        },
+    .load = load_sink_gradient};
+
+template <DqReduction kReduction>
+inline constexpr Stage kBiasGradient{
+    .name = "d_bias",
+    .blocks = [](const Problem& problem,
+                 const Launch& launch) { return BiasTiling(problem, launch).blocks(); },
+    .enqueue =
+        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+          launch_bias_gradient({problem, launch, context, kReduction}, {problem, launch},
+                               context.stream);
+        },
+    .load = load_bias_gradient};
+
+template <DqReduction kReduction>
+inline constexpr Stage kSumBiasGradient{
+    .name = "d_bias_sum",
+    .blocks = [](const Problem& problem,
+                 const Launch& launch) { return BiasTiling(problem, launch).summing_blocks(); },
+    .enqueue =
+        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+          launch_bias_sum({problem, launch, context, kReduction}, {problem, launch},
+                          context.stream);
+        },
+    .load = load_bias_sum};
+
+// Kernel::stages, around the given main ones.
+template <DqReduction kReduction, const Stage&... kMain>
+inline constexpr const auto& kBackwardStages =
+    kStagesOf<kFindKeptKeys, kPreprocess<kReduction>, kMain..., kPostprocess<kReduction>,
+              kSinkGradient<kReduction>, kBiasGradient<kReduction>, kSumBiasGradient<kReduction>>;
 
 }  // namespace tw::cuda

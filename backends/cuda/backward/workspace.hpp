@@ -1,5 +1,6 @@
 // The workspace through which the kernels of a backward pass talk (see stages.hpp): the fp32
-// accumulator of dQ, each row's RowTerms, and the semaphores and counters.
+// accumulator of dQ, each row's RowTerms, the partial sums of split-Q, and the semaphores and
+// counters.
 #pragma once
 
 #include <bit>
@@ -8,13 +9,15 @@
 
 #include "core/backward.hpp"
 #include "core/tiling.hpp"
+#include "cuda/backward/bias_tiling.hpp"
+#include "cuda/key_mask/kept_keys.hpp"
 #include "plan/kernel.hpp"
 
 namespace tw::cuda {
 
 inline constexpr int kStripRows = 16;  // The height of a warp's accumulator.
 
-// The RowTerms of one query tile. They take 16 bytes a row, of which plain kernels read half.
+// The RowTerms of one query tile. They take 16 bytes a row, of which half are for dropout.
 struct TermsAt {
   float* shifts;
   float* deltas;
@@ -40,9 +43,9 @@ struct TermsOf {
   }
 };
 
-template <int kRows, bool kModified>
+template <int kRows, bool kMayDrop>
 struct alignas(16) TermTile {
-  static constexpr int kBytes = kRows * (kModified ? 16 : 8);
+  static constexpr int kBytes = kRows * (kMayDrop ? 16 : 8);
 
   float words[kBytes / 4];
 
@@ -57,7 +60,8 @@ enum class DqReduction : std::uint8_t {
   // The accumulator starts as zeros.
   kAtomic,
   // By TMA's bulk reduction, with a lane's four floats together. The first contribution to a tile
-  // is a store that raises its semaphore, so a semaphore of 0 stands for a tile of zeros.
+  // is a store that raises its semaphore, so a semaphore of 0 stands for a tile of zeros. A
+  // sequence whose keys fit one tile has nothing to sum, and the main kernel writes its dQ itself.
   kBulk,
   // There is no sum, since dQ has a kernel of its own.
   kNone,
@@ -66,21 +70,38 @@ inline constexpr int kFragmentFloats = 128;
 
 class Workspace {
  public:
-  Workspace(const Problem& problem, const Kernel& kernel, void* memory)
-      : tiles_(problem, kernel.query_tile),
+  Workspace(const Problem& problem, const Launch& launch, DqReduction reduction, void* memory)
+      : tiles_(problem, launch.kernel->query_tile),
         strips_(problem, kStripRows),
-        strip_floats_(kStripRows * kernel.head_size),
-        tiling_(Tiling::of_queries(problem, kernel.query_tile)),
-        memory_(static_cast<std::byte*>(memory)) {
+        strip_floats_(kStripRows * launch.kernel->head_size),
+        tiling_(Tiling::of_queries(problem, launch.kernel->query_tile)),
+        memory_(static_cast<std::byte*>(memory)),
+        kept_keys_(problem, memory) {
     const std::int64_t heads = problem.heads;
+    const std::int64_t strips = sums_dq(problem, launch, reduction) ? heads * strips_.per_head : 0;
     const std::int64_t sink_partials = problem.d.sinks ? heads * padded_strips() : 0;
-    terms_offset_ = heads * strips_.per_head * strip_floats_ * 4;
+    const auto partial_bytes = static_cast<std::int64_t>(
+        SplitQWorkspace<float>::bytes(problem, launch.query_splits.count()));
+    // Whole cache lines of dQ keep its reductions at full speed.
+    dq_offset_ = ceil_div<std::int64_t>(KeptKeysTable::bytes(problem), 128) * 128;
+    partials_offset_ = dq_offset_ + strips * strip_floats_ * 4;
+    bias_offset_ = partials_offset_ + partial_bytes;
+    terms_offset_ = bias_offset_ + BiasTiling(problem, launch).partial_bytes();
     semaphores_offset_ = terms_offset_ + heads * tiles_.per_head * tiles_.rows * kTermBytes;
     sinks_offset_ = semaphores_offset_ + heads * tiles_.per_head * 4;
     counters_offset_ = sinks_offset_ + sink_partials * 4;
   }
 
+  // Whether any sequence needs the accumulator of dQ.
+  static bool sums_dq(const Problem& problem, const Launch& launch, DqReduction reduction) {
+    return reduction == DqReduction::kAtomic ||
+           (reduction == DqReduction::kBulk && problem.keys > launch.kernel->key_tile);
+  }
+
   [[nodiscard]] std::size_t bytes() const { return counters_offset_ + 2 * sizeof(unsigned); }
+  [[nodiscard]] TW_INLINE const KeptKeysTable& kept_keys() const { return kept_keys_; }
+  [[nodiscard]] float* split_q_partials() const { return part<float>(partials_offset_); }
+  [[nodiscard]] TW_INLINE float* bias_partials() const { return part<float>(bias_offset_); }
   [[nodiscard]] TW_INLINE int tile_rows() const { return tiles_.rows; }
   [[nodiscard]] TW_INLINE int strip_floats() const { return strip_floats_; }
   [[nodiscard]] TW_INLINE const Tiling& tiling() const { return tiling_; }
@@ -99,7 +120,7 @@ class Workspace {
 
   // Each of these three is of the strip or the tile that holds the row.
   [[nodiscard]] TW_INLINE float* dq_accumulator(Place at) const {
-    return part<float>(0) + strips_.index(at) * strip_floats_;
+    return part<float>(dq_offset_) + strips_.index(at) * strip_floats_;
   }
   [[nodiscard]] TW_INLINE TermsAt terms(Place at) const {
     const std::int64_t offset = terms_offset_ + tiles_.index(at) * tiles_.rows * kTermBytes;
@@ -155,6 +176,10 @@ class Workspace {
   int strip_floats_ = 0;
   Tiling tiling_;
   std::byte* memory_ = nullptr;
+  KeptKeysTable kept_keys_;
+  std::int64_t dq_offset_ = 0;
+  std::int64_t partials_offset_ = 0;
+  std::int64_t bias_offset_ = 0;
   std::int64_t terms_offset_ = 0;
   std::int64_t semaphores_offset_ = 0;
   std::int64_t sinks_offset_ = 0;
@@ -165,21 +190,40 @@ class Workspace {
 struct Backward {
   TypedProblem<float> problem;
   Workspace workspace;
+  QuerySplits splits;
+  SplitQWorkspace<float> partials;
   DqReduction reduction;
-  bool modified;  // Whether the main kernel has modifiers, which decides RowTerms::shift's form.
+  DType dq_type;
+  bool may_have_bias;  // Whether the main kernel takes one, which decides RowTerms::shift's form.
+  int direct_keys;     // The main kernel writes dQ itself for a sequence of up to so many keys.
   // If not 0, this many key tiles add to every tile of dQ, and each raises its semaphore. A tile
   // can then be postprocessed on an idle SM while the main kernel's last wave still runs.
   unsigned contributions;
 
   Backward(const Problem& given, const Launch& launch, const LaunchContext& context,
            DqReduction dq_reduction)
-      : problem(given),
-        workspace(given, *launch.kernel, context.workspace),
+      : problem(with_key_mask_apart(given)),
+        workspace(given, launch, dq_reduction, context.workspace),
+        splits(launch.query_splits),
+        partials(given, splits, workspace.split_q_partials()),
         reduction(dq_reduction),
-        modified(launch.kernel->has(kModifiedScores)),
+        dq_type(given.d.type),
+        may_have_bias(launch.kernel->modifiers.may_have(kBiasModifier)),
+        direct_keys(reduction == DqReduction::kBulk ? launch.kernel->key_tile : -1),
         contributions(reduction == DqReduction::kBulk && given.is_uniform()
                           ? ceil_div(given.keys, launch.kernel->key_tile)
                           : 0) {}
+
+  // For the kernel that computes dK and dV.
+  [[nodiscard]] Backward writing_partials() const {
+    Backward result = *this;
+    result.problem.d = partials.writing_partials(problem).d;
+    return result;
+  }
+
+  [[nodiscard]] TW_INLINE bool writes_dq_directly(Interval key_rows) const {
+    return key_rows.size() <= direct_keys;
+  }
 };
 
 }  // namespace tw::cuda

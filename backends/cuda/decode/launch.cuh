@@ -68,21 +68,22 @@ inline constexpr Stage kCombine{
 
 template <class Config, void (*kFunction)(DecodeArguments)>
 constexpr Kernel decode_entry(const char* name) {
-  return {.name = name,
-          .type = kDTypeOf<typename Config::Element>,
-          .features = kDecode | kAnyScores | kPagedCache |
-                      (Config::kFloat8 ? kFp8Cache | kPrefill : kSameTypeCache),
-          .head_size = Config::kHeadSize,
-          .value_size = Config::kValueSize,
-          .query_tile = kDecodeRows,
-          .key_tile = Config::kKeyTile,
-          .shared_bytes = sizeof(typename Config::Shared),
-          .blocks_per_sm = Config::kBlocksPerSm,
-          .teraflops = 155,
-          .least_rows = 16,
-          .overheads = {.call = 3 + Config::kValueSize / 96.F, .tile = 6.5F, .splitting = 8},
-          .clears_unowned_rows = true,
-          .stages = kStagesOf<kDecodeLoop<Config, kFunction>, kCombine<Config>>};
+  return {
+      .name = name,
+      .type = kDTypeOf<typename Config::Element>,
+      .features = kDecode | kPagedCache | (Config::kFloat8 ? kFp8Cache | kPrefill : kSameTypeCache),
+      .modifiers = kGeneral,
+      .head_size = Config::kHeadSize,
+      .value_size = Config::kValueSize,
+      .query_tile = kDecodeRows,
+      .key_tile = Config::kKeyTile,
+      .shared_bytes = sizeof(typename Config::Shared),
+      .blocks_per_sm = Config::kBlocksPerSm,
+      .teraflops = 155,
+      .least_rows = 16,
+      .overheads = {.call = 3 + Config::kValueSize / 96.F, .tile = 6.5F, .splitting = 8},
+      .clears_unowned_rows = true,
+      .stages = kStagesOf<kDecodeLoop<Config, kFunction>, kCombine<Config>>};
 }
 
 }  // namespace tw::cuda

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/backward/stages.hpp"
+#include "cuda/key_mask/apply.cuh"
 #include "cuda/mma/gemm.cuh"
 #include "cuda/mma/policy.hpp"
 #include "cuda/mma/tile_source.cuh"
@@ -65,9 +66,8 @@ class MmaBackward {
       : problem_(arguments.pass.problem),
         workspace_(arguments.pass.workspace),
         shared_(shared),
-        job_(take_job(arguments.scheduler)),
-        unmasked_(job_.sequence.rows_seeing_all(Interval{0, Config::kWarpKeys} + job_.first_key +
-                                                warp_key())) {}
+        job_(take_job(arguments)),
+        unmasked_(job_.unmasked_rows(warp_key(), Config::kWarpKeys)) {}
 
   [[nodiscard]] TW_DEVICE const Job& job() const { return job_; }
 
@@ -173,11 +173,11 @@ class MmaBackward {
   // The job stays in shared memory, as the accumulators leave it no registers. A block that waits
   // on the dQ semaphore needs every earlier job to have started, which only an atomic counter
   // guarantees.
-  TW_DEVICE const Job& take_job(const KeyScheduler<unsigned>& scheduler) {
+  TW_DEVICE const Job& take_job(const MmaBackwardArguments& arguments) {
     if (threadIdx.x == 0) {
       const unsigned index =
           problem_.deterministic ? atomicAdd(workspace_.next_key_block(), 1U) : blockIdx.x;
-      shared_.job = Job::of(problem_, scheduler[index]);
+      shared_.job = Job::of(arguments.pass, arguments.scheduler[index]);
     }
     __syncthreads();  // The job is in shared memory.
     return shared_.job;
@@ -207,11 +207,14 @@ class MmaBackward {
                           job_.first_key + warp_key() + lane_row()};
     const TermsOf<Scores> row_terms{shared_.terms[stage].from(row + lane_column())};
     const auto mask = [&]() TW_LAMBDA {
-      if (TW_RARELY(!unmasked_.contains(rows))) mask_by_column(scores, job_.sequence, coord);
+      if (TW_RARELY(!unmasked_.contains(rows))) {
+        mask_by_column(scores, job_.sequence, coord);
+        if (!job_.holes.empty()) apply_key_mask(scores, problem_, coord);
+      }
     };
-    differentiate_scores<Element, Config::kModified>(scores, gradients, row_terms, problem_,
-                                                     job_.sequence.q_offset, coord, mask,
-                                                     []() TW_LAMBDA {});
+    differentiate_scores<Element, general_if(Config::kModified)>(scores, gradients, row_terms,
+                                                                 problem_, job_.sequence.q_offset,
+                                                                 coord, mask, []() TW_LAMBDA {});
   }
 
   TW_DEVICE static void store_for_exchange(ScoreTile& tile, const Scores& scores) {
@@ -262,11 +265,11 @@ template <class Config, void (*kFunction)(MmaBackwardArguments)>
 inline constexpr Stage kMmaBackward{
     .enqueue =
         [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          launch_kernel(kFunction,
-                        {{problem, launch, context, DqReduction::kAtomic},
-                         key_scheduler(problem, launch, Config::kKeyTile)},
-                        {launch.blocks, Config::kThreads, sizeof(typename Config::Shared)},
-                        context.stream);
+          launch_kernel(
+              kFunction,
+              {Backward(problem, launch, context, DqReduction::kAtomic).writing_partials(),
+               key_scheduler(problem, launch, Config::kKeyTile)},
+              {launch.blocks, Config::kThreads, sizeof(typename Config::Shared)}, context.stream);
         },
     .load = [] { load_kernel(kFunction, sizeof(typename Config::Shared)); }};
 
@@ -276,7 +279,8 @@ constexpr Kernel mma_backward_kernel(const char* name) {
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<typename Config::Element>,
-          .features = kPrefill | scores_if(Config::kModified) | kSameTypeCache,
+          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache,
+          .modifiers = general_if(Config::kModified),
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
           .query_tile = Config::kQueryTile,
@@ -285,9 +289,8 @@ constexpr Kernel mma_backward_kernel(const char* name) {
           .blocks_per_sm = Config::kBlocksPerSm,
           .teraflops = Config::kTeraflops,
           .clears_unowned_rows = true,
-          .stages = kStagesOf<kPreprocess<DqReduction::kAtomic>, kMmaBackward<Config, kFunction>,
-                              kPostprocess<DqReduction::kAtomic>, kSinkGradient, kBiasGradient>,
-          .workspace_bytes = backward_workspace_bytes};
+          .stages = kBackwardStages<DqReduction::kAtomic, kMmaBackward<Config, kFunction>>,
+          .workspace_bytes = backward_workspace_bytes<DqReduction::kAtomic>};
 }
 
 }  // namespace tw::cuda

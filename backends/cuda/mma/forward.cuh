@@ -138,7 +138,7 @@ class MmaForward {
   static constexpr int kHeadSteps = Config::kHeadSize / 16;
   using Scores = Accumulator<kBlocks, Config::kKeyTile>;
   using Output = Accumulator<kBlocks, Config::kHeadSize>;
-  using State = RowState<Element, Scores, Config::kModified>;
+  using State = RowState<Element, Scores, Config::kModified, Ceiling::kHigh>;
   using AOperand = Operand<kBlocks>;
   using Gemm = cuda::Gemm<typename Config::Mma>;
 
@@ -195,8 +195,8 @@ template <class Config, void (*kFunction)(MmaArguments)>
 constexpr Kernel mma_kernel(const char* name) {
   return {.name = name,
           .type = kDTypeOf<typename Config::Element>,
-          .features = kPrefill | scores_if(Config::kModified) | kSameTypeCache |
-                      (Config::kPaged ? kPagedCache : 0),
+          .features = kPrefill | kSameTypeCache | (Config::kPaged ? kPagedCache : 0),
+          .modifiers = general_if(Config::kModified),
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
           .query_tile = Config::kQueryTile,

@@ -1,4 +1,4 @@
-// Reads of global memory. Those of 16 bytes give zeros, and touch nothing, where `exists` is false.
+// Accesses to global memory. Where `exists` is false they touch nothing, and a read gives zeros.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,15 @@ TW_DEVICE uint4 load_global(const void* source, bool exists) {
       : "l"(source), "r"(int{exists})
       : "memory");
   return chunk;
+}
+
+// In C++, the compiler would merge the stores of two branches, and split them into words to do so.
+TW_DEVICE void store_global(void* destination, uint4 chunk, bool exists) {
+  asm volatile(
+      "{\n.reg .pred exists;\nsetp.ne.b32 exists, %5, 0;\n"
+      "@exists st.global.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"l"(destination),
+      "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(int{exists})
+      : "memory");
 }
 
 TW_DEVICE void prefetch_to_l1(const void* address) {

@@ -23,6 +23,14 @@ TW_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The thread's index, read anew. Whatever is computed from it is then not hoisted out of a loop,
+// where it would take a register.
+TW_DEVICE int fresh_thread_index() {
+  int index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Lanes 8m to 8m+7 give the addresses of matrix m's rows.
 TW_DEVICE Matrices load_matrices(std::uint32_t row_address) {
   Matrices m;

@@ -2,7 +2,7 @@
 // persistent block on each SM.
 //
 //   warpgroup 0       producer: takes key tiles, loads by TMA, and adds to dQ by bulk reduction
-//   warpgroups 1, 2   consumers: the five GEMMs, by one of the four BackwardSchedules
+//   warpgroups 1, 2   consumers: the five GEMMs, by one of the three BackwardSchedules
 //
 // They meet only at the pipelines in BackwardShared. Under kSeparateDq, the kernel of dq_kernel.cuh
 // runs first.
@@ -14,7 +14,6 @@
 #include "cuda/sm90/backward/dq_kernel.cuh"
 #include "cuda/sm90/backward/ping_pong_consumer.cuh"
 #include "cuda/sm90/backward/producer.cuh"
-#include "cuda/sm90/backward/shared_keys_consumer.cuh"
 #include "cuda/sm90/backward/staggered_consumer.cuh"
 #include "cuda/tma/tensor_map.hpp"
 
@@ -25,6 +24,12 @@ TW_DEVICE void take_roles(const Arguments& arguments) {
   auto& shared = ptx::shared_memory<Shared>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp == 0 && ptx::elect_one()) shared.init_barriers();
+  if (warp == 1 && arguments.has_maps && ptx::elect_one()) {
+    ptx::prefetch_tensor_map(arguments.v);
+    ptx::prefetch_tensor_map(arguments.k);
+    ptx::prefetch_tensor_map(arguments.q);
+    ptx::prefetch_tensor_map(arguments.d_out);
+  }
   __syncthreads();  // The barriers exist.
 
   if (warp < kGroupWarps) {
@@ -37,16 +42,14 @@ TW_DEVICE void take_roles(const Arguments& arguments) {
 }
 
 template <class Config, BackwardSchedule kSchedule = Config::kSchedule>
-using BackwardConsumer = std::conditional_t<
-    kSchedule == BackwardSchedule::kPingPong, PingPongConsumer<Config>,
-    std::conditional_t<kSchedule == BackwardSchedule::kStaggered, StaggeredConsumer<Config>,
-                       std::conditional_t<kSchedule == BackwardSchedule::kSharedKeys,
-                                          SharedKeysConsumer<Config>, DkDvConsumer<Config>>>>;
+using BackwardConsumer =
+    std::conditional_t<kSchedule == BackwardSchedule::kPingPong, PingPongConsumer<Config>,
+                       std::conditional_t<kSchedule == BackwardSchedule::kStaggered,
+                                          StaggeredConsumer<Config>, DkDvConsumer<Config>>>;
 
 template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArguments arguments) {
-  if constexpr (Config::kReducesDq) ptx::start_next_grid();
   take_roles<BackwardShared<Config>, BackwardProducer<Config>, BackwardConsumer<Config>>(arguments);
   // This kernel overlaps the dQ kernel's last wave, and needs nothing of it. But the next kernel in
   // the stream takes this one's end for the end of both.
@@ -56,7 +59,6 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
 template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     dq_kernel(const __grid_constant__ DqArguments arguments) {
-  ptx::start_next_grid();
   take_roles<DqShared<Config>, DqProducer<Config>, DqConsumer<Config>>(arguments);
 }
 
@@ -65,6 +67,7 @@ void set_maps(Arguments& arguments, int query_tile, int key_tile) {
   const Problem& problem = arguments.pass.problem;
   // A map cannot be empty, and with no rows or no keys nothing is loaded.
   if (problem.batch == 0 || problem.queries == 0 || problem.keys == 0) return;
+  arguments.has_maps = true;
   arguments.q = query_map(problem, problem.q, problem.type, problem.head_size, query_tile);
   arguments.k = key_map(problem, problem.k, problem.head_size, key_tile);
   arguments.v = key_map(problem, problem.v, problem.value_size, key_tile);
@@ -78,24 +81,29 @@ inline std::int64_t dq_blocks(const Problem& problem, const Launch& launch) {
 
 template <class Config>
 void launch_dq(const Problem& problem, const Launch& launch, const LaunchContext& context) {
-  static_assert(sizeof(DqShared<Config>) <= sizeof(BackwardShared<Config>));
+  static_assert(sizeof(DqShared<Config>) <= kSharedLimit);
   DqArguments arguments{.pass = {problem, launch, context, Config::kDqReduction},
                         .scheduler = query_scheduler(problem, launch, kDqJobRows)};
   set_maps(arguments, kDqJobRows, Config::kKeyTile);
   cuda::launch_kernel(dq_kernel<Config>, arguments,
-                      {launch.blocks, kBackwardThreads, sizeof(DqShared<Config>)}, context.stream);
+                      {.blocks = launch.blocks,
+                       .threads = kBackwardThreads,
+                       .shared_bytes = sizeof(DqShared<Config>),
+                       .overlaps = true},
+                      context.stream);
 }
 
 template <class Config>
 void launch_backward(const Problem& problem, const Launch& launch, const LaunchContext& context) {
-  BackwardArguments arguments{.pass = {problem, launch, context, Config::kDqReduction},
-                              .scheduler = key_scheduler(problem, launch, Config::kKeyTile)};
+  BackwardArguments arguments{
+      .pass = cuda::Backward(problem, launch, context, Config::kDqReduction).writing_partials(),
+      .scheduler = key_scheduler(problem, launch, Config::kKeyTile)};
   set_maps(arguments, Config::kQueryTile, Config::kKeyTile);
   cuda::launch_kernel(backward_kernel<Config>, arguments,
                       {.blocks = launch.blocks,
                        .threads = kBackwardThreads,
                        .shared_bytes = sizeof(BackwardShared<Config>),
-                       .overlaps = !Config::kReducesDq && dq_blocks(problem, launch) > 0},
+                       .overlaps = Config::kReducesDq || dq_blocks(problem, launch) > 0},
                       context.stream);
 }
 
@@ -112,13 +120,10 @@ inline constexpr Stage kBackward{
 
 template <class Config>
 constexpr std::span<const Stage* const> backward_stages() {
-  using cuda::kBiasGradient, cuda::kPostprocess, cuda::kPreprocess, cuda::kSinkGradient;
   if constexpr (Config::kReducesDq) {
-    return kStagesOf<kPreprocess<Config::kDqReduction>, kBackward<Config>,
-                     kPostprocess<Config::kDqReduction>, kSinkGradient, kBiasGradient>;
+    return cuda::kBackwardStages<Config::kDqReduction, kBackward<Config>>;
   } else {
-    return kStagesOf<kPreprocess<Config::kDqReduction>, kDq<Config>, kBackward<Config>,
-                     kSinkGradient, kBiasGradient>;
+    return cuda::kBackwardStages<Config::kDqReduction, kDq<Config>, kBackward<Config>>;
   }
 }
 
@@ -129,9 +134,10 @@ constexpr Kernel backward(const char* name) {
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | scores_if(Config::kModified) | kSameTypeCache,
+          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache,
+          .modifiers = Config::kModifiers,
           .head_size = Config::kHeadSize,
-          .value_size = Config::kHeadSize,
+          .value_size = Config::kValueSize,
           .query_tile = Config::kQueryTile,
           .key_tile = Config::kKeyTile,
           .shared_bytes = sizeof(BackwardShared<Config>),
@@ -139,7 +145,7 @@ constexpr Kernel backward(const char* name) {
           .persistent = true,
           .clears_unowned_rows = true,
           .stages = backward_stages<Config>(),
-          .workspace_bytes = cuda::backward_workspace_bytes};
+          .workspace_bytes = cuda::backward_workspace_bytes<Config::kDqReduction>};
 }
 
 }  // namespace tw::sm90

@@ -67,17 +67,19 @@ void launch_forward(const Problem& problem, const Launch& launch, const LaunchCo
       .out = problem.out_type != DType::kFloat32
                  ? query_map(problem, problem.out, problem.out_type, problem.value_size, kGroupRows)
                  : CUtensorMap{},
-      .problem = TypedProblem<float>(problem),
+      .problem = cuda::with_key_mask_apart(problem),
       .scheduler = query_scheduler(problem, launch, Config::kQueryTile),
       .box_keys = box_keys,
       .boxes_per_tile = Config::kKeyTile / box_keys,
       .row_shift = choose_row_shift<Config>(problem),
+      .kept_keys = {problem, context.workspace},
       .queue = TileQueue::of(problem, launch, context.workspace)};
   cuda::launch_kernel(forward_kernel<Config>, arguments,
                       {.blocks = launch.blocks,
                        .threads = Config::kThreads,
                        .shared_bytes = sizeof(ForwardShared<Config>),
-                       .overlaps = TileQueue::is_needed(problem, launch)},
+                       .overlaps = TileQueue::is_needed(problem, launch) ||
+                                   cuda::KeptKeysTable::is_needed(problem)},
                       context.stream);
 }
 
@@ -92,7 +94,8 @@ constexpr Kernel forward(const char* name) {
   static_assert(sizeof(ForwardShared<Config>) <= kSharedLimit);
   return {.name = name,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | kPolicy.scores | kSameTypeCache | kPagedCache,
+          .features = kPrefill | kKeyMasks | kSameTypeCache | kPagedCache,
+          .modifiers = kPolicy.modifiers,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,
           .query_tile = Config::kQueryTile,
@@ -103,7 +106,7 @@ constexpr Kernel forward(const char* name) {
           .overheads = {.call = 7 + Config::kValueSize / 23.F},
           .persistent = true,
           .clears_unowned_rows = true,
-          .stages = kStagesOf<kPrepareTileQueue, kForward<Config>>,
+          .stages = kStagesOf<cuda::kFindKeptKeys, kPrepareTileQueue, kForward<Config>>,
           .workspace_bytes = TileQueue::bytes};
 }
 

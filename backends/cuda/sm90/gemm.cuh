@@ -1,7 +1,8 @@
-// The two shapes of wgmma GEMM that the sm_90 backward and serving kernels are built from.
+// The two shapes of wgmma GEMM that the sm_90 kernels are built from.
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/warpgroup.cuh"
 #include "cuda/tile/shared_tile.hpp"
 
 namespace tw::sm90 {
@@ -16,9 +17,9 @@ TW_DEVICE ptx::Descriptor operand(const Tile& tile, int row = 0, int column = 0)
 
 // Issues and commits C = A B^T, as for S and dP. A stays in shared memory, and B streams past.
 template <class C, class A, class B>
-TW_DEVICE void issue_nt(C& c, const A& a_tile, int a_row, const B& b_tile, int b_row = 0) {
+TW_DEVICE void issue_nt(C& c, const A& a_tile, int a_row, const B& b_tile) {
   const ptx::Descriptor a = operand(a_tile, a_row).unhoisted();
-  const ptx::Descriptor b = operand(b_tile, b_row);
+  const ptx::Descriptor b = operand(b_tile);
   ptx::wgmma_fence();
   TW_UNROLL
   for (int step = 0; step < A::kColumns / 16; ++step) {
@@ -26,6 +27,28 @@ TW_DEVICE void issue_nt(C& c, const A& a_tile, int a_row, const B& b_tile, int b
                                            b.at(B::offset(0, 2 * step)), step > 0);
   }
   ptx::wgmma_commit();
+}
+
+// The same with A in registers.
+template <class C, int kSteps, class B>
+TW_DEVICE void issue_nt(C& c, ptx::Matrices (&a)[kSteps], const B& b_tile) {
+  const ptx::Descriptor b = operand(b_tile);
+  ptx::pin(a);
+  ptx::wgmma_fence();
+  TW_UNROLL
+  for (int step = 0; step < kSteps; ++step)
+    ptx::wgmma<typename B::Element, false>(c.blocks[0], a[step], b.at(B::offset(0, 2 * step)),
+                                           step > 0);
+  ptx::wgmma_commit();
+}
+
+// A warpgroup's 64 rows of a tile, from `first_row` on, become an A operand.
+template <int kSteps, class Tile>
+TW_DEVICE void load_operand(ptx::Matrices (&a)[kSteps], const Tile& tile, int first_row = 0) {
+  const std::uint32_t block = warp_block(tile) + first_row * cuda::kPanelRowBytes;
+  TW_UNROLL
+  for (int step = 0; step < kSteps; ++step)
+    a[step] = ptx::load_matrices(Tile::step(block, 0, 2 * step));
 }
 
 // Issues C += A B with A in registers, as for O, dV, dK and dQ. The caller fences and commits.

@@ -5,11 +5,19 @@
 
 namespace tw::sm90 {
 
+// The same tiles, for other modifiers.
+template <class Policy>
+constexpr Policy with(Policy policy, ModifierSet modifiers, int teraflops) {
+  policy.modifiers = modifiers;
+  policy.teraflops = teraflops;
+  return policy;
+}
+
 struct ForwardPolicy {
   int head_size;
   int value_size;
-  Features scores = kPlainScores;  // Or kSoftcapScores alone, or kAnyScores.
-  int consumers;                   // Warpgroups, with 64 query rows each.
+  ModifierSet modifiers = kPlain;
+  int consumers;  // Warpgroups, with 64 query rows each.
   int key_tile;
   int stages;  // Buffers for K, and as many for V.
   int q_stages;
@@ -19,6 +27,7 @@ struct ForwardPolicy {
   // meet ALiBi's largest scores first, and so rescale less.
   Order order = Order::kDescending;
   bool speculates = false;  // Whether softmax skips the row max: see OnlineSoftmax::speculate.
+  int bias_cells = 0;       // See bias_ring.cuh.
   int teraflops;            // Its rough rate on an H100, by which the planner ranks it.
 };
 
@@ -47,18 +56,35 @@ inline constexpr ForwardPolicy d256_plain{
     .head_size = 256, .value_size = 256, .consumers = 2, .key_tile = 64, .stages = 2, .q_stages = 1,
     .one_output_buffer = true, .teraflops = 840};
 inline constexpr ForwardPolicy d64_modified{
-    .head_size = 64, .value_size = 64, .scores = kAnyScores, .consumers = 2, .key_tile = 128,
-    .stages = 4, .q_stages = 2, .teraflops = 350};
+    .head_size = 64, .value_size = 64, .modifiers = kGeneral, .consumers = 2, .key_tile = 128,
+    .stages = 4, .q_stages = 2, .teraflops = 250};
 inline constexpr ForwardPolicy d128_modified{
-    .head_size = 128, .value_size = 128, .scores = kAnyScores, .consumers = 2, .key_tile = 128,
-    .stages = 2, .q_stages = 2, .teraflops = 550};
+    .head_size = 128, .value_size = 128, .modifiers = kGeneral, .consumers = 2, .key_tile = 128,
+    .stages = 2, .q_stages = 2, .teraflops = 400};
 inline constexpr ForwardPolicy d256_modified{
-    .head_size = 256, .value_size = 256, .scores = kAnyScores, .consumers = 2, .key_tile = 64,
-    .stages = 2, .q_stages = 1, .one_output_buffer = true, .teraflops = 700};
+    .head_size = 256, .value_size = 256, .modifiers = kGeneral, .consumers = 2, .key_tile = 64,
+    .stages = 2, .q_stages = 1, .one_output_buffer = true, .teraflops = 550};
 // A softcap doubles the special-function unit's work, and a third warpgroup keeps that unit busier.
 inline constexpr ForwardPolicy d128_softcap{
-    .head_size = 128, .value_size = 128, .scores = kSoftcapScores, .consumers = 3, .key_tile = 64,
+    .head_size = 128, .value_size = 128, .modifiers = kSoftcap, .consumers = 3, .key_tile = 64,
     .stages = 3, .q_stages = 1, .speculates = true, .teraflops = 665};
+inline constexpr ForwardPolicy d64_bias{
+    .head_size = 64, .value_size = 64, .modifiers = kStagedBias, .consumers = 3, .key_tile = 64,
+    .stages = 4, .q_stages = 2, .order = Order::kAscending, .speculates = true, .bias_cells = 9,
+    .teraflops = 400};
+inline constexpr ForwardPolicy d128_bias{
+    .head_size = 128, .value_size = 128, .modifiers = kStagedBias, .consumers = 2, .key_tile = 64,
+    .stages = 3, .q_stages = 1, .q_in_registers = true, .order = Order::kAscending,
+    .speculates = true, .bias_cells = 6, .teraflops = 560};
+
+inline constexpr ForwardPolicy d64_softcap = with(d64_tall_plain, kSoftcap, 430);
+inline constexpr ForwardPolicy d96_softcap = with(d96_plain, kSoftcap, 560);
+inline constexpr ForwardPolicy d192_softcap = with(d192_plain, kSoftcap, 700);
+inline constexpr ForwardPolicy d256_softcap = with(d256_plain, kSoftcap, 780);
+inline constexpr ForwardPolicy d64_alibi = with(d64_modified, kAlibi, 450);
+inline constexpr ForwardPolicy d128_alibi = with(d128_modified, kAlibi, 640);
+inline constexpr ForwardPolicy d64_dropout = with(d64_modified, kDropout, 380);
+inline constexpr ForwardPolicy d128_dropout = with(d128_modified, kDropout, 560);
 
 // For sequences of a few dozen tokens: see forward.cuh.
 inline constexpr cuda::MmaForwardPolicy d64_tiny_plain{
@@ -83,10 +109,10 @@ inline constexpr ForwardPolicy d256_plain{
     .head_size = 256, .value_size = 256, .consumers = 2, .key_tile = 64, .stages = 4, .q_stages = 1,
     .teraflops = 1080};
 inline constexpr ForwardPolicy d128_modified{
-    .head_size = 128, .value_size = 128, .scores = kAnyScores, .consumers = 2, .key_tile = 128,
+    .head_size = 128, .value_size = 128, .modifiers = kGeneral, .consumers = 2, .key_tile = 128,
     .stages = 4, .q_stages = 2, .teraflops = 680};
 inline constexpr ForwardPolicy d256_modified{
-    .head_size = 256, .value_size = 256, .scores = kAnyScores, .consumers = 2, .key_tile = 64,
+    .head_size = 256, .value_size = 256, .modifiers = kGeneral, .consumers = 2, .key_tile = 64,
     .stages = 4, .q_stages = 1, .teraflops = 845};
 // clang-format on
 
@@ -164,43 +190,62 @@ inline constexpr ServingPolicy d256_modified_fp8{
 enum class BackwardSchedule : std::uint8_t {
   kPingPong,    // 64 keys each. They alternate at the tensor cores twice for each query tile.
   kStaggered,   // The same, but once for each query tile.
-  kSharedKeys,  // The same 64 keys, and half of the columns of dK and dV each.
   kSeparateDq,  // The same 64 keys; one takes dV and the other dK. dQ has a kernel of its own.
 };
 
 struct BackwardPolicy {
   int head_size;
-  bool modified = false;
+  int value_size = head_size;
   BackwardSchedule schedule;
-  int query_tile;
-  int key_tile;
-  int stages;     // Buffers for Q and dO.
-  int key_slots;  // Buffers that K and V share. With a third, both arrive before their job starts.
+  int query_tile = 64;
+  int stages;         // Buffers for Q and dO.
+  int key_slots = 2;  // Buffers for K and V. With a third, both arrive before their job starts.
+  bool v_in_registers =
+      false;  // That spares shared memory's bandwidth, which limits these kernels.
+  ModifierSet modifiers = kPlain;
+  int bias_cells = 0;  // See bias_ring.cuh.
   int teraflops;
 };
 
 namespace backward_policies {
 
+using enum BackwardSchedule;
+
 // clang-format off
 inline constexpr BackwardPolicy d64_plain{
-    .head_size = 64, .schedule = BackwardSchedule::kPingPong, .query_tile = 128, .key_tile = 128,
-    .stages = 3, .key_slots = 3, .teraflops = 590};
+    .head_size = 64, .schedule = kPingPong, .query_tile = 128, .stages = 3, .key_slots = 3,
+    .teraflops = 590};
+inline constexpr BackwardPolicy d64_short_plain{
+    .head_size = 64, .schedule = kStaggered, .stages = 5, .key_slots = 3, .v_in_registers = true,
+    .teraflops = 500};
+inline constexpr BackwardPolicy d96_plain{
+    .head_size = 96, .schedule = kStaggered, .stages = 4, .v_in_registers = true, .teraflops = 620};
 inline constexpr BackwardPolicy d128_plain{
-    .head_size = 128, .schedule = BackwardSchedule::kStaggered, .query_tile = 64, .key_tile = 128,
-    .stages = 4, .key_slots = 2, .teraflops = 680};
+    .head_size = 128, .schedule = kStaggered, .stages = 4, .teraflops = 680};
+inline constexpr BackwardPolicy d192_plain{
+    .head_size = 192, .value_size = 128, .schedule = kSeparateDq, .stages = 3, .teraflops = 520};
 inline constexpr BackwardPolicy d256_plain{
-    .head_size = 256, .schedule = BackwardSchedule::kSeparateDq, .query_tile = 64, .key_tile = 64,
-    .stages = 2, .key_slots = 2, .teraflops = 540};
-inline constexpr BackwardPolicy d64_modified{
-    .head_size = 64, .modified = true, .schedule = BackwardSchedule::kPingPong, .query_tile = 128,
-    .key_tile = 128, .stages = 3, .key_slots = 3, .teraflops = 300};
-inline constexpr BackwardPolicy d128_modified{
-    .head_size = 128, .modified = true, .schedule = BackwardSchedule::kPingPong, .query_tile = 64,
-    .key_tile = 128, .stages = 3, .key_slots = 2, .teraflops = 450};
-inline constexpr BackwardPolicy d256_modified{
-    .head_size = 256, .modified = true, .schedule = BackwardSchedule::kSharedKeys, .query_tile = 64,
-    .key_tile = 64, .stages = 2, .key_slots = 2, .teraflops = 350};
+    .head_size = 256, .schedule = kSeparateDq, .stages = 2, .teraflops = 540};
+
+inline constexpr BackwardPolicy d64_bias{
+    .head_size = 64, .schedule = kStaggered, .stages = 4, .v_in_registers = true,
+    .modifiers = kStagedBias, .bias_cells = 6, .teraflops = 380};
+inline constexpr BackwardPolicy d128_bias{
+    .head_size = 128, .schedule = kPingPong, .stages = 3, .modifiers = kStagedBias, .bias_cells = 3,
+    .teraflops = 520};
+inline constexpr BackwardPolicy d128_dropout{
+    .head_size = 128, .schedule = kPingPong, .stages = 3, .modifiers = kDropout, .teraflops = 520};
+inline constexpr BackwardPolicy d128_modified = with(d128_dropout, kGeneral, 400);
 // clang-format on
+
+inline constexpr BackwardPolicy d64_softcap = with(d64_short_plain, kSoftcap, 420);
+inline constexpr BackwardPolicy d96_softcap = with(d96_plain, kSoftcap, 540);
+inline constexpr BackwardPolicy d128_softcap = with(d128_plain, kSoftcap, 600);
+inline constexpr BackwardPolicy d192_softcap = with(d192_plain, kSoftcap, 470);
+inline constexpr BackwardPolicy d256_softcap = with(d256_plain, kSoftcap, 500);
+inline constexpr BackwardPolicy d64_dropout = with(d64_short_plain, kDropout, 380);
+inline constexpr BackwardPolicy d64_modified = with(d64_short_plain, kGeneral, 280);
+inline constexpr BackwardPolicy d256_modified = with(d256_plain, kGeneral, 400);
 
 }  // namespace backward_policies
 }  // namespace tw::sm90

@@ -58,8 +58,8 @@ constexpr Kernel serving(const char* name) {
   constexpr bool kIsTall = Config::kConsumers > 2;
   return {.name = name,
           .type = kDTypeOf<Element>,
-          .features = kServing | (kPolicy.modified ? kAnyScores : kPlainScores | kSoftcapScores) |
-                      kPagedCache | (Config::kFp8 ? kFp8Cache : kSameTypeCache),
+          .features = kServing | kPagedCache | (Config::kFp8 ? kFp8Cache : kSameTypeCache),
+          .modifiers = kPolicy.modified ? kGeneral : ModifierSet{.optional = kSoftcapModifier},
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,
           .query_tile = Config::kTileRows,

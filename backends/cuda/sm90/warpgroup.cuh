@@ -19,7 +19,9 @@ TW_DEVICE int warp_row() {
 // Where this lane points ldmatrix or stmatrix, in a tile of the warpgroup's 64 rows.
 template <class Tile>
 TW_DEVICE std::uint32_t warp_block(const Tile& tile) {
-  return ptx::shared_address(&tile) + Tile::column_major_block(warp_row(), cuda::lane_index());
+  const unsigned thread = ptx::fresh_thread_index() & (kGroupThreads - 1);
+  return ptx::shared_address(&tile) +
+         Tile::column_major_block(thread / cuda::kWarpSize * 16, thread % cuda::kWarpSize);
 }
 
 // FlashAttention-3's ping-pong barrier. Warpgroups issue their GEMMs in rotation, each between a

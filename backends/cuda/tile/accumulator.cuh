@@ -77,10 +77,10 @@ struct Accumulator {
 
   TW_DEVICE static bool any(bool flag) { return __any_sync(kWholeWarp, flag) != 0; }
 
-  // The larger of 0 and the thread's maximum. Positive floats order as integers do, and Hopper
-  // has a three-input integer maximum but no such float one, so this is half the instructions.
-  TW_DEVICE float upper_bound(int r) {
-    int even = 0;
+  // Positive floats order as integers do, and Hopper has a three-input integer maximum but no such
+  // float one, so this is half the instructions.
+  TW_DEVICE float largest(int r, float floor) {
+    int even = __float_as_int(floor);
     int odd = 0;
     TW_UNROLL
     for (int c = 0; c < columns(); c += 4) {
@@ -88,6 +88,13 @@ struct Accumulator {
       odd = __vimax3_s32(odd, __float_as_int((*this)(r, c + 2)), __float_as_int((*this)(r, c + 3)));
     }
     return __int_as_float(max(even, odd));
+  }
+
+  TW_DEVICE float upper_bound(int r) { return largest(r, 0); }
+
+  template <class Element>
+  TW_DEVICE static float rounded(float x) {
+    return Math::widen(Element{static_cast<std::uint16_t>(ptx::pack<Element>(x, 0))});
   }
 
   TW_DEVICE void scale(float factor) {
@@ -133,6 +140,7 @@ struct Transposed {
   using Real = float;
   using Math = ptx::Math;
   static constexpr int kRows = 4 * Tile::kSteps;
+  static constexpr bool kTransposed = true;
 
   Tile tile;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scores.hpp"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/tile/accumulator.cuh"
 
 namespace tw::cuda {
@@ -57,7 +58,7 @@ TW_DEVICE void store_narrow_rows(Output& output, const Destination& to, int firs
       }
       const uint4 chunk = transpose_in_quad(words);
       const int column = Output::column_offset(c);
-      if (column < width) *reinterpret_cast<uint4*>(destination + column) = chunk;
+      ptx::store_global(destination + column, chunk, column < width);
     }
   });
 }
@@ -89,17 +90,17 @@ TW_DEVICE void store_rows(Output& output, DType type, const Destination& to, int
 
 // Applies the last factors to a warp's dK and dV, and writes them. `key` is the warp's first key,
 // counted from the KeyJob's.
-template <class Element, bool kModified, class Gradient, class Job>
+template <class Element, bool kMayDrop, class Gradient, class Job>
 TW_DEVICE void store_key_gradients(Gradient& d_keys, Gradient& d_values,
                                    const TypedProblem<float>& problem, const Job& job, int key,
                                    int first_column) {
   const auto write = [&](Gradient& gradient, const View& view, int columns) TW_LAMBDA {
     store_rows<Element>(
         gradient, problem.d.type,
-        {view, job.batch, job.kv_head, job.sequence.key_rows, {first_column, columns}},
+        {view, job.batch, job.result_head, job.sequence.key_rows, {first_column, columns}},
         job.first_key + key + lane_row());
   };
-  if constexpr (kModified) d_values.scale(problem.dropout_gain);
+  if constexpr (kMayDrop) d_values.scale(problem.dropout_gain);
   write(d_values, problem.d.v, problem.value_size);
   d_keys.scale(problem.typed_scale);
   write(d_keys, problem.d.k, problem.head_size);

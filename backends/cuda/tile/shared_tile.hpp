@@ -54,6 +54,27 @@ struct alignas(1024) SharedTile {
   unsigned char bytes[kBytes];
 };
 
+// A tile in two panels, each of which starts with half of its columns. A wgmma can then take either
+// half as its N columns, though the half is narrower than a panel.
+template <class Element, int kRowCount, int kColumnCount>
+struct HalvedTile : SharedTile<Element, kRowCount, 2 * kPanelRowBytes / sizeof(Element)> {
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kPanelColumns = kColumns / 2;
+
+  TW_INLINE static constexpr std::uint32_t offset(int row, int chunk) {
+    using Whole = typename HalvedTile::SharedTile;
+    constexpr int kUsed = kPanelColumns / Whole::kChunkColumns;
+    return Whole::offset(row, chunk / kUsed * kPanelChunks + chunk % kUsed);
+  }
+};
+
+// A buffer, as a tile that fits in it.
+template <class Tile, class Buffer>
+TW_INLINE Tile& as_tile(Buffer& buffer) {
+  static_assert(sizeof(Tile) <= sizeof(Buffer));
+  return reinterpret_cast<Tile&>(buffer);
+}
+
 // A tile of 16-bit elements that warps exchange, kept in accumulator order: each 8x8 matrix is 128
 // consecutive bytes, which is one pass over the banks both for a warp's store and for ldmatrix.
 template <int kRows, int kColumns>

@@ -17,6 +17,13 @@ struct PipelineState {
     stage = wraps ? 0 : stage + 1;
     phase ^= wraps ? 1 : 0;
   }
+
+  // By no more than kStages.
+  TW_DEVICE void advance(int steps) {
+    const bool wraps = stage + steps >= kStages;
+    stage += wraps ? steps - kStages : steps;
+    phase ^= wraps ? 1 : 0;
+  }
 };
 
 // The barriers of a ring. The buffers live apart from them, because tiles need 1024-byte alignment.

@@ -3,6 +3,7 @@
 //
 //   preprocess       a query tile       leaves its RowTerms in the workspace
 //   compute_dkdv     a block of keys    from every row of every head that sees them
+//   (sum)            some columns       of split-Q's partial dK and dV, on a GPU
 //   compute_dq       a query tile       from every key that it sees
 //   compute_d_bias   a tile of d_bias   from every score that it was added to
 //   compute_d_sink   a head
@@ -20,12 +21,12 @@
 
 namespace tw::kokkos {
 
-enum class BackwardStage : std::uint8_t { kPreprocess, kDkDv, kDq, kBias, kSinks };
+enum class BackwardStage : std::uint8_t { kPreprocess, kDkDv, kSum, kDq, kBias, kSinks };
 
 // As a plan shows it. Null for the main loop, which goes by its kernel's name.
 constexpr const char* name_of(BackwardStage stage) {
-  constexpr const char* kNames[] = {"backward_preprocess", nullptr, "backward_dq", "d_bias",
-                                    "d_sinks"};
+  constexpr const char* kNames[] = {"backward_preprocess", nullptr,  "split_q_sum",
+                                    "backward_dq",         "d_bias", "d_sinks"};
   return kNames[static_cast<int>(stage)];
 }
 
@@ -131,17 +132,19 @@ class Backward {
     if constexpr (Tiles::kReducesDq) tiles_.preprocess_dq(rows);
   }
 
-  TW_INLINE void compute_dkdv(KeyBlock block) {
+  TW_INLINE void compute_dkdv(KeyBlock block, QuerySplits splits = {}) {
     const Sequence sequence = Sequence::of(problem_, block.batch);
     const Block keys = Block::of_keys(sequence, block.batch, block.kv_head,
                                       Interval{0, tiles_.block_keys()} + block.first_key);
     if (keys.owned.empty()) return;
     tiles_.stage_keys(keys);
     tiles_.clear_dkdv();
-    const int group_size = problem_.group_size();
-    for (int head = block.kv_head * group_size; head < (block.kv_head + 1) * group_size; ++head) {
+    const Interval heads = splits.heads_of(problem_, block.kv_head, block.split);
+    const Interval visited =
+        sequence.rows_seeing_any(keys.live).within(splits.rows_of(block.split));
+    for (int head = heads.begin; head < heads.end; ++head) {
       // Last rows first: under a causal mask, that is where all the blocks of a head can start.
-      auto walk = query_tiles<kQueryTile, Order::kDescending>(sequence, keys.live, kQueryTile);
+      auto walk = TileWalk<kQueryTile, Order::kDescending>::over(visited, kQueryTile);
       for (; !walk.done(); walk.advance()) {
         if (tiles_.interrupted()) return;
         const Block rows = rows_from(sequence, block.batch, head, walk.first());
@@ -155,7 +158,9 @@ class Backward {
         if constexpr (Tiles::kReducesDq) tiles_.reduce_dq(sequence.keys_seen_by_any(rows.owned));
       }
     }
-    tiles_.store_dkdv();
+    Block result = keys;
+    result.head = splits.result_head(block.kv_head, block.split);
+    tiles_.store_dkdv(result);
   }
 
   TW_INLINE void compute_dq(QueryBlock tile) {
@@ -264,8 +269,8 @@ class Backward {
         if (!sequence.rows_seeing_all(span).contains(whole_tile))
           mask_by_column(weights, sequence, at);
       };
-      differentiate_scores<Element, true, kTarget>(weights, gradients, terms, problem_,
-                                                   sequence.q_offset, at, mask, []() TW_LAMBDA {});
+      differentiate_scores<Element, kGeneral, kTarget>(
+          weights, gradients, terms, problem_, sequence.q_offset, at, mask, []() TW_LAMBDA {});
       use(seen, weights, gradients);
     }
   }

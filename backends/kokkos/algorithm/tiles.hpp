@@ -84,7 +84,7 @@ concept BackwardTiles =
       // dV += P dO and dK += dS Q.
       tiles.clear_dkdv();
       tiles.dkdv_gemms(keys, scores, scores);
-      tiles.store_dkdv();
+      tiles.store_dkdv(block);
 
       // dQ += dS K. With kReducesDq, each block of keys adds its contribution to those of the
       // others. Without, a team computes a whole tile of dQ in a stage of its own.

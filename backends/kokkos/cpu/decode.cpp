@@ -50,7 +50,8 @@ constexpr Stage kCombine{
 template <class Element, class Shape>
 constexpr Kernel kCpuDecode{.name = Shape::kDecodeName,
                             .type = kDTypeOf<Element>,
-                            .features = kDecode | kEveryOption,
+                            .features = kDecode | kEveryCache,
+                            .modifiers = kGeneral,
                             .head_size = kLargestHead,
                             .value_size = kLargestHead,
                             .query_tile = SimdRowTiles<Element, Shape>::kMostBlocks,

@@ -54,7 +54,8 @@ inline constexpr Stage kCpuForwardLoop{.enqueue = run_forward<Element, Shape>};
 template <class Element, class Shape>
 inline constexpr Kernel kCpuForward{.name = Shape::kForwardName,
                                     .type = kDTypeOf<Element>,
-                                    .features = kPrefill | kEveryOption,
+                                    .features = kPrefill | kEveryCache,
+                                    .modifiers = kGeneral,
                                     .head_size = kLargestHead,
                                     .value_size = kLargestHead,
                                     .query_tile = SimdTiles<Element, Shape>::kMostRows,

@@ -108,9 +108,9 @@ class SimdGradientTiles {
     add(q_side_, gradients);
   }
 
-  TW_INLINE void store_dkdv() const {
-    store(problem_.d.k, keys_, q_side_.size, q_side_.gradient, problem_.typed_scale);
-    store(problem_.d.v, keys_, v_side_.size, v_side_.gradient, problem_.dropout_gain);
+  TW_INLINE void store_dkdv(const Block& keys) const {
+    store(problem_.d.k, keys, q_side_.size, q_side_.gradient, problem_.typed_scale);
+    store(problem_.d.v, keys, v_side_.size, v_side_.gradient, problem_.dropout_gain);
   }
 
   // Before any block of keys has started. None will visit a tile that has no live row.

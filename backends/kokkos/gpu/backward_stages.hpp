@@ -10,19 +10,28 @@ class BackwardStages {
  public:
   using Real = typename Tiles::Real;
 
-  static std::size_t workspace_bytes(const Problem& problem) {
-    return entries_for_rows(problem) * sizeof(RowTerms<Real>);
+  // The RowTerms, and then the partial sums of split-Q.
+  static std::size_t workspace_bytes(const Problem& problem, QuerySplits splits) {
+    return terms_bytes(problem) +
+           static_cast<std::size_t>(SplitQWorkspace<Real>::bytes(problem, splits.count()));
   }
 
-  static std::int64_t teams(BackwardStage stage, const Problem& problem) {
-    return slices(stage, problem) * count_jobs(stage, problem, Tiles::kQueryTile, Tiles::kKeyTile);
+  static std::int64_t teams(BackwardStage stage, const Problem& problem, QuerySplits splits) {
+    if (stage == BackwardStage::kSum)
+      return ceil_div(SplitQWorkspace<Real>(problem, splits, nullptr).template tasks<1>(problem),
+                      Tiles::kThreads);
+    return slices(stage, problem) * count_jobs(stage, problem, Tiles::kQueryTile, Tiles::kKeyTile) *
+           (stage == BackwardStage::kDkDv ? splits.count() : 1);
   }
 
-  BackwardStages(const Problem& problem, void* workspace, int workers)
-      : problem_(problem),
+  BackwardStages(BackwardStage stage, const Problem& problem, QuerySplits splits, void* workspace,
+                 int workers)
+      : partials_(problem, splits, static_cast<std::byte*>(workspace) + terms_bytes(problem)),
+        problem_(stage == BackwardStage::kDkDv ? partials_.writing_partials(problem) : problem),
+        splits_(splits),
         terms_(array_for_rows(problem, workspace)),
         rows_(problem, Tiles::kQueryTile, workers),
-        keys_(problem, Tiles::kKeyTile, workers),
+        keys_(problem, Tiles::kKeyTile, workers, splits.count()),
         bias_(problem, Tiles::kQueryTile, Tiles::kKeyTile) {}
 
   template <BackwardStage kStage, class Team>
@@ -32,13 +41,22 @@ class BackwardStages {
     Tiles tiles(team, problem_, static_cast<int>(rank % count) * Tiles::kWidth, scratch);
     Backward<Tiles> backward(tiles, problem_, terms_);
     if constexpr (kStage == BackwardStage::kPreprocess) backward.preprocess(rows_[index]);
-    if constexpr (kStage == BackwardStage::kDkDv) backward.compute_dkdv(keys_[index]);
+    if constexpr (kStage == BackwardStage::kDkDv) backward.compute_dkdv(keys_[index], splits_);
+    if constexpr (kStage == BackwardStage::kSum) {
+      const int task = static_cast<int>(rank) * Tiles::kThreads + team.team_rank();
+      if (task < partials_.template tasks<1>(problem_))
+        partials_.template sum<typename Tiles::Element, 1>(problem_, task);
+    }
     if constexpr (kStage == BackwardStage::kDq) backward.compute_dq(rows_[index]);
     if constexpr (kStage == BackwardStage::kBias) backward.compute_d_bias(bias_[index]);
     if constexpr (kStage == BackwardStage::kSinks) backward.compute_d_sink(static_cast<int>(index));
   }
 
  private:
+  static std::size_t terms_bytes(const Problem& problem) {
+    return entries_for_rows(problem) * sizeof(RowTerms<Real>);
+  }
+
   // How many teams share a job, each with some of its columns.
   TW_INLINE static int slices(BackwardStage stage, const Problem& problem) {
     if (stage == BackwardStage::kDkDv)
@@ -46,7 +64,9 @@ class BackwardStages {
     return stage == BackwardStage::kDq ? ceil_div(problem.head_size, Tiles::kWidth) : 1;
   }
 
+  SplitQWorkspace<Real> partials_;
   TypedProblem<Real> problem_;
+  QuerySplits splits_;
   View terms_;
   QueryScheduler<unsigned> rows_;
   KeyScheduler<unsigned> keys_;

@@ -159,12 +159,12 @@ class BackwardWork {
   static constexpr const char* kLabel = "tilewise::backward";
   static constexpr int kTeamsPerSm = 1;
 
-  static std::int64_t teams(const Problem& problem, const Launch& /*launch*/) {
-    return BackwardStages<Tiles>::teams(kStage, problem);
+  static std::int64_t teams(const Problem& problem, const Launch& launch) {
+    return BackwardStages<Tiles>::teams(kStage, problem, launch.query_splits);
   }
 
   BackwardWork(const Problem& problem, const Launch& launch, void* workspace)
-      : stages_(problem, workspace, launch.workers) {}
+      : stages_(kStage, problem, launch.query_splits, workspace, launch.workers) {}
 
   TW_INLINE void operator()(const GpuTeam& team, typename Tiles::Scratch& scratch) const {
     stages_.template run<kStage>(team, team.league_rank(), scratch);
@@ -181,7 +181,8 @@ Kernel entry(const char* name, Features route, std::span<const Stage* const> sta
   using Tiles = typename Work::Tiles;
   return {.name = name,
           .type = kDTypeOf<typename Tiles::Element>,
-          .features = route | kEveryOption,
+          .features = route | kEveryCache,
+          .modifiers = kGeneral,
           .head_size = kLargestHead,
           .value_size = kLargestHead,
           .query_tile = Tiles::kQueryTile,
@@ -215,10 +216,10 @@ const Kernel* backward_kernel() {
   using Work = BackwardWork<Element, BackwardStage::kDkDv>;
   static const std::array kStages{League<BackwardWork<Element, kStage>>::stage(name_of(kStage))...};
   static const Kernel kKernel = [] {
-    Kernel kernel = entry<Work>("kokkos_backward_gpu", kPrefill, kStages);
+    Kernel kernel = entry<Work>("kokkos_backward_gpu", kPrefill | kSplitQ, kStages);
     kernel.pass = Pass::kBackward;
-    kernel.workspace_bytes = [](const Problem& problem, const Launch&) {
-      return BackwardStages<typename Work::Tiles>::workspace_bytes(problem);
+    kernel.workspace_bytes = [](const Problem& problem, const Launch& launch) {
+      return BackwardStages<typename Work::Tiles>::workspace_bytes(problem, launch.query_splits);
     };
     return kernel;
   }();
@@ -231,8 +232,9 @@ KernelTable kernels_of() {
       forward_kernel<Element, 64>("kokkos_forward_gpu_d64", 64),
       forward_kernel<Element, 128>("kokkos_forward_gpu_d128", kLargestHead),
       decode_kernel<Element>(),
-      backward_kernel<Element, BackwardStage::kPreprocess, BackwardStage::kDkDv, BackwardStage::kDq,
-                      BackwardStage::kBias, BackwardStage::kSinks>()};
+      backward_kernel<Element, BackwardStage::kPreprocess, BackwardStage::kDkDv,
+                      BackwardStage::kSum, BackwardStage::kDq, BackwardStage::kBias,
+                      BackwardStage::kSinks>()};
   return kTable;
 }
 

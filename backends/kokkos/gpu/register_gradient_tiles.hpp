@@ -74,9 +74,9 @@ class RegisterGradientTiles {
     add<true>(d_k_, gradients, rows_of(problem_.q), problem_.head_size);
   }
 
-  TW_INLINE void store_dkdv() {
-    store(problem_.d.k, keys_, problem_.head_size, d_k_, problem_.typed_scale);
-    store(problem_.d.v, keys_, problem_.value_size, d_v_, problem_.dropout_gain);
+  TW_INLINE void store_dkdv(const Block& keys) {
+    store(problem_.d.k, keys, problem_.head_size, d_k_, problem_.typed_scale);
+    store(problem_.d.v, keys, problem_.value_size, d_v_, problem_.dropout_gain);
   }
 
   TW_INLINE void clear_dq() { d_q_ = {}; }

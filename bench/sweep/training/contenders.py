@@ -57,7 +57,6 @@ def checked(x: Operands, attention: Attention, *, packed: bool) -> Callable[[], 
 
 
 def ours(x: Operands, backend: str) -> Contender:
-    """Padding is given as a mask, as models give it."""
     problem, packed = x.problem, "packed" in x.problem.options
     options: dict[str, Any] = {
         "causal": problem.causal,
@@ -65,10 +64,12 @@ def ours(x: Operands, backend: str) -> Contender:
         "softcap": SOFTCAP if "softcap" in problem.options else None,
         "alibi_slopes": x.slopes,
         "bias": x.bias,
-        "mask": x.real[:, None, None] if "padding" in problem.options else None,
+        "mask": x.real[:, None, None] if "key mask" in problem.options else None,
         "seed": 1,
         "backend": backend,
     }
+    if "padding" in problem.options:
+        options["q_lengths"] = options["kv_lengths"] = x.starts.diff()
     function: Any = tilewise.attention_varlen if packed else tilewise.attention
     packing = (x.starts, x.starts, *problem.lengths[:1] * 2) if packed else ()
     call = checked(
@@ -85,6 +86,8 @@ def refuse(x: Operands, *options: str) -> None:
 def pytorch(x: Operands, backend: SDPBackend) -> Contender:
     """A packed batch is padded. Under a causal mask, no real token sees the padding after it."""
     refuse(x, "softcap", "window", "alibi")
+    if backend == SDPBackend.EFFICIENT_ATTENTION and x.problem.backward:
+        refuse(x, "dropout")  # In a graph, it would read its seed through a host pointer.
     problem, mask = x.problem, None if x.bias is None else x.bias[None]
     if len(set(problem.lengths)) > 1 and not problem.causal:
         real = x.real[:, None, None]
@@ -109,8 +112,8 @@ def pytorch(x: Operands, backend: SDPBackend) -> Contender:
 
 
 def flash_attention_3(x: Operands) -> Contender:
-    """It takes no mask, so a padded batch is packed for it, outside the timed call."""
-    refuse(x, "alibi", "bias", "dropout")
+    """A padded batch is packed for it, outside the timed call."""
+    refuse(x, "alibi", "bias", "dropout", "key mask")
     problem, library = x.problem, importlib.import_module(FA3)
     packed, reach = len(set(problem.lengths)) > 1, (problem.window or 0) - 1
     function = library.flash_attn_varlen_func if packed else library.flash_attn_func

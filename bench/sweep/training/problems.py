@@ -15,7 +15,8 @@ MOST_BIAS_ELEMENTS = 1 << 28
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """Self-attention. The lengths differ only with "padding" or "packed"."""
+    """Self-attention. The lengths differ only if the batch is "packed", or padded. Each contender
+    is told of "padding" in the form that suits it best. Of a "key mask", it is told only that."""
 
     model: Model
     lengths: tuple[int, ...]
@@ -69,7 +70,10 @@ def draw(seed: int, index: int) -> Pass:
             and problem.bias_elements <= MOST_BIAS_ELEMENTS
             and not ("packed" in problem.options and problem.options & {"padding", "bias"})
         ):
-            return problem
+            break
+    if "padding" in problem.options and generator.random() < 0.5:
+        return dataclasses.replace(problem, options=problem.options ^ {"padding", "key mask"})
+    return problem
 
 
 def _draw_any(generator: Dice) -> Pass:

@@ -90,12 +90,11 @@ def _given(options: Sequence[Any], names: Iterable[str] = _OPTIONS) -> Given:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, given: Given, out: Tensor | None = None) -> Any:
     """(out, lse) of a call that autograd, autocast or a tracer has to see."""
-    bias, sinks = given.get("bias"), given.get("sinks")
-    if torch_tensors.is_eager(q, k, v, out, *(x for x in given.values() if isinstance(x, Tensor))):
-        if out is not None or not torch.is_grad_enabled():
+    if torch_tensors.is_eager(q, k, v, out, *[x for x in given.values() if isinstance(x, Tensor)]):
+        if out is not None:
             return call.forward(torch_tensors, q, k, v, given, out=out)
-        return torch_autograd.TilewiseAttention.apply(q, k, v, bias, sinks, given)  # type: ignore[no-untyped-call]
-    _refuse_tangents(q, k, v, bias, sinks)
+        return torch_autograd.attend(q, k, v, given, with_lse=True)
+    _refuse_tangents(q, k, v, given.get("bias"), given.get("sinks"))
     result, lse = torch.ops.tilewise.attention.default(q, k, v, **given)
     return result if out is None else out.copy_(result), lse
 
@@ -114,7 +113,7 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Ten
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    torch_autograd.save(ctx, inputs[:3], output, _given(inputs[3:]))
+    torch_autograd.save(ctx, (*inputs[:3], *output), _given(inputs[3:]))
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:

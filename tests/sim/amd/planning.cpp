@@ -54,7 +54,7 @@ TEST_CASE("The hip backend gives pages and short sequences to a modified kernel"
     const Plan plan = std::get<Plan>(make_plan(kHipBackend, problem, card()));
     const auto kind = [](const Kernel* kernel) -> std::string {
       if (kernel == nullptr) return "none";
-      return kernel->has(kModifiedScores) ? "modified" : "plain";
+      return kernel->modifiers.is_general() ? "modified" : "plain";
     };
     return kind(prefill_kernel(plan)) + ", " + kind(decode_kernel(plan));
   };

@@ -1,10 +1,11 @@
-// What the three schedules that reduce dQ share: a consumer warpgroup's accumulators for dK and dV,
+// What the two schedules that reduce dQ share: a consumer warpgroup's accumulators for dK and dV,
 // and the parts of its work on one query tile. Each schedule puts those parts in its own order.
 //
 // Scores are computed transposed, so P and dS are already the A operands for dV and dK. Only dQ
 // sums over both warpgroups' keys. For that they exchange dS, and each takes half of the GEMM.
 #pragma once
 
+#include "cuda/key_mask/apply.cuh"
 #include "cuda/sm90/backward/state.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
@@ -32,27 +33,24 @@ class EarlyTerms : public cuda::TermsOf<Scores> {
 template <class Config>
 class BackwardGroup {
   using Element = typename Config::Element;
-  static constexpr bool kSharesKeys = Config::kSharesKeys;
-  static constexpr int kRows = Config::kQueryTile / (kSharesKeys ? 2 : 1);    // Of S and dP.
-  static constexpr int kColumns = Config::kHeadSize / (kSharesKeys ? 2 : 1);  // Of dK and dV.
-  // The warpgroups split dQ by rows if there are enough, and otherwise by columns.
-  static constexpr bool kSplitsDqRows = Config::kQueryTile == 2 * kGroupRows;
-  static constexpr int kDqColumns = Config::kHeadSize / (kSplitsDqRows ? 1 : 2);
+  static constexpr int kRows = Config::kQueryTile;
+  static constexpr int kDqColumns = Config::kHeadSize / (Config::kSplitsDqColumns ? 2 : 1);
+  static_assert(Config::kHeadSize == Config::kValueSize);
 
  public:
-  // While GEMMs run, any access to shared memory takes hundreds of cycles. A kernel without
-  // modifiers has the registers to make those of the next query tile early.
-  static constexpr bool kReadsAhead = !Config::kModified;
+  // While GEMMs run, any access to shared memory takes hundreds of cycles. All but a general
+  // kernel have the registers to make those of the next query tile early.
+  static constexpr bool kReadsAhead = !Config::kModifiers.is_general();
 
   using Job = typename Config::Job;
   using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
-  using Terms = EarlyTerms<Scores, kReadsAhead ? 8 : 0>;
+  using Terms = EarlyTerms<Scores, Config::kModifiers.is_plain() ? 8 : 0>;
   using Dq = cuda::Accumulator<1, kDqColumns>;
 
   // The pipeline stages of one query tile.
   struct Slots {
     PipelineState<Config::kStages> rows;
-    PipelineState<Config::kScoreStages> scores;
+    PipelineState<2> scores;
 
     TW_DEVICE void advance() {
       rows.advance();
@@ -62,7 +60,9 @@ class BackwardGroup {
 
   TW_DEVICE BackwardGroup(const BackwardArguments& arguments, BackwardShared<Config>& shared,
                           int group)
-      : problem_(arguments.pass.problem), shared_(shared), group_(group) {}
+      : pass_(arguments.pass), problem_(arguments.pass.problem), shared_(shared), group_(group) {
+    bias_slot_.advance(group);
+  }
 
   // ---- Jobs ----
 
@@ -71,28 +71,36 @@ class BackwardGroup {
   template <class MainLoop>
   TW_DEVICE void for_each_job(MainLoop main_loop) {
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      writes_dq_ = cuda::uniform(pass_.writes_dq_directly(job.sequence.key_rows)) != 0;
       d_keys_ = {};
       d_values_ = {};
       if (const int tiles = cuda::uniform(job.walk.count()); tiles > 0) main_loop(job, tiles);
-      cuda::store_key_gradients<Element, Config::kModified>(
-          d_keys_, d_values_, problem_, job, group_key() + warp_row(), group_column());
+      cuda::store_key_gradients<Element, Config::kMayDrop>(d_keys_, d_values_, problem_, job,
+                                                           group_key() + warp_row(), 0);
     });
   }
 
   // The rows that see all of this warpgroup's keys.
   [[nodiscard]] TW_DEVICE Interval unmasked_rows(const Job& job) const {
-    return cuda::uniform(
-        job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key + group_key()));
+    return cuda::uniform(job.unmasked_rows(group_key(), kGroupRows));
   }
 
   TW_DEVICE void wait_for_keys_and_values() {
     key_slot_ = value_slot_;
     key_slot_.advance();
     shared_.key_pipeline.wait(value_slot_);
+    if constexpr (Config::kValuesInRegisters) {
+      load_operand(values_, shared_.values(value_slot_.stage), group_key());
+      __syncwarp();
+      shared_.key_pipeline.release(value_slot_);
+    }
     shared_.key_pipeline.wait(key_slot_);
   }
 
-  TW_DEVICE void release_values() { shared_.key_pipeline.release(value_slot_); }
+  // After a job's last dP.
+  TW_DEVICE void release_values() {
+    if constexpr (!Config::kValuesInRegisters) shared_.key_pipeline.release(value_slot_);
+  }
 
   TW_DEVICE void release_keys() {
     shared_.key_pipeline.release(key_slot_);
@@ -109,11 +117,14 @@ class BackwardGroup {
   // nvcc would carry them from one tile to the next, and run out of registers.
   TW_DEVICE Terms issue_s_and_dp(Scores& scores, Scores& gradients) {
     const int stage = current_.rows.stage;
-    issue_nt(scores.tile, shared_.keys[key_slot_.stage], group_key(), shared_.rows[stage].q,
-             group_row());
-    const Terms terms(shared_.terms[stage].from(group_row() + cuda::lane_column()));
-    issue_nt(gradients.tile, shared_.keys[value_slot_.stage], group_key(),
-             shared_.rows[stage].d_out, group_row());
+    issue_nt(scores.tile, shared_.keys[key_slot_.stage], group_key(), shared_.rows[stage].q);
+    const Terms terms(shared_.terms[stage].from(cuda::lane_column()));
+    if constexpr (Config::kValuesInRegisters) {
+      issue_nt(gradients.tile, values_, shared_.rows[stage].d_out);
+    } else {
+      issue_nt(gradients.tile, shared_.values(value_slot_.stage), group_key(),
+               shared_.rows[stage].d_out);
+    }
     return terms;
   }
 
@@ -123,25 +134,32 @@ class BackwardGroup {
     ptx::wgmma_wait<1>();
     ptx::pin(scores.tile.blocks[0]);
 
-    const Interval rows = Interval{0, kRows} + tile.first_row + group_row();
+    const Interval rows = Interval{0, kRows} + tile.first_row;
     const TileCoord at{job.batch, tile.head, rows.begin + cuda::lane_column(),
                        job.first_key + group_key() + warp_row() + cuda::lane_row()};
     const auto mask = [&]() TW_LAMBDA {
-      if (TW_RARELY(!unmasked.contains(rows))) mask_by_column(scores, job.sequence, at);
+      finish_softcap<Config>(gradients.tile.blocks[0]);
+      if constexpr (Config::kBiasCells > 0) {
+        shared_.bias.template add_to<kBackwardConsumers>(scores, problem_, at, cuda::lane_column(),
+                                                         warp_row() + cuda::lane_row(), bias_slot_);
+      }
+      if (TW_RARELY(!unmasked.contains(rows))) {
+        mask_by_column(scores, job.sequence, at);
+        if (!job.holes.empty()) cuda::apply_key_mask(scores, problem_, at);
+      }
     };
     const auto wait_for_dp = [&]() TW_LAMBDA {
       ptx::pin(scores.tile.blocks[0]);
       ptx::wgmma_wait<0>();
       ptx::pin(gradients.tile.blocks[0]);
     };
-    differentiate_scores<Element, Config::kModified>(scores, gradients, terms, problem_,
-                                                     job.sequence.q_offset, at, mask, wait_for_dp);
+    differentiate_scores<Element, Config::kModifiers>(scores, gradients, terms, problem_,
+                                                      job.sequence.q_offset, at, mask, wait_for_dp);
 
     round_into<Element>(p_, scores.tile);
     round_into<Element>(ds_, gradients.tile);
     ptx::MBarrier& full = shared_.score_pipeline.acquire(current_.scores);
     store_for_exchange(shared_.scores[current_.scores.stage], ds_);
-    if constexpr (kSharesKeys) store_for_exchange(shared_.scores[1], p_);
     ptx::fence_async_proxy();
     __syncwarp();
     full.warp_arrive();
@@ -158,20 +176,13 @@ class BackwardGroup {
 
   TW_DEVICE void issue_dkdv(Slots tile) {
     const auto& [q, d_out] = shared_.rows[tile.rows.stage];
-    if constexpr (!kSharesKeys) {
-      ptx::pin(p_);
-      ptx::pin(ds_);
-    }
+    ptx::pin(p_);
+    ptx::pin(ds_);
     ptx::pin(d_values_.blocks[0]);
     ptx::pin(d_keys_.blocks[0]);
     ptx::wgmma_fence();
-    if constexpr (kSharesKeys) {
-      issue_from_exchange(d_values_, shared_.scores[1], d_out);
-      issue_from_exchange(d_keys_, shared_.scores[0], q);
-    } else {
-      issue_nn(d_values_, p_, d_out);
-      issue_nn(d_keys_, ds_, q);
-    }
+    issue_nn(d_values_, p_, d_out);
+    issue_nn(d_keys_, ds_, q);
     ptx::wgmma_commit();
   }
 
@@ -184,9 +195,6 @@ class BackwardGroup {
   }
 
   // ---- dQ = dS K, of the earliest tile whose dQ has not been staged ----
-
-  // For both warpgroups' parts of that tile's dS.
-  TW_DEVICE void wait_for_exchange() const { shared_.score_pipeline.wait(pending_.scores); }
 
   TW_DEVICE void issue_dq(Dq& dq) {
     const ptx::Descriptor a = operand(shared_.scores[pending_.scores.stage], 0, dq_row());
@@ -203,12 +211,44 @@ class BackwardGroup {
   // Stages dQ for the producer, over that tile's Q and dO, which both warpgroups must have read. A
   // caller with a later GEMM in flight knows so already, from the ping-pong barrier.
   template <int kLaterGemms>
-  TW_DEVICE void collect_dq(Dq& dq) {
+  TW_DEVICE void collect_dq(Dq& dq, const Job& job) {
     ptx::wgmma_wait<kLaterGemms>();
     ptx::pin(dq.blocks[0]);
     shared_.score_pipeline.release(pending_.scores);
     const int stage = pending_.rows.stage;
     if constexpr (kLaterGemms == 0) shared_.rows_read[stage].wait(pending_.rows.phase);
+    if (TW_RARELY(writes_dq_)) {
+      write_dq(dq, job, shared_.tiles[stage]);
+    } else {
+      stage_dq(dq, stage);
+    }
+    __syncwarp();
+    shared_.d_q_staged[stage].warp_arrive();
+    pending_.advance();
+  }
+
+  // The last of a job, with nothing to overlap it.
+  TW_DEVICE void last_dq(const Job& job) {
+    Dq dq;
+    shared_.score_pipeline.wait(pending_.scores);  // For both warpgroups' parts of dS.
+    issue_dq(dq);
+    collect_dq<0>(dq, job);
+  }
+
+ private:
+  using ScoreTile = typename Config::ScoreTile;
+  using Operand = ptx::Matrices[kRows / 16];
+  using Gradient = cuda::Accumulator<1, Config::kHeadSize>;
+
+  [[nodiscard]] TW_DEVICE int group_key() const { return group_ * kGroupRows; }
+  [[nodiscard]] TW_DEVICE int dq_row() const {
+    return Config::kSplitsDqColumns ? 0 : group_ * kGroupRows;
+  }
+  [[nodiscard]] TW_DEVICE int dq_column() const {
+    return Config::kSplitsDqColumns ? group_ * kDqColumns : 0;
+  }
+
+  TW_DEVICE void stage_dq(const Dq& dq, int stage) const {
     const int first = (dq_row() + warp_row()) * Config::kHeadSize + dq_column() * cuda::kStripRows +
                       4 * cuda::lane_index();
     const std::uint32_t address = ptx::shared_address(&shared_.rows[stage]) + 4 * first;
@@ -218,52 +258,26 @@ class BackwardGroup {
       ptx::store_shared(address + i * cuda::kFragmentFloats * 4,
                         bit_cast<uint4>(float4{four[0], four[1], four[2], four[3]}));
     }
-    __syncwarp();
-    shared_.d_q_staged[stage].warp_arrive();
-    pending_.advance();
   }
 
-  // For a schedule that takes dQ a tile late: the last of a job, with nothing to overlap it.
-  TW_DEVICE void last_dq() {
-    Dq dq;
-    wait_for_exchange();
-    issue_dq(dq);
-    collect_dq<0>(dq);
+  TW_DEVICE void write_dq(Dq& dq, const Job& job, HeadTile tile) const {
+    dq.scale(problem_.typed_scale);
+    const Interval columns{dq_column(), smaller(dq_column() + kDqColumns, problem_.head_size)};
+    cuda::store_rows<Element>(
+        dq, pass_.dq_type, {problem_.d.q, job.batch, tile.head, job.sequence.query_rows, columns},
+        tile.first_row + dq_row() + warp_row() + cuda::lane_row());
   }
-
- private:
-  using ScoreTile = typename Config::ScoreTile;
-  using QueryTile = typename Config::QueryTile;
-  using Operand = ptx::Matrices[kRows / 16];
-  using Gradient = cuda::Accumulator<1, kColumns>;
-
-  [[nodiscard]] TW_DEVICE int group_key() const { return kSharesKeys ? 0 : group_ * kGroupRows; }
-  [[nodiscard]] TW_DEVICE int group_row() const { return kSharesKeys ? group_ * kRows : 0; }
-  [[nodiscard]] TW_DEVICE int group_column() const { return kSharesKeys ? group_ * kColumns : 0; }
-  [[nodiscard]] TW_DEVICE int dq_row() const { return kSplitsDqRows ? group_ * kGroupRows : 0; }
-  [[nodiscard]] TW_DEVICE int dq_column() const { return kSplitsDqRows ? 0 : group_ * kDqColumns; }
 
   TW_DEVICE void store_for_exchange(ScoreTile& tile, const Operand& rounded) const {
     const std::uint32_t block =
         ptx::shared_address(&tile) +
-        ScoreTile::column_major_block(group_key() + warp_row(), cuda::lane_index(), group_row());
+        ScoreTile::column_major_block(group_key() + warp_row(), cuda::lane_index());
     TW_UNROLL
     for (int i = 0; i < kRows / 16; ++i)
       ptx::store_matrices(ScoreTile::step(block, 0, 2 * i), rounded[i]);
   }
 
-  // issue_nn with A in shared memory, for this warpgroup's columns.
-  TW_DEVICE void issue_from_exchange(Gradient& c, const ScoreTile& a_tile,
-                                     const QueryTile& b_tile) const {
-    const ptx::Descriptor a = operand(a_tile);
-    const ptx::Descriptor b = operand(b_tile, 0, group_column());
-    TW_UNROLL
-    for (int step = 0; step < Config::kQueryTile / 16; ++step) {
-      ptx::wgmma<Element, true>(c.blocks[0], a.at(ScoreTile::offset(0, 2 * step)),
-                                b.at(QueryTile::offset(16 * step, 0)), true);
-    }
-  }
-
+  const cuda::Backward& pass_;
   const TypedProblem<float>& problem_;
   BackwardShared<Config>& shared_;
   const int group_;
@@ -273,6 +287,10 @@ class BackwardGroup {
   Slots current_;
   Slots pending_;  // Of the earliest tile whose dQ has not been staged.
 
+  typename Config::Bias::Slot bias_slot_;
+  bool writes_dq_ = false;  // Whether the job has all the keys of its sequence.
+
+  ptx::Matrices values_[Config::kValuesInRegisters ? Config::kValueSize / 16 : 1];
   Operand p_;
   Operand ds_;
   Gradient d_keys_;

@@ -6,8 +6,10 @@
 //   consumer 2   dP = V dO        +-> dS      dK += dS Q
 //
 // So each GEMM has its full width, and its A operand in registers. Only P is exchanged, in fp32.
+// It goes times the derivative of any softcap, and negated where dropout has dropped it.
 #pragma once
 
+#include "cuda/key_mask/apply.cuh"
 #include "cuda/sm90/backward/state.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
@@ -17,56 +19,66 @@ namespace tw::sm90 {
 template <class Config>
 class DkDvConsumer {
  public:
-  static_assert(!Config::kModified && Config::kKeySlots == 2);
+  static_assert(Config::kKeySlots == 2);
 
   TW_DEVICE DkDvConsumer(const BackwardArguments& arguments, BackwardShared<Config>& shared,
                          int group)
-      : problem_(arguments.pass.problem), shared_(shared), takes_dv_(group == 0) {}
+      : problem_(arguments.pass.problem), shared_(shared), group_(group) {}
 
-  TW_DEVICE void run() {
-    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
-      gradient_ = {};
-      if (const int tiles = cuda::uniform(job.walk.count()); tiles > 0) main_loop(job, tiles);
-      gradient_.scale(takes_dv_ ? 1 : problem_.typed_scale);
-      const Interval columns{0, takes_dv_ ? problem_.value_size : problem_.head_size};
-      cuda::store_rows<Element>(gradient_, problem_.d.type,
-                                {takes_dv_ ? problem_.d.v : problem_.d.k, job.batch, job.kv_head,
-                                 job.sequence.key_rows, columns},
-                                job.first_key + warp_row() + cuda::lane_row());
-    });
-  }
+  TW_DEVICE void run() { group_ == 0 ? run_as<true>() : run_as<false>(); }
 
  private:
   using Element = typename Config::Element;
   using Job = typename Config::Job;
   static constexpr int kRows = Config::kQueryTile;
   using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
+  using Terms = cuda::TermsOf<Scores>;
 
-  TW_DEVICE void main_loop(const Job& job, int tiles) {
-    const Interval unmasked =
-        cuda::uniform(job.sequence.rows_seeing_all(Interval{0, kGroupRows} + job.first_key));
-    const PipelineState<2> held{takes_dv_ ? 1 : 0, key_phase_};  // K, or V.
-    auto& first = takes_dv_ ? shared_.row_pipeline : shared_.d_out_pipeline;
-    auto& second = takes_dv_ ? shared_.d_out_pipeline : shared_.row_pipeline;
+  // With these, dS comes out as the factor on dP - delta.
+  struct ShiftsAlone : Terms {
+    [[nodiscard]] TW_DEVICE static float delta(int) { return 0; }
+  };
+
+  template <bool kTakesDv>
+  TW_DEVICE void run_as() {
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
+      cuda::Accumulator<1, kTakesDv ? Config::kValueSize : Config::kHeadSize> gradient{};
+      if (const int tiles = cuda::uniform(job.walk.count()); tiles > 0)
+        main_loop<kTakesDv>(gradient, job, tiles);
+      if (!kTakesDv || Config::kMayDrop)
+        gradient.scale(kTakesDv ? problem_.dropout_gain : problem_.typed_scale);
+      const Interval columns{0, kTakesDv ? problem_.value_size : problem_.head_size};
+      cuda::store_rows<Element>(gradient, problem_.d.type,
+                                {kTakesDv ? problem_.d.v : problem_.d.k, job.batch, job.result_head,
+                                 job.sequence.key_rows, columns},
+                                job.first_key + warp_row() + cuda::lane_row());
+    });
+  }
+
+  template <bool kTakesDv, class Gradient>
+  TW_DEVICE void main_loop(Gradient& gradient, const Job& job, int tiles) {
+    const Interval unmasked = cuda::uniform(job.unmasked_rows(0, kGroupRows));
+    const PipelineState<2> held{kTakesDv ? 1 : 0, key_phase_};  // K, or V.
+    auto& first = kTakesDv ? shared_.row_pipeline : shared_.d_out_pipeline;
+    auto& second = kTakesDv ? shared_.d_out_pipeline : shared_.row_pipeline;
     shared_.key_pipeline.wait(held);
     for (HeadTile tile = job.walk.first(); tiles > 0; --tiles, tile = job.walk.after(tile)) {
       const auto& [q, d_out] = shared_.rows[slot_.stage];
       Scores scores;
       first.wait(slot_);
-      issue_nt(scores.tile, shared_.keys[held.stage], 0, takes_dv_ ? q : d_out);
+      if constexpr (kTakesDv) {
+        issue_nt(scores.tile, shared_.keys[held.stage], 0, q);
+      } else {
+        issue_nt(scores.tile, shared_.values(held.stage), 0, d_out);
+      }
       second.wait(slot_);
       ptx::wgmma_wait<0>();
       ptx::pin(scores.tile.blocks[0]);
       if (tiles == 1) shared_.key_pipeline.release(held);
 
-      const cuda::TermsOf<Scores> terms{shared_.terms[slot_.stage].from(cuda::lane_column())};
-      if (takes_dv_) {
-        if (TW_RARELY(!unmasked.contains(Interval{0, kRows} + tile.first_row))) {
-          mask_by_column(scores, job.sequence,
-                         {job.batch, tile.head, tile.first_row + cuda::lane_column(),
-                          job.first_key + warp_row() + cuda::lane_row()});
-        }
-        produce_p(scores, terms);
+      const Terms terms{shared_.terms[slot_.stage].from(cuda::lane_column())};
+      if constexpr (kTakesDv) {
+        produce_p(scores, terms, job, tile, unmasked);
       } else {
         consume_p(scores, terms);
       }
@@ -74,7 +86,11 @@ class DkDvConsumer {
 
       ptx::Matrices rounded[kRows / 16];
       round_into<Element>(rounded, scores.tile);
-      gemm_nn(gradient_, rounded, takes_dv_ ? d_out : q);
+      if constexpr (kTakesDv) {
+        gemm_nn(gradient, rounded, d_out);
+      } else {
+        gemm_nn(gradient, rounded, q);
+      }
       second.release(slot_);
       slot_.advance();
       exchange_.advance();
@@ -89,15 +105,38 @@ class DkDvConsumer {
            (i * kGroupThreads + threadIdx.x % kGroupThreads) * sizeof(uint4);
   }
 
-  TW_DEVICE void produce_p(Scores& scores, const cuda::TermsOf<Scores>& terms) {
-    const float to_log2 = problem_.scales.softmax * kLog2E<float>;
-    for_each_element(scores, [&](float& score, int r, int) TW_LAMBDA {
-      score = ptx::Math::exp2(score * to_log2 + terms.shift(r));
-    });
+  [[nodiscard]] TW_DEVICE bool drops() const {
+    constexpr ModifierSet kCompiled = Config::kModifiers;
+    return (kCompiled.narrow(problem_.scales.modifiers) & kDropoutModifier) != 0;
+  }
+
+  TW_DEVICE void produce_p(Scores& scores, const Terms& terms, const Job& job, HeadTile tile,
+                           Interval unmasked) {
+    const TileCoord at{job.batch, tile.head, tile.first_row + cuda::lane_column(),
+                       job.first_key + warp_row() + cuda::lane_row()};
+    const auto mask = [&]() TW_LAMBDA {
+      if (TW_RARELY(!unmasked.contains(Interval{0, kRows} + tile.first_row))) {
+        mask_by_column(scores, job.sequence, at);
+        if (!job.holes.empty()) cuda::apply_key_mask(scores, problem_, at);
+      }
+    };
+    Scores factors;
+    for_each_element(factors, [](float& factor, int, int) TW_LAMBDA { factor = 1; });
+    differentiate_scores<Element, Config::kModifiers.without(kDropoutModifier)>(
+        scores, factors, ShiftsAlone{terms}, problem_, job.sequence.q_offset, at, mask,
+        []() TW_LAMBDA {});
+    if (TW_RARELY(drops())) {
+      for_each_element(scores, [&](float& weight, int r, int c) TW_LAMBDA {
+        const bool kept = is_kept(terms.dropout_state(r), at.key + Scores::column_offset(c),
+                                  problem_.dropout.threshold);
+        weight = kept ? weight : 0;
+        factors(r, c) = kept ? factors(r, c) : -factors(r, c);
+      });
+    }
     ptx::MBarrier& full = shared_.score_pipeline.acquire(exchange_);
     TW_UNROLL
     for (int i = 0; i < kRows / 8; ++i) {
-      const float* four = &scores.tile.blocks[0][4 * i];
+      const float* four = &factors.tile.blocks[0][4 * i];
       ptx::store_matrices(exchange_address(i),
                           bit_cast<ptx::Matrices>(float4{four[0], four[1], four[2], four[3]}));
     }
@@ -105,16 +144,30 @@ class DkDvConsumer {
     full.warp_arrive();
   }
 
-  TW_DEVICE void consume_p(Scores& gradients, const cuda::TermsOf<Scores>& terms) {
-    for_each_element(gradients,
-                     [&](float& gradient, int r, int) TW_LAMBDA { gradient -= terms.delta(r); });
-    shared_.score_pipeline.wait(exchange_);
-    TW_UNROLL
-    for (int i = 0; i < kRows / 8; ++i) {
-      const ptx::Matrices p = ptx::load_matrices(exchange_address(i));
+  TW_DEVICE void consume_p(Scores& gradients, const Terms& terms) {
+    Scores factors;
+    const auto take_factors = [&]() TW_LAMBDA {
+      shared_.score_pipeline.wait(exchange_);
       TW_UNROLL
-      for (int j = 0; j < 4; ++j)
-        gradients.tile.blocks[0][4 * i + j] *= __uint_as_float(p.pairs[j]);
+      for (int i = 0; i < kRows / 8; ++i) {
+        const ptx::Matrices four = ptx::load_matrices(exchange_address(i));
+        TW_UNROLL
+        for (int j = 0; j < 4; ++j)
+          factors.tile.blocks[0][4 * i + j] = __uint_as_float(four.pairs[j]);
+      }
+    };
+    if (TW_RARELY(drops())) {
+      take_factors();
+      for_each_element(gradients, [&](float& gradient, int r, int c) TW_LAMBDA {
+        const float kept = factors(r, c) > 0 ? gradient * problem_.dropout_gain : 0;
+        gradient = ptx::Math::abs(factors(r, c)) * (kept - terms.delta(r));
+      });
+    } else {
+      for_each_element(gradients,
+                       [&](float& gradient, int r, int) TW_LAMBDA { gradient -= terms.delta(r); });
+      take_factors();
+      for_each_element(gradients,
+                       [&](float& gradient, int r, int c) TW_LAMBDA { gradient *= factors(r, c); });
     }
     __syncwarp();
     shared_.score_pipeline.release(exchange_);
@@ -122,12 +175,11 @@ class DkDvConsumer {
 
   const TypedProblem<float>& problem_;
   BackwardShared<Config>& shared_;
-  const bool takes_dv_;
+  const int group_;
 
   std::uint32_t key_phase_ = 0;
   PipelineState<Config::kStages> slot_;
-  PipelineState<Config::kScoreStages> exchange_;
-  cuda::Accumulator<1, Config::kHeadSize> gradient_;
+  PipelineState<2> exchange_;
 };
 
 }  // namespace tw::sm90

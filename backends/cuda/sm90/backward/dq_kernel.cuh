@@ -8,6 +8,7 @@
 // 64 keys, that costs less than reducing so many contributions to dQ in L2.
 #pragma once
 
+#include "cuda/key_mask/apply.cuh"
 #include "cuda/sm90/backward/clean_loader.cuh"
 #include "cuda/sm90/backward/state.cuh"
 #include "cuda/sm90/gemm.cuh"
@@ -21,26 +22,32 @@ struct DqArguments {
   CUtensorMap q, k, v, d_out;
   cuda::Backward pass;
   QueryScheduler<unsigned> scheduler;
+  bool has_maps;
 };
 
 template <int kKeyTile>
 struct DqJob : QueryBlock {
   TileWalk<kKeyTile> walk;
   Sequence sequence;
+  Interval holes;  // The keys for which a key mask must be read.
 };
 
 template <class Config>
 struct DqShared {
-  static constexpr int kKeySlots = 3;
+  static constexpr int kKeySlots = Config::kHeadSize > 192 ? 3 : 5;
   using Job = DqJob<Config::kKeyTile>;
   using QueryTile = cuda::SharedTile<typename Config::Element, kDqJobRows, Config::kHeadSize>;
+  using DOutTile = cuda::SharedTile<typename Config::Element, kDqJobRows, Config::kValueSize>;
 
-  QueryTile rows[2];                         // dO and then Q, which is the order of use.
+  DOutTile d_out;  // This and the next are the two stages of row_pipeline.
+  QueryTile q;
   typename Config::KeyTile keys[kKeySlots];  // Each tile's V and then its K.
   JobRing<Job> jobs;
   Pipeline<2> row_pipeline;
   Pipeline<kKeySlots> key_pipeline;
   ptx::MBarrier ragged_landed[2];  // For each loading warp.
+
+  TW_DEVICE auto& values(int slot) { return cuda::as_tile<typename Config::ValueTile>(keys[slot]); }
 
   TW_DEVICE void init_barriers() {
     jobs.init(kConsumerWarps + 1);
@@ -60,6 +67,10 @@ class DqProducer {
   TW_DEVICE void run(int warp) {
     if (warp == 0) schedule_and_load_keys();
     if (warp == 1) load_rows();
+    if (warp == 2) {
+      ptx::wait_for_previous_grid();
+      ptx::start_next_grid();  // The main kernel takes the preprocess as finished.
+    }
   }
 
  private:
@@ -73,32 +84,35 @@ class DqProducer {
       for (auto walk = job.walk; !walk.done(); walk.advance()) {
         const int key = walk.first();
         const ptx::BoxCorner at{0, job.sequence.key_rows.begin + key, kv_head, job.batch};
-        for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
-          loader.load_tile(shared_.keys[slot.stage], tensor == 0 ? arguments_.v : arguments_.k, at,
+        const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
+          loader.load_tile(tile, map, at,
                            {job.sequence.keys - key, problem_.packed_keys.rows - at.row},
                            shared_.key_pipeline.acquire(slot), ptx::L2Policy::kNormal);
-        }
+          slot.advance();
+        };
+        load(shared_.values(slot.stage), arguments_.v);
+        load(shared_.keys[slot.stage], arguments_.k);
       }
     };
-    shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(job); }, load_keys);
+    JobClaims claims(arguments_.pass.workspace.next_query_block(), arguments_.scheduler.size());
+    shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(claims, job); }, load_keys);
   }
 
-  TW_DEVICE bool claim(Job& job) const {
-    for (;;) {
-      const unsigned index = atomicAdd(arguments_.pass.workspace.next_query_block(), 1U);
-      if (index >= arguments_.scheduler.size()) return false;
+  TW_DEVICE bool claim(JobClaims& claims, Job& job) const {
+    for (unsigned index = 0; claims.take<true>(index);) {
       const QueryBlock tile = arguments_.scheduler[index];
-      const Sequence sequence = Sequence::of(problem_, tile.batch);
+      Sequence sequence = Sequence::of(problem_, tile.batch);
       if (tile.first_row >= sequence.query_rows.size()) continue;
+      const Interval holes = arguments_.pass.workspace.kept_keys().trim(sequence, tile.batch);
       const Interval rows = Interval{0, kDqJobRows} + tile.first_row;
-      job = {tile, key_tiles<Config::kKeyTile>(sequence, rows, Config::kKeyTile), sequence};
+      job = {tile, key_tiles<Config::kKeyTile>(sequence, rows, Config::kKeyTile), sequence, holes};
       return true;
     }
+    return false;
   }
 
   // The stages are not empty until the last job ends, so the tiles are prefetched into L2.
   TW_DEVICE void load_rows() {
-    using QueryTile = typename DqShared<Config>::QueryTile;
     CleanLoader loader(shared_.ragged_landed[1]);
     PipelineState<2> slot;
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
@@ -106,15 +120,18 @@ class DqProducer {
       const ptx::BoxCorner at{0, job.sequence.query_rows.begin + job.first_row, job.head,
                               job.batch};
       if (ptx::elect_one()) {
-        prefetch_tile<QueryTile>(arguments_.d_out, at);
-        prefetch_tile<QueryTile>(arguments_.q, at);
+        prefetch_tile<decltype(shared_.d_out)>(arguments_.d_out, at);
+        prefetch_tile<decltype(shared_.q)>(arguments_.q, at);
       }
       const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) - job.first_row,
                           problem_.packed_queries.rows - at.row};
-      for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
-        loader.load_tile(shared_.rows[tensor], tensor == 0 ? arguments_.d_out : arguments_.q, at,
-                         rows, shared_.row_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
-      }
+      const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
+        loader.load_tile(tile, map, at, rows, shared_.row_pipeline.acquire(slot),
+                         ptx::L2Policy::kEvictFirst);
+        slot.advance();
+      };
+      load(shared_.d_out, arguments_.d_out);
+      load(shared_.q, arguments_.q);
     });
   }
 
@@ -133,6 +150,7 @@ class DqConsumer {
         group_row_(group * kGroupRows) {}
 
   TW_DEVICE void run() {
+    ptx::wait_for_previous_grid();  // The preprocess, for the RowTerms.
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       const int row = job.first_row + group_row_ + warp_row() + cuda::lane_row();
       const Terms terms = terms_of(job, row);
@@ -156,9 +174,11 @@ class DqConsumer {
   struct Terms {
     PerRow<Scores> shifts;
     PerRow<Scores> deltas;
+    PerRow<Scores, std::uint64_t> states;
 
     [[nodiscard]] TW_DEVICE float shift(int r) const { return shifts[r]; }
     [[nodiscard]] TW_DEVICE float delta(int r) const { return deltas[r]; }
+    [[nodiscard]] TW_DEVICE std::uint64_t dropout_state(int r) const { return states[r]; }
   };
 
   [[nodiscard]] TW_DEVICE Terms terms_of(const Job& job, int row) const {
@@ -170,6 +190,8 @@ class DqConsumer {
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       terms.shifts[r] = stored.shift(r);
       terms.deltas[r] = stored.delta(r);
+      if (Config::kMayDrop && problem_.dropout.threshold != 0)
+        terms.states[r] = stored.dropout_state(r);
     });
     return terms;
   }
@@ -178,7 +200,8 @@ class DqConsumer {
                            int row) {
     const Interval rows = Interval{0, kGroupRows} + job.first_row + group_row_;
     const Interval seen = cuda::uniform(job.sequence.keys_seen_by_any(rows));
-    const Interval unmasked = cuda::uniform(job.sequence.keys_seen_by_all(rows));
+    const Interval unmasked =
+        cuda::uniform(cuda::clear_of(job.holes, job.sequence.keys_seen_by_all(rows)));
     const PipelineState<2> d_out{0, row_phase_};
     const PipelineState<2> q{1, row_phase_};
     for (const int tiles = walk.remaining(); !walk.done(); walk.advance()) {
@@ -204,9 +227,9 @@ class DqConsumer {
       }
       Scores scores;
       Scores gradients;
-      issue_nt(gradients, shared_.rows[0], group_row_, shared_.keys[v.stage]);
+      issue_nt(gradients, shared_.d_out, group_row_, shared_.values(v.stage));
       await(q, k);
-      issue_nt(scores, shared_.rows[1], group_row_, shared_.keys[k.stage]);
+      issue_nt(scores, shared_.q, group_row_, shared_.keys[k.stage]);
       ptx::wgmma_wait<1>();
       ptx::pin(gradients.blocks[0]);
       release_values();
@@ -215,10 +238,12 @@ class DqConsumer {
       if (last) shared_.row_pipeline.release(q);
 
       const TileCoord at{job.batch, job.head, row, walk.first() + cuda::lane_column()};
-      differentiate_scores<Element, false>(
-          scores, gradients, terms, problem_, job.sequence.q_offset, at,
-          [&]() TW_LAMBDA { mask_by_row(scores, job.sequence, walk.tile(unmasked), at); },
-          []() TW_LAMBDA {});
+      const auto mask = [&]() TW_LAMBDA {
+        finish_softcap<Config>(gradients.blocks[0]);
+        cuda::mask_tile(scores, problem_, job.sequence, job.holes, walk.tile(unmasked), at);
+      };
+      differentiate_scores<Element, Config::kModifiers>(
+          scores, gradients, terms, problem_, job.sequence.q_offset, at, mask, []() TW_LAMBDA {});
       ptx::Matrices rounded[Scores::kSteps];
       round_into<Element>(rounded, gradients);
       gemm_nn(d_queries_, rounded, shared_.keys[k.stage]);

@@ -7,6 +7,32 @@
 
 namespace tw::sm90 {
 
+// For one lane. Where the grid has a block for every job, a block's job is its index. Otherwise
+// even the first comes from the counter, so that a job that waits on the dQ semaphore always waits
+// for one that a running block has taken.
+class JobClaims {
+ public:
+  TW_DEVICE JobClaims(unsigned* counter, unsigned jobs) : counter_(counter), jobs_(jobs) {}
+
+  // With kOverlaps, the launch that zeroes the counter may still be running.
+  template <bool kOverlaps>
+  TW_DEVICE bool take(unsigned& index) {
+    if (jobs_ == gridDim.x) {
+      index = taken_ ? jobs_ : blockIdx.x;
+      taken_ = true;
+    } else {
+      if constexpr (kOverlaps) ptx::wait_for_previous_grid();
+      index = atomicAdd(counter_, 1U);
+    }
+    return index < jobs_;
+  }
+
+ private:
+  unsigned* counter_;
+  unsigned jobs_;
+  bool taken_ = false;
+};
+
 template <class Job>
 class JobRing {
  public:

@@ -28,7 +28,6 @@ class PingPongConsumer {
   using Group = BackwardGroup<Config>;
   using Job = typename Config::Job;
   static constexpr bool kReadsAhead = Group::kReadsAhead;
-  static_assert(Config::kKeyTile == kBackwardConsumers * kGroupRows);
 
   TW_DEVICE void main_loop(const Job& job, int tiles) {
     const Interval unmasked = group_.unmasked_rows(job);
@@ -45,13 +44,13 @@ class PingPongConsumer {
       if constexpr (kReadsAhead) tile = walk.after(tile);
       if (left == 1) group_.release_values();
       if (left < tiles) {
-        gradient_gemms<true>(left - 1);
+        gradient_gemms<true>(job, left - 1);
       } else {
-        gradient_gemms<false>(left - 1);
+        gradient_gemms<false>(job, left - 1);
       }
       if constexpr (!kReadsAhead) tile = job.walk.after(tile);
     }
-    group_.last_dq();
+    group_.last_dq(job);
     group_.release_keys();
   }
 
@@ -67,14 +66,14 @@ class PingPongConsumer {
   // This tile's dK and dV, and the previous tile's dQ. Passing the ping-pong barrier shows that the
   // other consumer has stored its dS of that tile, so dQ needs no other wait.
   template <bool kHasPrevious>
-  TW_DEVICE void gradient_gemms(int tiles_to_come) {
+  TW_DEVICE void gradient_gemms(const Job& job, int tiles_to_come) {
     typename Group::Dq dq;
     const auto slots = group_.advance();
     ping_pong_.wait();
     if constexpr (kHasPrevious) group_.issue_dq(dq);
     group_.issue_dkdv(slots);
     ping_pong_.pass();
-    if constexpr (kHasPrevious) group_.template collect_dq<1>(dq);
+    if constexpr (kHasPrevious) group_.template collect_dq<1>(dq, job);
     if (kReadsAhead && tiles_to_come > 0) group_.wait_for_rows();
     group_.template collect_dkdv<0>(slots);
   }

@@ -1,5 +1,6 @@
 // The producer warpgroup of the backward kernel. One warp takes jobs and loads their Q and dO, one
-// loads their K and V, and two alternate at adding dQ to its accumulator in global memory.
+// loads their K and V and any bias, and two alternate at adding dQ to its accumulator in global
+// memory.
 #pragma once
 
 #include "cuda/ptx/atomic.cuh"
@@ -20,15 +21,22 @@ class BackwardProducer {
   TW_DEVICE void run(int warp) {
     if (warp == 0) schedule_and_load_rows();
     if (warp == 1) load_keys();
-    if (warp >= 2 && Config::kReducesDq) add_d_queries(warp - 2);
+    if (warp >= 2 && Config::kReducesDq) {
+      await_preprocess();
+      ptx::start_next_grid();  // The postprocess reads semaphores, which have been zeroed by now.
+      add_d_queries(warp - 2);
+    }
   }
 
  private:
   using Job = typename Config::Job;
   using Terms = typename Config::Terms;
 
-  // Even a block's first job comes from the counter. A job that waits on the dQ semaphore therefore
-  // waits for one that a running block has taken.
+  // This kernel starts while the preprocess runs. Under kSeparateDq, the dQ kernel has waited.
+  TW_DEVICE static void await_preprocess() {
+    if constexpr (Config::kReducesDq) ptx::wait_for_previous_grid();
+  }
+
   TW_DEVICE void schedule_and_load_rows() {
     CleanLoader loader(shared_.ragged_rows_landed);
     PipelineState<Config::kStages> slot;
@@ -38,17 +46,16 @@ class BackwardProducer {
         slot.advance();
       });
     };
-    shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(job); }, load_tiles);
-  }
-
-  TW_DEVICE bool claim(Job& job) const {
-    for (;;) {
-      const unsigned index = atomicAdd(workspace_.next_key_block(), 1U);
-      if (index >= arguments_.scheduler.size()) return false;
-      job = Job::of(problem_, arguments_.scheduler[index]);
-      // A packed sequence may be given more tiles than it has.
-      if (job.first_key < job.sequence.key_rows.size()) return true;
-    }
+    JobClaims claims(workspace_.next_key_block(), arguments_.scheduler.size());
+    const auto claim = [&](Job& job) TW_LAMBDA {
+      for (unsigned index = 0; claims.take<Config::kReducesDq>(index);) {
+        job = Job::of(arguments_.pass, arguments_.scheduler[index]);
+        // A packed sequence may be given more tiles than it has.
+        if (job.first_key < job.sequence.key_rows.size()) return true;
+      }
+      return false;
+    };
+    shared_.jobs.lead(claim, load_tiles);
   }
 
   TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, HeadTile tile,
@@ -60,9 +67,12 @@ class BackwardProducer {
     const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) - tile.first_row,
                         problem_.packed_queries.rows - at.row};
     const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
-      landed.arrive_expecting((kTogether ? 2 : 1) * Config::QueryTile::kBytes + Terms::kBytes);
+      shared_.tiles[slot.stage] = tile;
+      landed.arrive_expecting(Config::QueryTile::kBytes +
+                              (kTogether ? Config::DOutTile::kBytes : 0) + Terms::kBytes);
       start_load(q, arguments_.q, at, landed, ptx::L2Policy::kNormal);
       if (kTogether) start_load(d_out, arguments_.d_out, at, landed, ptx::L2Policy::kNormal);
+      await_preprocess();
       ptx::bulk_load(ptx::shared_address(&shared_.terms[slot.stage]),
                      workspace_.terms(job.place(tile)).shifts, Terms::kBytes, landed);
     };
@@ -79,18 +89,30 @@ class BackwardProducer {
   TW_DEVICE void load_keys() {
     CleanLoader loader(shared_.ragged_keys_landed);
     PipelineState<Config::kKeySlots> slot;
+    typename Config::Bias::Slot bias_slot;
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       if (job.walk.rows.empty()) return;
       const ptx::BoxCorner at{0, job.sequence.key_rows.begin + job.first_key, job.kv_head,
                               job.batch};
       if (ptx::elect_one()) {
-        prefetch_tile<typename Config::KeyTile>(arguments_.v, at);
+        prefetch_tile<typename Config::ValueTile>(arguments_.v, at);
         prefetch_tile<typename Config::KeyTile>(arguments_.k, at);
       }
-      for (int tensor = 0; tensor < 2; ++tensor, slot.advance()) {
-        loader.load_tile(shared_.keys[slot.stage], tensor == 0 ? arguments_.v : arguments_.k, at,
+      const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
+        loader.load_tile(tile, map, at,
                          {job.sequence.keys - job.first_key, problem_.packed_keys.rows - at.row},
                          shared_.key_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
+        slot.advance();
+      };
+      load(shared_.values(slot.stage), arguments_.v);
+      load(shared_.keys[slot.stage], arguments_.k);
+      if constexpr (Config::kBiasCells > 0) {
+        for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
+          TW_NO_UNROLL
+          for (int key = job.first_key; key < job.first_key + Config::kKeyTile;
+               key += kBiasCellSide)
+            shared_.bias.load(problem_, {job.batch, tile.head, tile.first_row, key}, bias_slot, 0);
+        });
       }
     });
   }
@@ -113,6 +135,10 @@ class BackwardProducer {
   // for all that come before them.
   TW_DEVICE void add_d_query(const Job& job, HeadTile tile,
                              PipelineState<Config::kStages> slot) const {
+    if (arguments_.pass.writes_dq_directly(job.sequence.key_rows)) {
+      shared_.d_q_staged[slot.stage].wait(slot.phase);
+      return shared_.row_pipeline.empty[slot.stage].arrive();
+    }
     constexpr int kStripBytes = cuda::kStripRows * Config::kHeadSize * sizeof(float);
     const int rows = smaller(job.sequence.query_rows.size() - tile.first_row, Config::kQueryTile);
     const int bytes = ceil_div(rows, cuda::kStripRows) * kStripBytes;

@@ -4,7 +4,9 @@
 #include <cuda.h>
 
 #include "cuda/backward/key_job.hpp"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/backward/job_ring.cuh"
+#include "cuda/sm90/bias_ring.cuh"
 #include "cuda/sm90/policies.hpp"
 #include "cuda/sm90/warpgroup.cuh"
 #include "cuda/tile/shared_tile.hpp"
@@ -18,32 +20,52 @@ inline constexpr int kBackwardThreads = (1 + kBackwardConsumers) * kGroupThreads
 template <class ElementType, const BackwardPolicy& kPolicy>
 struct BackwardConfig {
   using Element = ElementType;
-  static constexpr bool kModified = kPolicy.modified;
+  static constexpr ModifierSet kModifiers = kPolicy.modifiers;
+  static constexpr bool kMayDrop = kModifiers.may_have(kDropoutModifier);
   static constexpr BackwardSchedule kSchedule = kPolicy.schedule;
   static constexpr int kHeadSize = kPolicy.head_size;
+  static constexpr int kValueSize = kPolicy.value_size;
   static constexpr int kQueryTile = kPolicy.query_tile;
-  static constexpr int kKeyTile = kPolicy.key_tile;
   static constexpr int kStages = kPolicy.stages;
   static constexpr int kKeySlots = kPolicy.key_slots;
+  static constexpr bool kValuesInRegisters = kPolicy.v_in_registers;
+  static constexpr int kBiasCells = kPolicy.bias_cells;
 
   static constexpr bool kReducesDq = kSchedule != BackwardSchedule::kSeparateDq;
   static constexpr cuda::DqReduction kDqReduction =
       kReducesDq ? cuda::DqReduction::kBulk : cuda::DqReduction::kNone;
-  static constexpr bool kSharesKeys = kSchedule == BackwardSchedule::kSharedKeys;
-  static constexpr int kScoreStages = kSharesKeys ? 1 : 2;
+  static constexpr int kKeyTile = (kReducesDq ? kBackwardConsumers : 1) * kGroupRows;
+  // The consumers split the GEMM for dQ by rows if there are enough, and otherwise by K's columns.
+  static constexpr bool kSplitsDqColumns = kReducesDq && kQueryTile == kGroupRows;
 
-  using KeyTile = cuda::SharedTile<Element, kKeyTile, kHeadSize>;
+  using KeyTile =
+      std::conditional_t<kSplitsDqColumns, cuda::HalvedTile<Element, kKeyTile, kHeadSize>,
+                         cuda::SharedTile<Element, kKeyTile, kHeadSize>>;
+  using ValueTile = cuda::SharedTile<Element, kKeyTile, kValueSize>;
   using QueryTile = cuda::SharedTile<Element, kQueryTile, kHeadSize>;
+  using DOutTile = cuda::SharedTile<Element, kQueryTile, kValueSize>;
   using ScoreTile =
       cuda::SharedTile<std::conditional_t<kReducesDq, Element, float>, kKeyTile, kQueryTile>;
-  using Terms = cuda::TermTile<kQueryTile, kModified>;
+  using Terms = cuda::TermTile<kQueryTile, kMayDrop>;
   using Job = cuda::KeyJob<kQueryTile, kKeyTile>;
+  using Bias = BiasRing<Element, kBiasCells, 1>;
+
+  static_assert(kModifiers.stages_bias == (kBiasCells > 0) &&
+                (kBiasCells == 0 || kSplitsDqColumns));
 };
+
+// Precedes masking. Otherwise the compiler would apply a softcap's derivative after that branch,
+// and so keep every tanh both masked and unmasked.
+template <class Config, int kCount>
+TW_DEVICE void finish_softcap(float (&gradients)[kCount]) {
+  if constexpr (Config::kModifiers.may_have(kSoftcapModifier)) ptx::pin(gradients);
+}
 
 struct BackwardArguments {
   CUtensorMap q, k, v, d_out;
   cuda::Backward pass;
   KeyScheduler<unsigned> scheduler;
+  bool has_maps;
 };
 
 template <class Config>
@@ -51,20 +73,21 @@ struct BackwardShared {
   // A stage comes in as Q and dO, and goes out as a contribution to dQ, which in fp32 is as large.
   struct Rows {
     typename Config::QueryTile q;
-    typename Config::QueryTile d_out;
+    typename Config::DOutTile d_out;
   };
 
   // Each job's V and then its K, which is the order in which they are released.
   typename Config::KeyTile keys[Config::kKeySlots];
   Rows rows[Config::kStages];
-  // What the consumers exchange: dS of two query tiles. Under kSharedKeys it is dS and P of one,
-  // and under kSeparateDq, P of two in fp32.
+  // What the consumers exchange for two query tiles: dS, or under kSeparateDq, P in fp32.
   typename Config::ScoreTile scores[2];
   typename Config::Terms terms[Config::kStages];
+  typename Config::Bias bias;
+  HeadTile tiles[Config::kStages];  // Whose rows each stage holds.
   JobRing<typename Config::Job> jobs;
 
   Pipeline<Config::kKeySlots> key_pipeline;
-  Pipeline<Config::kScoreStages> score_pipeline;
+  Pipeline<2> score_pipeline;
   Pipeline<Config::kStages> row_pipeline;     // A stage is empty once its dQ has left.
   Pipeline<Config::kStages> d_out_pipeline;   // Under kSeparateDq, dO has its own pipeline.
   ptx::MBarrier rows_read[Config::kStages];   // Both consumers have finished with Q and dO.
@@ -72,7 +95,10 @@ struct BackwardShared {
   ptx::MBarrier ragged_keys_landed;           // This and the next are CleanLoader's.
   ptx::MBarrier ragged_rows_landed;
 
+  TW_DEVICE auto& values(int slot) { return cuda::as_tile<typename Config::ValueTile>(keys[slot]); }
+
   TW_DEVICE void init_barriers() {
+    bias.init();
     if constexpr (Config::kReducesDq) {
       jobs.init(kConsumerWarps + kGroupWarps - 1);
       key_pipeline.init(kConsumerWarps);

@@ -13,9 +13,9 @@
 // the job before, and runs that job's epilogue where another step would rescale O.
 #pragma once
 
+#include "cuda/key_mask/apply.cuh"
 #include "cuda/sm90/forward/pv_gemm.cuh"
 #include "cuda/sm90/forward/qk_gemm.cuh"
-#include "cuda/tile/key_mask.cuh"
 #include "cuda/tile/prefetch.cuh"
 
 namespace tw::sm90 {
@@ -29,7 +29,9 @@ class Consumer {
         ping_pong_{group},
         qk_(shared, group),
         pv_(shared),
-        epilogue_(arguments.problem, shared, group) {}
+        epilogue_(arguments.problem, shared, group) {
+    bias_slot_.advance(group);
+  }
 
   TW_DEVICE void run() {
     ping_pong_.start();
@@ -48,9 +50,9 @@ class Consumer {
  private:
   using Job = typename Config::Job;
   using Scores = typename Config::Scores;
-  using State = RowState<typename Config::Element, Scores, Config::kModified || Config::kFp8>;
+  static constexpr ModifierSet kModifiers = Config::kModifiers;
+  using State = RowState<typename Config::Element, Scores, !kModifiers.is_plain(), Ceiling::kHigh>;
   using Update = typename State::Update;
-  using KeyMask = cuda::KeyMask<Scores>;
   // Whether fp8's second accumulator level can be worked on while a tile of scores is live.
   static constexpr bool kHasSpareRegisters = Config::kConsumers == 2 && Config::kValueSize <= 128;
   enum Step : std::uint8_t { kInterior, kMiddle, kBetweenJobs };
@@ -102,45 +104,27 @@ class Consumer {
   }
 
   // A branch that a step skips still costs as much as a dozen instructions, and keeps the work on
-  // its two sides from being interleaved. So the usual modifiers each have a loop of their own, for
-  // the tiles that need no mask. Plain scores skip so few that it pays only with four consumers.
+  // its two sides from being interleaved. So the tiles that need no mask have a loop of their own,
+  // where the modifiers are known. Plain scores skip so few that it pays only with four consumers.
   TW_DEVICE void middle_steps() {
-    constexpr bool kPlain = !Config::kModified && !Config::kFp8;
-    if constexpr (kPlain && Config::kConsumers < 4) {
-      while (!walk_.done()) middle_step();
-    } else if constexpr (kPlain || Config::kOnlySoftcap) {
-      for (;; middle_step()) {
-        interior_steps<kPlain ? 0 : kSoftcapModifier>();
-        if (walk_.done()) return;
-      }
-    } else {
-      for (;; middle_step()) {
-        const unsigned modifiers = cuda::uniform(static_cast<int>(scales_of(job_slot_).modifiers));
-        if constexpr (!Config::kModified) {
-          if (modifiers == 0) interior_steps<0>();
-        } else if (modifiers == kSoftcapModifier) {
-          interior_steps<kSoftcapModifier>();
-        } else if (modifiers == kAlibiModifier) {
-          interior_steps<kAlibiModifier>();
-        } else if (modifiers == kMaskModifier && KeyMask::takes(problem_.mask)) {
-          interior_steps<kMaskModifier>({problem_.mask, job().batch, job().head});
-        }
-        if (walk_.done()) return;
-      }
+    constexpr bool kHasInteriorLoop =
+        Config::kFp8 ||
+        (kModifiers.is_plain() ? Config::kConsumers == 4 : !kModifiers.is_general());
+    for (;; middle_step()) {
+      if constexpr (kHasInteriorLoop) interior_steps();
+      if (walk_.done()) return;
     }
   }
 
-  template <unsigned kModifiers>
-  TW_DEVICE void interior_steps(KeyMask mask = {}) {
-    constexpr bool kMasks = kModifiers == kMaskModifier;
-    const ScoreScales<float> scales = scales_of(job_slot_).with_modifiers(kMasks ? 0 : kModifiers);
+  TW_DEVICE void interior_steps() {
+    // In fp8, a general kernel serves mostly for a softcap.
+    constexpr unsigned kUsual = (kModifiers.is_general() ? kSoftcap : kModifiers).narrow(0);
+    const ScoreScales<float> scales = scales_of(job_slot_);
+    if (Config::kFp8 && cuda::uniform(static_cast<int>(scales.modifiers)) != kUsual) return;
     while (!walk_.done() && unmasked_.contains(walk_.span())) {
-      if constexpr (kMasks) mask.fetch(walk_.first());
       issue_both_gemms<kInterior>();
-      const std::uint32_t kept = kMasks ? mask.vote() : 0;
       collect_scores<1>(/*first_tile=*/false);
-      if constexpr (kMasks) KeyMask::apply(scores_, kept);
-      softmax_and_rescale(scales, Tile{});
+      softmax_and_rescale(scales.with_modifiers(kUsual), Tile{});
     }
   }
 
@@ -154,8 +138,9 @@ class Consumer {
     ping_pong_.wait();
     qk_.issue(scores_);
     // P V cannot start until Q K ends, so the work between the two is free.
-    if (Config::kModified && !Config::kOnlySoftcap && kStep != kInterior && !walk_.is_last())
-      cuda::prefetch_entries<Scores>(problem_, coord(job()));
+    if constexpr (kModifiers.is_general() && kStep != kInterior) {
+      if (!walk_.is_last()) cuda::prefetch_entries<Scores>(problem_, coord(job()));
+    }
     if constexpr (kMayPromote && kHasSpareRegisters) pv_.promote_if_due(epilogue_, job_slot_);
     pv_.issue();
     ping_pong_.pass();
@@ -166,13 +151,28 @@ class Consumer {
     qk_.template collect<kLaterGemms>(scores_, first_tile, walk_.is_last());
   }
 
+  TW_DEVICE void to_logits(const ScoreScales<float>& scales, Tile tile) {
+    const TileCoord at = coord(job());
+    State::to_logits(scores_, problem_, scales, job().sequence, Tile{}, at);
+    if constexpr (Config::kBiasCells > 0) {
+      shared_.bias.template add_to<Config::kConsumers>(
+          scores_, problem_, at, warp_row() + cuda::lane_row(), cuda::lane_column(), bias_slot_);
+    }
+    cuda::mask_tile(scores_, problem_, job().sequence, job().holes, tile, at);
+  }
+
+  TW_DEVICE void set_p(Scores& weights) {
+    if (drops()) dropout_.drop(weights, problem_.dropout, walk_.first() + cuda::lane_column());
+    pv_.set_p(weights);
+  }
+
   // For the first tile of a job: the softmax up to the row max.
   TW_DEVICE Update first_max(const ScoreScales<float>& scales) {
     state_ = {};
     pv_.set_accumulates(false);
     Update update;
-    State::to_logits(scores_, problem_, scales, job().sequence, walk_.tile(unmasked_),
-                     coord(job()));
+    if (drops()) dropout_ = {problem_.dropout, coord(job())};
+    to_logits(scales, walk_.tile(unmasked_));
     state_.template update_max<true>(scores_, scales, update);
     return update;
   }
@@ -180,17 +180,17 @@ class Consumer {
   // The rest of the softmax, which ends the tile.
   TW_DEVICE void exponentiate(const ScoreScales<float>& scales, const Update& update) {
     state_.exponentiate(scores_, problem_, scales, coord(job()), update);
-    pv_.set_p(scores_);
+    set_p(scores_);
     walk_.advance();
   }
 
   // For every later tile. P V still reads the last P, so it must end before the next is written.
   TW_DEVICE void softmax_and_rescale(const ScoreScales<float>& scales, Tile tile) {
     Update update;
-    State::to_logits(scores_, problem_, scales, job().sequence, tile, coord(job()));
+    to_logits(scales, tile);
     if constexpr (Config::kSpeculates) {
       pv_.collect();
-      state_.speculate(scores_, scales, update, [&](const Scores& p) TW_LAMBDA { pv_.set_p(p); });
+      state_.speculate(scores_, scales, update, [&](Scores& p) TW_LAMBDA { set_p(p); });
       walk_.advance();
     } else {
       state_.update_max(scores_, scales, update);
@@ -222,19 +222,23 @@ class Consumer {
     walk_ = job().walk.through([](int value) TW_LAMBDA { return cuda::uniform(value); });
     if (walk_.done()) return false;
     const int first_row = job().first_row(ping_pong_.group, problem_);
-    unmasked_ = cuda::uniform(job().sequence.keys_seen_by_all({first_row, first_row + kGroupRows}));
+    unmasked_ = cuda::uniform(cuda::clear_of(
+        job().holes, job().sequence.keys_seen_by_all({first_row, first_row + kGroupRows})));
     qk_.wait_for_queries();
     return true;
   }
 
   [[nodiscard]] TW_DEVICE const Job& job() const { return shared_.jobs[job_slot_.stage]; }
 
-  // Even plain scores may need a modifier in fp8, for scales that are zero, negative or extreme.
+  // Dropout is left out, since this class keeps the rows' states from tile to tile and applies it.
   [[nodiscard]] TW_DEVICE ScoreScales<float> scales_of(JobSlot at) const {
-    const ScoreScales<float>& scales =
-        Config::kFp8 ? shared_.scales[at.stage].scores : problem_.scales;
-    if constexpr (Config::kOnlySoftcap) return scales.with_modifiers(kSoftcapModifier);
-    return Config::kModified ? scales : scales.with_modifiers(scales.modifiers & kScaleModifier);
+    constexpr ModifierSet kLeftToCore = Config::kModifiers.without(kDropoutModifier);
+    return (Config::kFp8 ? shared_.scales[at.stage].scores : problem_.scales).within(kLeftToCore);
+  }
+
+  [[nodiscard]] TW_DEVICE bool drops() const {
+    constexpr ModifierSet kCompiled = Config::kModifiers;
+    return (kCompiled.narrow(problem_.scales.modifiers) & kDropoutModifier) != 0;
   }
 
   [[nodiscard]] TW_DEVICE TileCoord coord(const Job& of) const {
@@ -248,12 +252,14 @@ class Consumer {
   const PingPong<Config::kConsumers> ping_pong_;
 
   JobSlot job_slot_;
+  typename Config::Bias::Slot bias_slot_;
   typename Config::Walk walk_;
   Interval unmasked_;  // The keys that all 64 rows see.
 
   QkGemm<Config> qk_;
   Scores scores_;
   State state_;
+  DropoutRows<Scores> dropout_;
   std::conditional_t<Config::kFp8, Fp8PvGemm<Config>, PvGemm<Config>> pv_;
   const Epilogue<Config> epilogue_;
 };

@@ -1,5 +1,6 @@
 // The producer warpgroup. Each of its four warps moves one tensor and blocks only on that tensor's
-// buffers, so a wait for one never delays another. The Q warp also runs the tile scheduler.
+// buffers, so a wait for one never delays another. The Q warp also runs the tile scheduler, and
+// the K and V warps share the copying of a staged bias.
 #pragma once
 
 #include "core/tasks/unowned.hpp"
@@ -22,6 +23,7 @@ class Producer {
 
  private:
   using Job = typename Config::Job;
+  using BiasSlot = typename Config::Bias::Slot;
 
   // ForwardShared::for_each_job, for the warp that posts the jobs. Finding and describing one takes
   // about as long as a key tile, so a warp that also loaded K would fall behind.
@@ -78,7 +80,9 @@ class Producer {
   TW_DEVICE Job describe(QueryBlock tile) const {
     const Problem& problem = arguments_.problem;
     const auto [batch, head, first_row] = tile;
-    const Sequence sequence = arguments_.scheduler.sequence(problem, batch);
+    Sequence sequence = arguments_.scheduler.sequence(problem, batch);
+    if (arguments_.kept_keys.entries() != nullptr) ptx::wait_for_previous_grid();
+    const Interval holes = arguments_.kept_keys.trim(sequence, batch);
     const auto walk = key_tiles<Config::kKeyTile, Config::kOrder>(
         sequence, {larger(first_row, 0), first_row + Config::kQueryTile},
         problem.is_paged() ? arguments_.box_keys : 1);
@@ -87,7 +91,8 @@ class Producer {
             .head = head,
             .kv_head = problem.kv_head_of(head),
             .tile_row = first_row,
-            .sequence = sequence};
+            .sequence = sequence,
+            .holes = holes};
   }
 
   TW_DEVICE void load_queries() {
@@ -113,6 +118,7 @@ class Producer {
   // The next job is asked for only near the end of this one: late enough to balance the load, and
   // early enough for its first tiles to arrive in time.
   TW_DEVICE void load_keys() {
+    BiasSlot bias_slot;
     PipelineState<Config::kStages> slot;
     shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       CacheReader<Config> keys(arguments_, arguments_.k, job);
@@ -121,6 +127,7 @@ class Producer {
         if (walk.remaining() == asking) shared_.job_wanted.warp_arrive();
         keys.load(walk.first(), shared_.k[slot.stage], shared_.k_pipeline, slot,
                   shared_.k_pipeline.full[slot.stage]);
+        load_bias(job, walk.first(), bias_slot, 0);
       }
     });
   }
@@ -129,11 +136,13 @@ class Producer {
   // masked, but in V they must be zeroed.
   TW_DEVICE void load_values() {
     PipelineState<Config::kStages> slot;
+    BiasSlot bias_slot;
     std::uint32_t ragged_parity = 0;
     shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       CacheReader<Config> values(arguments_, arguments_.v, job);
       for (auto walk = job.walk; !walk.done(); walk.advance(), slot.advance()) {
         const int key = walk.first();
+        load_bias(job, key, bias_slot, 1);
         const bool ragged = has_foreign_rows(job, key);
         ptx::MBarrier& full = shared_.v_pipeline.full[slot.stage];
         values.load(key, shared_.v[slot.stage], shared_.v_pipeline, slot,
@@ -148,6 +157,16 @@ class Producer {
         }
       }
     });
+  }
+
+  TW_DEVICE void load_bias(const Job& job, int key, BiasSlot& slot, int part) const {
+    if constexpr (Config::kBiasCells > 0) {
+      const Problem& problem = arguments_.problem;
+      TW_NO_UNROLL
+      for (int group = 0; group < Config::kConsumers; ++group)
+        shared_.bias.load(problem, {job.batch, job.head, job.first_row(group, problem), key}, slot,
+                          part);
+    }
   }
 
   // Past the end of a tensor, TMA gives zeros.

@@ -1,8 +1,8 @@
 // A consumer's first GEMM, S = Q K, with its ends of the Q and K pipelines.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/forward/state.cuh"
+#include "cuda/sm90/gemm.cuh"
 
 namespace tw::sm90 {
 
@@ -16,12 +16,7 @@ class QkGemm {
   // At the start of a job.
   TW_DEVICE void wait_for_queries() {
     shared_.q_pipeline[group_].wait(query_slot_);
-    if constexpr (Config::kQueryInRegisters) {
-      const std::uint32_t block = warp_block(query_buffer());
-      TW_UNROLL
-      for (int step = 0; step < kSteps; ++step)
-        query_[step] = ptx::load_matrices(QueryTile::step(block, 0, 2 * step));
-    }
+    if constexpr (Config::kQueryInRegisters) load_operand(query_, query_buffer());
   }
 
   TW_DEVICE void end_job() { query_slot_.advance(); }

@@ -6,6 +6,8 @@
 #include "core/cache.hpp"
 #include "core/forward.hpp"
 #include "core/scheduler.hpp"
+#include "cuda/key_mask/kept_keys.hpp"
+#include "cuda/sm90/bias_ring.cuh"
 #include "cuda/sm90/forward/tile_queue.hpp"
 #include "cuda/sm90/policies.hpp"
 #include "cuda/sm90/warpgroup.cuh"
@@ -24,6 +26,7 @@ struct ForwardJob {
   int kv_head;
   int tile_row;  // Negative if ForwardArguments::row_shift has moved the tile above row 0.
   Sequence sequence;
+  Interval holes;  // The keys for which a key mask must be read.
 
   // A warpgroup above row 0 works past the last row instead, where TMA and every store clip it.
   [[nodiscard]] TW_DEVICE int first_row(int group, const Problem& problem) const {
@@ -36,8 +39,11 @@ template <class ElementType, const ForwardPolicy& kPolicy>
 struct ForwardConfig {
   using Element = ElementType;
   static constexpr bool kFp8 = std::is_same_v<Element, Float8>;
-  static constexpr bool kModified = kPolicy.scores != kPlainScores;
-  static constexpr bool kOnlySoftcap = kPolicy.scores == kSoftcapScores;
+  // Even plain scores may need a modifier in fp8, for scales that are zero, negative or extreme.
+  static constexpr ModifierSet kModifiers{
+      kPolicy.modifiers.always, kPolicy.modifiers.optional | (kFp8 ? unsigned{kScaleModifier} : 0U),
+      kPolicy.modifiers.stages_bias};
+  static constexpr int kBiasCells = kPolicy.bias_cells;
   static constexpr bool kSpeculates = kPolicy.speculates;
   static constexpr int kHeadSize = kPolicy.head_size;
   static constexpr int kValueSize = kPolicy.value_size;
@@ -52,7 +58,8 @@ struct ForwardConfig {
 
   static constexpr int kGroups = 1 + kConsumers + (kFp8 ? 1 : 0);
   static constexpr int kThreads = kGroups * kGroupThreads;
-  static constexpr int kProducerRegisters = kGroups == 3 || kFp8 ? 24 : 32;
+  static constexpr int kProducerRegisters =
+      kGroups == 3 ? (kBiasCells > 0 ? 40 : 24) : (kFp8 ? 24 : 32);
   static constexpr int kTransposerRegisters = smaller(kKeyTile, kValueSize) > 64 ? 40 : 24;
   // The launch gave each thread a multiple of 8. The consumers share what the others give up.
   static constexpr int kEvenRegisters = 65536 / kThreads / 8 * 8;
@@ -68,10 +75,13 @@ struct ForwardConfig {
   using Output = cuda::Accumulator<1, kValueSize>;
   using Walk = TileWalk<kKeyTile, kOrder>;
   using Job = ForwardJob<Walk>;
+  using Bias = BiasRing<Element, kBiasCells, 2>;
 
   static_assert(!kFp8 || kOutputBuffers == kConsumers, "TwoLevelAccumulator lives in that buffer");
-  static_assert(!kSpeculates || !kModified || kOnlySoftcap, "RowState::speculate has no dropout");
-  static_assert(!kModified || kOrder == Order::kDescending, "prefetch_entries looks downwards");
+  static_assert(kModifiers.stages_bias == (kBiasCells > 0) &&
+                (kBiasCells == 0 || kKeyTile == kBiasCellSide));
+  static_assert(!kModifiers.is_general() || kOrder == Order::kDescending,
+                "prefetch_entries looks downwards");
 };
 
 struct ForwardArguments {
@@ -81,6 +91,7 @@ struct ForwardArguments {
   int box_keys;  // The height of the TMA boxes of k and v. None crosses the end of a page.
   int boxes_per_tile;
   int row_shift;  // Rows by which all query tiles are moved up, to make the ragged one the first.
+  cuda::KeptKeysTable kept_keys;
   TileQueue queue;
 };
 
@@ -108,6 +119,7 @@ struct ForwardShared {
   typename Config::KeyTile k[Config::kStages];
   typename Config::ValueTile v[Config::kStages];
   typename Config::OutputTile out[Config::kOutputBuffers];
+  typename Config::Bias bias;
   Job jobs[kJobStages];
   JobScales scales[Config::kFp8 ? kJobStages : 1];
 
@@ -138,6 +150,7 @@ struct ForwardShared {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
     job_pipeline.init(Config::kGroups * kGroupWarps - 1);
     job_wanted.init(1);
+    bias.init();
     k_pipeline.init(kConsumerWarps);
     v_pipeline.init(kConsumerWarps);
     ragged_v_landed.init(1);

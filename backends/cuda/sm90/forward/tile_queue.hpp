@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "cuda/key_mask/kept_keys.hpp"
 #include "plan/kernel.hpp"
 
 namespace tw::sm90 {
@@ -30,14 +31,17 @@ struct TileQueue {
            QueryScheduler<unsigned>::count(problem, launch.kernel->query_tile) > launch.workers;
   }
 
+  // With the KeptKeysTable, which comes before it.
   static std::size_t bytes(const Problem& problem, const Launch& launch) {
-    if (!is_needed(problem, launch)) return 0;
-    return (std::size_t{1} + capacity_for(problem, launch)) * sizeof(SequenceRun);
+    const std::size_t runs =
+        is_needed(problem, launch) ? std::size_t{1} + capacity_for(problem, launch) : 0;
+    return cuda::KeptKeysTable::bytes(problem) + runs * sizeof(SequenceRun);
   }
 
   static TileQueue of(const Problem& problem, const Launch& launch, void* workspace) {
     if (!is_needed(problem, launch)) return {};
     const int capacity = capacity_for(problem, launch);
+    workspace = static_cast<std::byte*>(workspace) + cuda::KeptKeysTable::bytes(problem);
     return {.counter = static_cast<unsigned*>(workspace),
             .list = capacity == 0 ? nullptr : static_cast<SequenceRun*>(workspace) + 1,
             .capacity = capacity};

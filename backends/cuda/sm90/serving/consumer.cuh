@@ -54,7 +54,8 @@ class ServingConsumer {
   using Operand = typename Config::Operand;
   using Scores = typename Config::Scores;
   using Output = typename Config::Output;
-  using Softmax = OnlineSoftmax<Scores, Operand>;
+  using Softmax = OnlineSoftmax<Scores, Operand,
+                                std::is_same_v<Element, Operand> ? Ceiling::kHigh : Ceiling::kLow>;
   using Update = typename Softmax::Update;
   using Walk = TileWalk<Config::kKeyTile>;
   using JobSlot = PipelineState<kServingJobStages>;
@@ -239,7 +240,8 @@ class ServingConsumer {
     state.row_sum /= kGain;
     if (defers_factors(problem_.scales)) state.row_max *= queries_.factors()[r];
     const float gain =
-        Config::kFp8 ? scale_of(problem_.v_scale, done.batch, done.kv_head) / kGain : 1;
+        (Config::kFp8 ? scale_of(problem_.v_scale, done.batch, done.kv_head) / kGain : 1) *
+        softmax_.rounding_gain(r);
     if (cuda::uniform(done.splits) > 1) {
       if (row.token >= done.sequence.query_rows.size()) return;
       const SplitKvRow<float> partials =

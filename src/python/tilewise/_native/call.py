@@ -110,12 +110,15 @@ def _run(
     return _launch(framework, *entry, arrays)
 
 
+def _rows_first(shape: Shape, heads_first: bool) -> Shape:
+    return (shape[0], shape[2], shape[1], shape[3]) if heads_first else shape
+
+
 def prepare_forward(
     framework: Framework, arrays: Arrays, given: Given, with_lse: bool, heads_first: bool
 ) -> Prepared:
     q = arrays["q"]
-    rows = (q.shape[0], q.shape[2], q.shape[1]) if heads_first else q.shape[:-1]
-    shape = (*rows, arrays["v"].shape[-1])
+    shape = (*_rows_first(q.shape, heads_first)[:-1], arrays["v"].shape[-1])
     results = {"out": (shape, result_dtype(framework, q, given))}
     if with_lse:
         results["lse"] = lse_shape(shape), lse_dtype(framework, q)
@@ -146,23 +149,28 @@ def forward(
 
 
 def _prepare_backward(
-    framework: Framework, arrays: Arrays, given: Given, with_bias: bool
+    framework: Framework, arrays: Arrays, given: Given, with_bias: bool, heads_first: bool
 ) -> Prepared:
     if "page_table" in given:
         raise abi.Unsupported("A paged cache has no gradients; attention_paged is forward only")
     if framework.dtype_name(arrays["k"].dtype) == abi.FLOAT8:
         raise abi.Unsupported("k is float8_e4m3fn, for which attention has no gradients")
     dtype = result_dtype(framework, arrays["q"], given)
-    results: dict[str, tuple[Shape, str]] = {f"d_{x}": (arrays[x].shape, dtype) for x in "qkv"}
+    results = {f"d_{x}": (_rows_first(arrays[x].shape, heads_first), dtype) for x in "qkv"}
     for name in ("bias", "sinks") if with_bias else ("sinks",):
         if name in arrays:
             results[f"d_{name}"] = arrays[name].shape, framework.dtype_name(arrays[name].dtype)
-    return prepare(framework, arrays, given, results)
+    return prepare(framework, arrays, given, results, heads_first)
 
 
-def backward(framework: Framework, tensors: Arrays, given: Given, with_bias: bool) -> Arrays:
-    """From q, k, v, out, lse, d_out and d_lse (or None), the gradients by their names in C."""
+def backward(
+    framework: Framework, tensors: Arrays, given: Given, with_bias: bool, heads_first: bool = False
+) -> Arrays:
+    """From q, k, v, out, lse, d_out and d_lse (or None), the gradients by their names in C.
+
+    `heads_first` is as for `forward`: it is true of q, k and v alone.
+    """
     arrays = {name: x for name, x in tensors.items() if x is not None}
     if arrays["d_out"].dtype != arrays["q"].dtype:
         arrays["d_out"] = arrays["d_out"].to(arrays["q"].dtype)
-    return _run(framework, arrays, given, _prepare_backward, with_bias)
+    return _run(framework, arrays, given, _prepare_backward, with_bias, heads_first)

@@ -3,15 +3,16 @@
 `sdpa` and `patch()` both compute here, once they have decided that the call is Tilewise's.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import ops  # noqa: F401  A backward pass may need its operator.
 from .._attention import attention
-from .._frameworks import torch_tensors
+from .._frameworks import torch_autograd, torch_tensors
 from .._keywords import read_options
-from .._native import call
 from . import fallback
 
 
@@ -36,24 +37,38 @@ def needs_no_broadcasting(q: torch.Size, k: torch.Size, v: torch.Size, enable_gq
     )
 
 
+def attention_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """`attention` for q, k and v of (B, H, S, D). The result is (B, S, H, Dv) as ever. An eager call
+    makes no views of them, each of which would cost a node of autograd's graph."""
+    if not torch_tensors.is_eager(q, k, v, *[x for x in options.values() if isinstance(x, Tensor)]):
+        return attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)  # type: ignore[no-any-return]
+    if torch._C._is_any_autocast_enabled():
+        q, k, v, options["bias"] = torch_tensors.autocast(q, k, v, options.get("bias"))
+    given = read_options(torch_tensors, q, **options)
+    return torch_autograd.attend(q, k, v, given, with_lse=False, heads_first=True)[0]
+
+
 def attend_directly(
     query: Any, key: Any, value: Any, is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> Tensor | None:
-    """The fast path for eager inference without a mask, which makes no views of its arguments.
-    Returns None if the call needs autograd or broadcasting, or no backend takes it."""
+    """The fast path for an eager call without a mask. Returns None if the call needs autocast or
+    broadcasting, or no backend takes it."""
     if not type(query) is type(key) is type(value) is Tensor or query.is_nested:
         return None
-    if not torch_tensors.runs_directly(query, key, value):
+    if not torch_tensors.is_eager(query, key, value) or torch._C._is_any_autocast_enabled():
         return None
     q, v = query.shape, value.shape
     if not needs_no_broadcasting(q, key.shape, v, enable_gqa):
         return None
-    if fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, False):
+    backward = torch.is_grad_enabled() and (
+        query.requires_grad or key.requires_grad or value.requires_grad
+    )
+    if fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, backward):
         return None
     q_offset = 0 if is_causal else None
     given = read_options(torch_tensors, query, causal=is_causal, scale=scale, q_offset=q_offset)
-    out, _ = call.forward(torch_tensors, query, key, value, given, False, heads_first=True)
-    return torch.transpose(out, 1, 2)
+    out, _ = torch_autograd.attend(query, key, value, given, with_lse=False, heads_first=True)
+    return out.transpose(1, 2)
 
 
 def attend(
@@ -74,16 +89,25 @@ def attend(
         offset = 0 if top_left else attn_mask.seq_len_kv - attn_mask.seq_len_q
         options = {"causal": True, "q_offset": min(offset, 0) if is_causal else offset}
     elif attn_mask is not None:
+        if (axis := _axis_to_loop_over(attn_mask, shape)) is not None:
+            slices = (_slices(x, axis, shape[axis + 2]) for x in (query, key, value, attn_mask))
+            parts = [
+                attend(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
+                for q, k, v, mask in zip(*slices, strict=True)
+            ]
+            return torch.cat([x.transpose(-3, -2) for x in parts], axis).transpose(-3, -2)
         name = "mask" if attn_mask.dtype == torch.bool else "bias"
         options[name] = _with_one_batch_axis(attn_mask, shape)
 
-    q, k, v = (_as_bshd(x, shape) for x in (query, key, value))
+    q, k, v = (_as_bhsd(x, shape) for x in (query, key, value))
     heads = shape[-1] if shape else 1
-    if q.shape[2] != heads:
-        q = q.expand(-1, -1, heads, -1)
-    if k.shape[2] != v.shape[2]:
-        k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
-    result: Tensor = attention(q, k, v, scale=scale, dropout=dropout_p, **options).transpose(1, 2)
+    if q.shape[1] != heads:
+        q = q.expand(-1, heads, -1, -1)
+    if k.shape[1] != v.shape[1]:
+        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    result = attention_heads_first(q, k, v, scale=scale, dropout=dropout_p, **options).transpose(
+        1, 2
+    )
     return result if len(shape) == 2 else result.reshape(*shape, *result.shape[2:])
 
 
@@ -104,10 +128,9 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
         ) from None
 
 
-def _with_one_batch_axis(mask: Tensor, leading: tuple[int, ...]) -> Tensor:
-    """The mask, with its batch axes broadcast and flattened into one."""
-    if mask.ndim <= 3 or len(leading) <= 2:
-        return mask
+def _batch_axes(mask: Tensor, leading: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """The batch axes along which the mask is broadcast, and those along which it is not. They count
+    from the end, and an axis of one element is in neither list."""
     own, batch = mask.shape[:-3], leading[:-1]
     if len(own) > len(batch) or any(
         m != 1 and m != n for m, n in zip(reversed(own), reversed(batch), strict=False)
@@ -116,12 +139,38 @@ def _with_one_batch_axis(mask: Tensor, leading: tuple[int, ...]) -> Tensor:
             f"attn_mask has shape {tuple(mask.shape)}; expected leading axes that broadcast to "
             f"{leading}"
         )
-    return mask.expand(*batch, -1, -1, -1).flatten(0, -4)
+    axes = [axis for axis in range(-len(leading) - 2, -3) if leading[axis + 2] != 1]
+    held = [axis for axis in axes if -axis <= mask.ndim and mask.shape[axis] != 1]
+    return [axis for axis in axes if axis not in held], held
 
 
-def _as_bshd(x: Tensor, leading: tuple[int, ...]) -> Tensor:
-    """x as (B, S, H, D). Its batch axes are broadcast and flattened; its heads are not."""
-    if x.ndim != 4 or len(leading) != 2 or x.shape[0] != leading[0]:
-        x = x if x.ndim > 2 else x[None]
-        x = x.expand(1, *leading[:-1], *x.shape[-3:]).flatten(0, -4)
-    return x.transpose(1, 2)
+def _axis_to_loop_over(mask: Tensor, leading: tuple[int, ...]) -> int | None:
+    """One stride cannot step through a mask that is broadcast along only some batch axes, as
+    AlphaFold's pair bias is. Rather than copy it, the call is made once for each slice."""
+    if mask.ndim <= 3 or len(leading) <= 2 or mask.shape[-2] == 1 or 0 in leading:
+        return None
+    broadcast, held = _batch_axes(mask, leading)
+    if not broadcast or not held:
+        return None
+    slices = [math.prod([leading[axis + 2] for axis in axes]) for axes in (broadcast, held)]
+    return broadcast[0] if slices[0] < slices[1] else held[0]
+
+
+def _slices(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    return [x] * count if -axis > x.ndim or x.shape[axis] == 1 else list(x.split(1, axis))  # type: ignore[no-untyped-call]
+
+
+def _with_one_batch_axis(mask: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """The mask, with its batch axes flattened into one, which has one element if it can."""
+    if mask.ndim <= 3 or len(leading) <= 2:
+        return mask
+    _, held = _batch_axes(mask, leading)
+    return (mask.expand(*leading[:-1], -1, -1, -1) if held else mask).flatten(0, -4)
+
+
+def _as_bhsd(x: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """x with four axes. Its batch axes are broadcast and flattened; its heads are not."""
+    if x.ndim == 4 and len(leading) == 2 and x.shape[0] == leading[0]:
+        return x
+    x = x if x.ndim > 2 else x[None]
+    return x.expand(1, *leading[:-1], *x.shape[-3:]).flatten(0, -4)

@@ -9,6 +9,7 @@ raises. The modules, in the order that a forward pass meets them:
     _visibility that meaning in linear memory, and the kernel's options that express it
     _mask       the tensor that carries it to the layers
     _packing    the flattening collator's boundaries, and the layers that they are for
+    _windows    towers that pack windows into one sequence
     _layer      a layer's call
     _handover   calls that Tilewise does not compute
 """
@@ -25,12 +26,13 @@ if Version(transformers.__version__).release < Version(_OLDEST).release:
         f"{transformers.__version__}. Run: pip install --upgrade transformers"
     )
 
-from . import _layer, _mask, _models  # noqa: E402
+from . import _layer, _mask, _models, _windows  # noqa: E402
 
 
 def register() -> None:
     """Makes "tilewise" a name that any model's attn_implementation can take."""
     transformers.AttentionInterface.register(_models.NAME, _layer.attend)
+    transformers.AttentionInterface.register(_windows.NAME, _layer.attend_windows)
     # Without a mask function of the same name, layers would never hear of padding.
     transformers.AttentionMaskInterface.register(_models.NAME, _mask.make_mask)
     _models.check_each_new_model()

@@ -1,4 +1,4 @@
-"""A layer's call for attention."""
+"""A layer's call for attention. q, k and v are (B, H, S, D) throughout."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from .._attention import attention, attention_varlen
 from .._native.abi import Unsupported
 from .._pytorch import fallback, interception
+from .._pytorch.heads_first import attention_heads_first
 from . import _handover, _mask, _models, _packing
 from ._visibility import Visibility
 
@@ -33,24 +34,50 @@ def attend(
     result as (B, Sq, H, Dv), and the attention weights if they were asked for."""
     _refuse_other_kernels_arguments(kwargs)
     # Learned queries may serve the whole batch, and adapters may leave q and k in float32.
-    query, key = (_like(x, value) for x in (query, key))
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    visibility, mask_bias, memo = _visibility(module, q, k, attention_mask, kwargs)
+    query, key = _like(query, value), _like(key, value)
+    visibility, mask_bias, memo = _visibility(module, query, key, attention_mask, kwargs)
 
     if _needs_eager(module, kwargs):
         mask = _handover.additive_mask(visibility, mask_bias, query, key, memo)
         eager = _models.eager_function(type(module))
         return eager(module, query, key, value, mask, **kwargs)  # type: ignore[no-any-return]
 
-    options = _score_options(module, q, mask_bias, kwargs)
-    if not _goes_to_pytorch(q, k, v, visibility, options):
-        return _compute(q, k, v, visibility, options), None
+    options = _score_options(module, query, mask_bias, kwargs)
+    if not _goes_to_pytorch(query, key, value, visibility, options):
+        return _compute(query, key, value, visibility, options), None
     if "softcap" in options or "sinks" in options:
         return _handover.to_unfused(query, key, value, visibility, memo, **options), None
     arguments = {name: kwargs.get(name) for name in ("scaling", "position_bias")}
     arguments["dropout"] = options.get("dropout", 0.0)
     out = _handover.to_sdpa(module, query, key, value, visibility, mask_bias, memo, **arguments)
     return out, None
+
+
+def attend_windows(
+    stand_in: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """`attend` for a layer that packs windows into one sequence: see _windows."""
+    layer, starts, longest = (
+        stand_in.original,
+        kwargs.pop("cu_seq_lens_q"),
+        kwargs.pop("max_length_q"),
+    )
+    del kwargs["cu_seq_lens_k"], kwargs["max_length_k"]
+    query, key = _like(query, value), _like(key, value)
+    visibility = _without_a_mask(layer, query, kwargs)
+    options = _score_options(layer, query, None, kwargs)
+    if not _needs_eager(layer, kwargs) and not _goes_to_pytorch(
+        query, key, value, visibility, options
+    ):
+        packed = visibility._replace(cu_seqlens=starts.to(query.device), max_seqlen=longest)
+        return _compute(query, key, value, packed, options), None
+    windows = zip(*(x.split(starts.diff().tolist(), 2) for x in (query, key, value)), strict=True)  # type: ignore[no-untyped-call]
+    return torch.cat([attend(layer, q, k, v, None, **kwargs)[0] for q, k, v in windows], 1), None
 
 
 def _like(x: Tensor, value: Tensor) -> Tensor:
@@ -93,7 +120,7 @@ def _visibility(
     if indices is not None:
         # Top-k sparse attention. Some versions put it into the mask only for "eager" and "sdpa".
         indices = (indices[:, None] if indices.ndim == 3 else indices).long()
-        keys = k.shape[1]
+        keys = k.shape[2]
         indices = torch.where((indices >= 0) & (indices < keys), indices, keys)
         selected = indices.new_zeros((*indices.shape[:3], keys + 1), dtype=torch.bool)
         visibility = visibility.restricted_to(selected.scatter(-1, indices, True)[..., :keys])
@@ -109,7 +136,7 @@ def _without_a_mask(layer: Any, q: Tensor, kwargs: dict[str, Any]) -> Visibility
         window = (None, None) if window is None else (window - 1, window - 1)
     causal = kwargs.get("is_causal")
     causal = getattr(layer, "is_causal", False) if causal is None else causal
-    if causal and q.shape[1] > 1:
+    if causal and q.shape[2] > 1:
         return Visibility(window[0], 0, q_offset=0)
     return Visibility(*window)
 
@@ -158,33 +185,32 @@ def _goes_to_pytorch(
         return True
     has_holes = visibility.real_keys is not None and visibility.kv_lengths is None
     modified = has_holes or visibility.pairs is not None
-    modified = modified or any(name in options for name in ("bias", "softcap", "dropout"))
+    modified = modified or bias is not None or "softcap" in options or "dropout" in options
     return fallback.is_needed(q, k, v, modified, bias, options.get("sinks"))
 
 
 def _compute(
     q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, options: dict[str, Any]
 ) -> Tensor:
-    batch_size, q_length = q.shape[:2]
+    batch_size, _, q_length, _ = q.shape
     row_sinks = options.pop("sinks") if "sinks" in options and options["sinks"].ndim == 4 else None
-    options["return_lse"] = row_sinks is not None
     result: Any
     if visibility.fits_varlen() and "bias" not in options:
         starts: Any = visibility.cu_seqlens
         longest = visibility.max_seqlen or q_length
-        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        options.update(visibility.varlen_options())
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        options.update(visibility.varlen_options(), return_lse=row_sinks is not None)
         result = attention_varlen(q, k, v, starts, starts, longest, longest, **options)
         if row_sinks is None:
             return result.unflatten(0, (batch_size, q_length))  # type: ignore[no-any-return]
         out = result[0].unflatten(0, (batch_size, q_length))
         lse = result[1].unflatten(1, (batch_size, q_length)).transpose(0, 1)
     else:
-        options.update(visibility.options(batch_size, q_length, k.shape[1]))
-        result = attention(q, k, v, **options)
+        options.update(visibility.options(batch_size, q_length, k.shape[2]))
         if row_sinks is None:
-            return result  # type: ignore[no-any-return]
-        out, lse = result
+            return attention_heads_first(q, k, v, **options)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out, lse = attention(q, k, v, return_lse=True, **options)
     # A sink for each row, (B, H, Sq, 1), only takes its share of the row's weight.
     kept: Tensor = out * (lse[..., None] - row_sinks).sigmoid().transpose(1, 2)
     return kept.to(out.dtype)

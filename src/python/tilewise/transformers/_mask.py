@@ -110,7 +110,7 @@ def _values(mask: LazyMask, expose: bool) -> Tensor:
 
 
 def read(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Visibility, Tensor | None, dict[str, Any]]:
-    """Any mask as a visibility and a bias, for q and k of (B, S, H, D). The dictionary is for
+    """Any mask as a visibility and a bias, for q and k of (B, H, S, D). The dictionary is for
     results that every layer with this mask can share."""
     if isinstance(mask, LazyMask):
         compiling = torch.compiler.is_compiling()
@@ -118,7 +118,7 @@ def read(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Visibility, Tensor | None,
         current: Any = mask.detach() if compiling else mask
         if isinstance(current, LazyMask) and not current.exposed:
             visibility = _description(current)
-            if mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]):
+            if mask.shape == (q.shape[0], 1, q.shape[2], k.shape[2]):
                 return visibility, None, {} if compiling else mask.shared.memo
             if visibility.hides_nothing():  # Eager attention would have got None.
                 return visibility, None, {}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from . import _windows
 from ._handover import warn_once
 
 NAME = "tilewise"
@@ -95,6 +96,7 @@ def _check(model: Any) -> None:
                 tabled_layers.append(value.setdefault(NAME, value.get("sdpa", value["eager"])))
             elif _is_attention_layer(value) and value.__module__ == source["__name__"]:
                 own_layers.append(value)
+                _windows.call_once(value, NAME)
     layers = tabled_layers or ([] if uses_interface else own_layers)
     if layers:
         warn_once(

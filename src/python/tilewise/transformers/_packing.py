@@ -21,7 +21,7 @@ _MISCOUNTED = "it does not end at the number of tokens, with or without their pa
 def with_stated_boundaries(
     visibility: Visibility, layer: Any, q: Tensor, k: Tensor, stated: Tensor, memo: dict[str, Any]
 ) -> Visibility:
-    """q and k are (B, S, H, D), and `stated` is cu_seq_lens_q."""
+    """q and k are (B, H, S, D), and `stated` is cu_seq_lens_q."""
     config = getattr(layer, "config", None)
     if config is not None and not hasattr(config, "vocab_size"):
         return visibility
@@ -30,7 +30,7 @@ def with_stated_boundaries(
     if getattr(config, "is_encoder_decoder", False) or has_two_stacks(type(layer)):
         warn_once(_IGNORED + "it does not say whether it counts the encoder's or decoder's tokens")
         return visibility
-    if q.shape[1] != k.shape[1]:
+    if q.shape[2] != k.shape[2]:
         warn_once(_IGNORED + "a layer has more keys than queries. Pass use_cache=False")
         return visibility
     if memo.get("stated") is not stated:
@@ -40,7 +40,7 @@ def with_stated_boundaries(
 
 
 def _merged(visibility: Visibility, q: Tensor, stated: Tensor) -> Visibility:
-    batch_size, length = q.shape[:2]
+    batch_size, _, length, _ = q.shape
     if not isinstance(stated, Tensor):
         stated = torch.tensor(stated)
     if stated.ndim != 1 or len(stated) == 0 or stated.is_floating_point():
@@ -83,11 +83,12 @@ def warn_of_unmarked_documents(
     memo["positions checked"] = True
     if visibility.cu_seqlens is not None or visibility.pairs is not None or visibility.right != 0:
         return
-    if positions.shape not in ((1, q.shape[1]), q.shape[:2]):
+    batch_size, _, length, _ = q.shape
+    if positions.shape not in ((1, length), (batch_size, length)):
         return
     restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0)
     if visibility.real_keys is not None:
-        real = visibility.real_keys[:, -q.shape[1] :].to(positions.device)
+        real = visibility.real_keys[:, -length:].to(positions.device)
         restarts = restarts & real[:, 1:] & real[:, :-1]
     if restarts.any():
         warn_once(

@@ -4,6 +4,7 @@ Taking an eager call before PyTorch decomposes it keeps a boolean mask boolean, 
 PyTorch has no fused kernel for, such as dropout on the CPU or tensors without four axes.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -61,21 +62,22 @@ def _sdpa(
         return None
     backend = torch._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
     report.took("scaled_dot_product_attention")
-    return common.with_strides(out, _strides_of_result(backend, query, out.shape))
+    return common.with_strides(
+        out, _strides_of_result(backend, query.shape, query.stride(), query.is_cuda, out.shape)
+    )
 
 
-def _strides_of_result(backend: int, query: Tensor, shape: torch.Size) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=256)
+def _strides_of_result(
+    backend: int, q_shape: torch.Size, q_strides: tuple[int, ...], on_gpu: bool, shape: torch.Size
+) -> tuple[int, ...]:
     """What the backend that PyTorch would have chosen gives. Callers rely on it, with view()."""
-    pads_head_size = backend == _FLASH and query.is_cuda and shape[-1] % 8
+    pads_head_size = backend == _FLASH and on_gpu and shape[-1] % 8
     if backend == _MATH or pads_head_size:
         return torch.empty(shape, device="meta").stride()
-    if backend != _EFFICIENT and shape == query.shape:
-        return torch.empty_like(query, device="meta").stride()
-    order = (
-        [0, 2, 1, 3]
-        if backend == _EFFICIENT
-        else sorted(range(4), key=lambda i: -query.stride()[i])
-    )
+    if backend != _EFFICIENT and shape == q_shape:
+        return torch.empty_like(torch.empty_strided(q_shape, q_strides, device="meta")).stride()
+    order = [0, 2, 1, 3] if backend == _EFFICIENT else sorted(range(4), key=lambda i: -q_strides[i])
     return torch.empty_permuted(shape, order, device="meta").stride()
 
 

@@ -14,6 +14,12 @@ inline uint4 load_global(const void* source, bool exists) {
   return *static_cast<const uint4*>(source);
 }
 
+inline void store_global(void* destination, uint4 chunk, bool exists) {
+  if (!exists) return;
+  sim::nvidia::check_alignment(destination, sizeof(uint4));
+  *static_cast<uint4*>(destination) = chunk;
+}
+
 inline void prefetch_to_l1(const void* /*address*/) {}
 inline void prefetch_to_l2(const void* /*address*/) {}
 

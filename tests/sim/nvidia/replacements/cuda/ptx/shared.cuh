@@ -61,4 +61,6 @@ TW_INLINE void store_shared(std::uint32_t address, std::uint32_t word) {
   sim::nvidia::store_shared(address, &word, sizeof word);
 }
 
+inline int fresh_thread_index() { return static_cast<int>(threadIdx.x); }
+
 }  // namespace tw::ptx

@@ -1,0 +1,104 @@
+#include "plan/backward.hpp"
+
+#include <cmath>
+
+#include "plan/routing.hpp"
+
+namespace tw {
+namespace {
+
+// Overheads, in the rows that a block of the fastest kernel gets through meanwhile. They grow with
+// the head size and the key tile just as a row's work does.
+constexpr double kJobRows = 120;      // Loading K and V, and writing dK and dV.
+constexpr double kPartialRows = 110;  // Writing those as partial sums instead, and summing them.
+constexpr double kSummingRows = 40;   // Starting the launch that sums.
+constexpr double kFastestRate = 650;  // In TFLOP/s.
+
+constexpr double kLeastGain = 1.03;  // Of more splits over fewer.
+constexpr double kTailShare = 0.35;  // Of a job, by which blocks of uneven work finish unevenly.
+constexpr double kMostPartialBytes = 256 << 20;
+constexpr int kMostSplits = 64;
+
+// The jobs of a problem that is not split. The host knows the longest sequence and, if the batch is
+// packed, the total. It assumes that the others are equal.
+struct Jobs {
+  double count = 0;
+  double tiles = 0;  // Query tiles that they visit together, for one head of each group.
+  int longest = 0;   // The most query tiles that one visits, likewise.
+
+  void add(const Kernel& kernel, const Problem& problem, int sequences, int queries, int keys) {
+    if (sequences == 0 || queries == 0 || keys == 0) return;
+    const int key_tiles = ceil_div(keys, kernel.key_tile);
+    const double span = static_cast<double>(problem.window_left + problem.window_right);
+    const double most = smaller<double>(queries, span + kernel.key_tile);
+    const double hidden = problem.window_right == kUnbounded
+                              ? 0
+                              : smaller(queries, (key_tiles - 1) * kernel.key_tile) / 2.0;
+    const double most_tiles = std::ceil(most / kernel.query_tile);
+    const double mean_tiles =
+        smaller(most_tiles, ceil_div(queries, kernel.query_tile) - hidden / kernel.query_tile);
+    const double jobs = 1.0 * sequences * key_tiles * problem.kv_heads;
+    count += jobs;
+    tiles += jobs * mean_tiles;
+    longest = larger(longest, static_cast<int>(most_tiles));
+  }
+};
+
+Jobs jobs_of(const Kernel& kernel, const Problem& problem) {
+  const int others = larger(problem.batch - 1, 0);
+  const auto usual = [&](const Packing& packing, int longest) {
+    if (!packing.starts || others == 0) return longest;
+    return clamped(ceil_div(packing.rows - longest, others), 0, longest);
+  };
+  const int keys = likely_keys(problem);
+  Jobs jobs;
+  jobs.add(kernel, problem, problem.batch - others, problem.queries, keys);
+  jobs.add(kernel, problem, others, usual(problem.packed_queries, problem.queries),
+           usual(problem.packed_keys, keys));
+  return jobs;
+}
+
+}  // namespace
+
+BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem, int workers) {
+  const Jobs jobs = jobs_of(kernel, problem);
+  if (jobs.count == 0 || problem.heads == 0) return {};
+  const int group = problem.group_size();
+  const int query_tiles = ceil_div(problem.queries, kernel.query_tile);
+  const double pace = clamped(kernel.teraflops / kFastestRate, 0.4, 1.0);
+
+  // With so many heads and query tiles in each split.
+  const auto estimate = [&](int heads, int tiles) -> BackwardEstimate {
+    const QuerySplits splits{ceil_div(group, heads), ceil_div(query_tiles, tiles), heads,
+                             tiles * kernel.query_tile};
+    const bool is_split = splits.count() > 1;
+    const double count = jobs.count * splits.count();
+    const double longest =
+        1.0 * heads * smaller(tiles, jobs.longest) * kernel.query_tile + pace * kJobRows;
+    const double work = jobs.tiles * group * kernel.query_tile + count * pace * kJobRows;
+    const bool are_equal = work >= 0.95 * count * longest;
+    const double main = are_equal ? std::ceil(count / workers) * longest
+                                  : larger(longest, work / workers + kTailShare * work / count);
+    const double summing = pace * (kSummingRows + kPartialRows * count / workers);
+    return {is_split ? splits : QuerySplits{}, main + (is_split ? summing : 0)};
+  };
+
+  BackwardEstimate best = estimate(group, query_tiles);
+  // The splits decide the last bits of dK and dV, and depend on the whole batch.
+  if (!kernel.has(kSplitQ) || problem.batch_invariant) return best;
+  const double element_bytes = problem.type == DType::kFloat64 ? 2 : 1;
+  for (int parts = 2; parts <= kMostSplits; parts += ceil_div(parts, 4)) {
+    const double fixed_rows = pace * (kJobRows + kPartialRows) * jobs.count * parts;
+    const double least = (jobs.tiles * group * kernel.query_tile + fixed_rows) / workers;
+    if (least > best.rows || parts > 2.0 * group * query_tiles ||
+        element_bytes * SplitQWorkspace<float>::bytes(problem, parts) > kMostPartialBytes) {
+      break;
+    }
+    const BackwardEstimate other =
+        estimate(ceil_div(group, parts), ceil_div(query_tiles, larger(parts / group, 1)));
+    if (other.rows * kLeastGain < best.rows) best = other;
+  }
+  return best;
+}
+
+}  // namespace tw

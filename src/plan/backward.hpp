@@ -1,0 +1,17 @@
+// How long a backward kernel should take, and the split-Q (core/split_q.hpp) that makes it
+// shortest.
+#pragma once
+
+#include "plan/kernel.hpp"
+
+namespace tw {
+
+struct BackwardEstimate {
+  QuerySplits splits;
+  double rows;  // The time until the last block ends, in query rows against one key tile.
+};
+
+// `workers` of the kernel's blocks run at once.
+BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem, int workers);
+
+}  // namespace tw

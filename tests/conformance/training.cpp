@@ -1,0 +1,196 @@
+// The paths that training's shapes and options take: kernels for one modifier, key masks, split-Q,
+// sequences of one key tile, and the gradient of a broadcast bias.
+
+#include <cmath>
+
+#include "catch.hpp"
+#include "conformance/target.hpp"
+
+namespace conformance {
+namespace {
+
+using support::Attention;
+using support::Case;
+using support::Index;
+using support::Layout;
+using support::Shape;
+
+// The keys in each sequence's [begin, end) are kept, apart from those in its hole.
+struct Kept {
+  int begin, end;
+  int hole_begin = 0, hole_end = 0;
+};
+
+void verify_with_key_mask(Case spec, const std::vector<Kept>& sequences) {
+  spec.batch = static_cast<int>(sequences.size());
+  spec.mask = {spec.batch, 1, 1, spec.keys};
+  Attention attention(spec);
+  attention.mask.generate([&](const Index& i) {
+    const Kept kept = sequences[i[0]];
+    return kept.begin <= i[3] && i[3] < kept.end &&
+           (i[3] < kept.hole_begin || kept.hole_end <= i[3]);
+  });
+  verify(attention);
+}
+
+}  // namespace
+
+TEST_CASE("Each kernel for one modifier is right in both passes", "[backward][sample]") {
+  const auto [head_size, value_size] =
+      GENERATE(std::pair{64, 64}, std::pair{88, 88}, std::pair{128, 128}, std::pair{192, 128},
+               std::pair{256, 256});
+  // Under batch_invariant the planner takes the kernel with the best rate, whatever the lengths.
+  const Case plain{.queries = 133,
+                   .keys = 203,
+                   .heads = 2,
+                   .kv_heads = 1,
+                   .head_size = head_size,
+                   .value_size = value_size,
+                   .causal = true,
+                   .batch_invariant = true,
+                   .backward = true};
+  const auto conform_with = [&](auto change) {
+    Case spec = plain;
+    change(spec);
+    conform_in_each_type(spec);
+  };
+  conform_with([](Case& spec) { spec.softcap = 3; });
+  if (head_size == 88 || head_size == 192) conform_in_each_type(plain);
+  if (head_size != 64 && head_size != 128) return;
+  conform_with([](Case& spec) { spec.alibi = {2}; });
+  conform_with([](Case& spec) { spec.dropout = 0.3; });
+  conform_with([](Case& spec) { spec.bias = {2, spec.queries, spec.keys}; });
+}
+
+TEST_CASE("A bias is right whatever the alignment of its rows", "[backward]") {
+  const int keys = GENERATE(64, 65, 130, 132, 136, 199);
+  for (const Layout layout : {Layout::kDense, Layout::kMisaligned, Layout::kSlice}) {
+    conform({.batch = 2,
+             .queries = 75,
+             .keys = keys,
+             .head_size = keys % 4 == 0 ? 128 : 32,
+             .kv_starts = {0, 3},
+             .bias = {2, 1, layout == Layout::kSlice ? 1 : 75, keys},
+             .dropout = keys % 2 == 0 ? 0 : 0.2,
+             .score_layout = layout,
+             .backward = true});
+  }
+}
+
+TEST_CASE("A key mask is right with padding at either end, holes, or no key",
+          "[backward][sample]") {
+  const int head_size = GENERATE(64, 128, 256);
+  verify_with_key_mask({.queries = 70,
+                        .keys = 420,
+                        .head_size = head_size,
+                        .causal = head_size == 128,
+                        .backward = true,
+                        .deterministic = head_size != 128},
+                       {{0, 131}, {263, 420}, {5, 400, 140, 150}, {0, 0}});
+}
+
+TEST_CASE("A key mask is right beside each other option", "[backward]") {
+  const std::vector<Kept> sequences{
+      {0, 1}, {299, 300}, {130, 300, 131, 299}, {0, 300}, {0, 260, 250, 251}};
+  const Case plain{.queries = 140, .keys = 300, .heads = 2, .kv_heads = 1, .backward = true};
+  std::vector<Case> cases(7, plain);
+  cases[0].left = 60;
+  cases[1].softcap = 4;
+  cases[2].dropout = 0.2;
+  cases[3].bias = {2, 140, 300};
+  cases[3].d_bias = true;
+  cases[4].alibi = {2};
+  cases[4].sinks = cases[4].d_sinks = true;
+  cases[5].causal = true;
+  cases[5].kv_lengths = {300, 300, 200, 129, 255};
+  cases[6].keys = 100;  // Too few for the kept keys to be looked for.
+  for (const Case& spec : cases) verify_with_key_mask(spec, sequences);
+}
+
+TEST_CASE("Gradients are right when few key tiles are split among blocks", "[backward][sample]") {
+  const int head_size = GENERATE(64, 128, 256);
+  // By an uneven share of the heads, and then by rows.
+  conform({.queries = 100,
+           .keys = 60,
+           .heads = 7,
+           .kv_heads = 1,
+           .head_size = head_size,
+           .backward = true});
+  conform({.queries = 900,
+           .keys = 50,
+           .head_size = head_size,
+           .q_lengths = {850},
+           .backward = true,
+           .float_gradients = true});
+}
+
+TEST_CASE("Split-Q is right over several key tiles, dense and packed", "[backward]") {
+  const bool deterministic = GENERATE(false, true);
+  const Case spec{.queries = 330,
+                  .heads = 5,
+                  .kv_heads = 1,
+                  .head_size = 32,
+                  .causal = true,
+                  .dropout = deterministic ? 0.2 : 0,
+                  .backward = true,
+                  .deterministic = deterministic};
+  conform(spec);
+  Case packed = spec.packed({3, 330, 0, 60}, {3, 330, 5, 60});
+  packed.spare_rows = 7;
+  conform(packed);
+}
+
+TEST_CASE("Where one tile holds every key, rows that see none get zero gradients", "[backward]") {
+  const int head_size = GENERATE(40, 72, 128);
+  for (const bool float_gradients : {false, true}) {
+    conform({.batch = 3,
+             .queries = 300,
+             .keys = 90,
+             .head_size = head_size,
+             .causal = true,
+             .q_lengths = {300, 10, 200},
+             .kv_lengths = {90, 90, 0},
+             .backward = true,
+             .float_gradients = float_gradients});
+  }
+}
+
+TEST_CASE("The gradient of a bias that many tiles of scores share is right", "[backward]") {
+  const Shape shape =
+      GENERATE(Shape{1, 1, 70, 60}, Shape{9, 1, 1, 60}, Shape{1, 2, 1, 60}, Shape{70, 1}, Shape{1});
+  conform({.batch = 9,
+           .queries = 70,
+           .keys = 60,
+           .heads = 2,
+           .head_size = 32,
+           .kv_lengths = {60, 0, 0, 1, 60, 33, 0, 60, 59},
+           .bias = shape,
+           .backward = true,
+           .d_bias = true});
+}
+
+TEST_CASE("A weight that holds nearly all of its row is not rounded apart from the row sum") {
+  // The other keys have logit 0, so the row max stays there, and the last key's P is no power of
+  // two.
+  if (!target().tuned || std::string_view(target().backend) == "hip") SKIP("only CUDA tracks it");
+  const tw_dtype type = each_type();
+  for (const int head_size : {64, 128}) {
+    Attention attention({.type = type,
+                         .queries = 200,
+                         .keys = 300,
+                         .head_size = head_size,
+                         .scale = 1,
+                         .float_out = true});
+    attention.q.generate(
+        [](const Index& i) { return i[3] == 0 ? 9 + static_cast<double>(i[1]) / 200 : 0; });
+    attention.k.generate([](const Index& i) { return i[3] == 0 && i[1] == 150; });
+    attention.v.fill(1);
+    run(attention);
+    double worst = 0;
+    attention.out.for_each(
+        [&](const Index& i) { worst = std::max(worst, std::abs(attention.out.get(i) - 1)); });
+    CHECK(worst < support::epsilon_of(type) / 64);
+  }
+}
+
+}  // namespace conformance
