@@ -1,6 +1,8 @@
 """One case's inputs, and each way of computing it."""
 
 import functools
+import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +23,16 @@ PYTORCH_BACKENDS = {
 PYTORCH_PEERS = (*PYTORCH_BACKENDS, "unfused")
 # Tilewise itself, without the option that a case is about.
 OWN_PEERS = ("dense", "nondeterministic", "separate")
-PEERS = (*PYTORCH_PEERS, *OWN_PEERS)
+FA3 = (
+    "flash_attn_interface"  # The module of FlashAttention-3, which is a peer where it is installed.
+)
+PEERS = (*PYTORCH_PEERS, "fa3", *OWN_PEERS)
 
 Tensors = tuple[torch.Tensor, ...]
 
 
 def _is_dense(name: str) -> bool:
-    return name in (*PYTORCH_PEERS, "dense")
+    return name in (*PYTORCH_PEERS, "fa3", "dense")
 
 
 class Problem:
@@ -167,7 +172,19 @@ class Problem:
             return self._unfused(q, k, v, slice(None), slice(None), options)
         if name in PYTORCH_BACKENDS:
             return self._sdpa(PYTORCH_BACKENDS[name], q, k, v, options)
+        if name == "fa3":
+            return self._flash_attention_3(q, k, v)
         return call.run(**options, **self.own_options(name))
+
+    def _flash_attention_3(self, *operands: torch.Tensor) -> torch.Tensor:
+        if not importlib.util.find_spec(FA3):
+            raise RuntimeError(f"there is no module {FA3}")
+        if self.case.option:
+            raise RuntimeError(f"it is not timed with {self.case.option}")
+        out: torch.Tensor = importlib.import_module(FA3).flash_attn_func(
+            *operands, causal=self.case.causal
+        )
+        return out
 
     def _sdpa(
         self,

@@ -21,14 +21,14 @@ from timing import ROUNDS, Timer, method
 import tilewise
 
 USUAL_CONTENDERS = {
-    "forward": ("tilewise", "cudnn", "flash"),
+    "forward": ("tilewise", "fa3", "cudnn", "flash"),
     "models": ("tilewise", "cudnn", "flash"),
     "options": ("tilewise", "cudnn", "flash", "efficient"),
     "short": ("tilewise", *PYTORCH_PEERS),
     "older": ("tilewise", "sm80", "sm75", "cudnn", "flash", "efficient"),
     "fp32": ("tilewise", "efficient", "unfused"),
     "cpu": ("tilewise", "flash", "unfused"),
-    "backward": ("tilewise", "cudnn", "flash"),
+    "backward": ("tilewise", "fa3", "cudnn", "flash"),
     "deterministic_backward": ("tilewise", "nondeterministic", "cudnn"),
     "older_backward": ("tilewise", "sm80", "sm75", "cudnn", "flash", "efficient"),
     "cpu_backward": ("tilewise", "flash", "unfused"),
@@ -99,7 +99,9 @@ def check(problem: Problem, name: str, result: Result) -> bool:
     return True
 
 
-def measure(case: suites.Case, names: tuple[str, ...], rounds: int) -> Result:
+def measure(
+    case: suites.Case, names: tuple[str, ...], rounds: int, *, sustained: bool = False
+) -> Result:
     device = torch.device("cpu" if case.on_cpu else "cuda")
     problem = Problem(case, device)
     timer = Timer(device, clean_l2=case.decodes)
@@ -112,7 +114,7 @@ def measure(case: suites.Case, names: tuple[str, ...], rounds: int) -> Result:
             bursts[name] = timer.prepare(problem.contender(name))
     if device.type != "cpu":
         torch.cuda.synchronize()  # A fault that broke the context belongs to this case.
-    result.seconds = timer.compare(bursts, rounds)
+    result.seconds = timer.compare(bursts, rounds, sustained=sustained)
     return result
 
 
@@ -172,7 +174,11 @@ def main() -> None:
         "--contenders", nargs="+", help=f"tilewise, its backends, {', '.join(PEERS)}"
     )
     choice.add_argument("--backend", help="time this backend beside the usual peers")
-    parser.add_argument("--json", type=Path, help="also write every repetition to this file")
+    kept = parser.add_mutually_exclusive_group()
+    kept.add_argument(
+        "--sustained", action="store_true", help="load the card in place of each rest"
+    )
+    kept.add_argument("--json", type=Path, help="also write every repetition to this file")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="bursts of each contender")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
@@ -197,7 +203,7 @@ def main() -> None:
         save(results, arguments.json, on_gpu=on_gpu, rounds=arguments.rounds)
     for index, case in enumerate(cases, 1):
         names = tuple(arguments.contenders or contenders_for(case, arguments.backend))
-        results.append(measure(case, names, arguments.rounds))
+        results.append(measure(case, names, arguments.rounds, sustained=arguments.sustained))
         print(f"{index:>3}/{len(cases)} {row(results[-1], names)}", flush=True)
         if arguments.json:
             save(results, arguments.json, on_gpu=on_gpu, rounds=arguments.rounds)

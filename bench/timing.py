@@ -8,7 +8,8 @@ import torch
 ROUNDS = 4
 BURST = 5
 REST_SECONDS = 0.1
-HEAD_START_CYCLES = 2_000_000
+SUSTAINED_SECONDS = 0.25
+HEAD_START_CYCLES = 1_000_000
 
 Measure = Callable[[], list[float]]
 
@@ -27,8 +28,8 @@ class Timer:
         self, device: torch.device, *, clean_l2: bool = False, eager: bool = False
     ) -> None:
         """Eviction leaves L2 full of lines to write back, which a call that is bound by memory
-        would pay for. `clean_l2` replaces them with lines that were only read. An `eager` call is timed
-        on the host, and must itself wait for the device."""
+        would pay for. `clean_l2` replaces them with lines that were only read. An `eager` call is
+        timed on the host, and must itself wait for the device."""
         self._clean_l2 = clean_l2
         self._on_gpu = device.type != "cpu" and not eager
         self._captured: list[Callable[[], object]] = []
@@ -51,17 +52,21 @@ class Timer:
         return lambda: self._time_replays(graph)
 
     def compare(
-        self, contenders: Mapping[str, Measure], rounds: int = ROUNDS
+        self, contenders: Mapping[str, Measure], rounds: int = ROUNDS, *, sustained: bool = False
     ) -> dict[str, list[float]]:
         """Every repetition of each contender.
 
         A power-limited card's speed depends on what it just ran, so each burst follows a rest,
-        and the order is reversed in every other round.
+        and the order is reversed in every other round. If `sustained`, each follows the contender's
+        own work instead.
         """
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
         for round_index in range(rounds):
             for name in list(contenders)[:: -1 if round_index % 2 else 1]:
-                time.sleep(REST_SECONDS)
+                end = time.perf_counter() + SUSTAINED_SECONDS
+                while sustained and time.perf_counter() < end:
+                    contenders[name]()
+                time.sleep(0 if sustained else REST_SECONDS)
                 seconds[name] += contenders[name]()
         return seconds
 

@@ -27,6 +27,8 @@ KINDS: dict[str, Any] = {"serving": serving, "training": training}
 FIXED: dict[str, tuple[Any, Any]] = {
     "edges": (serving, serving.EDGES),
     "ramp": (serving, serving.RAMP),
+    "options": (training, training.OPTIONS),
+    "spreads": (training, training.SPREADS),
     "models": (end_to_end, end_to_end.STEPS),
 }
 
@@ -59,7 +61,7 @@ def main() -> int:
     add(
         "kind",
         choices=[*KINDS, *FIXED],
-        help="edges and ramp are fixed lists of serving steps, and models of whole steps in Transformers",
+        help="serving and training are drawn at random, and the others are fixed lists",
     )
     add("--seed", type=int, default=random.randrange(10**6), help="by default, a new one")
     add("--count", type=int, default=300)

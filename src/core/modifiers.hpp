@@ -23,8 +23,8 @@ enum Modifier : std::uint8_t {
 struct ModifierSet {
   unsigned always = 0;    // The kernel takes only problems that have these.
   unsigned optional = 0;  // It tests for these.
-  // Whether it streams the bias through shared memory and adds that itself. The bias must then
-  // have 16-bit entries, in contiguous rows.
+  // Whether it stages the bias and adds that itself. The planner gives such a kernel only a bias of
+  // q's type, in contiguous rows.
   bool stages_bias = false;
 
   [[nodiscard]] TW_INLINE constexpr bool may_have(unsigned modifiers) const {

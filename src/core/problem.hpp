@@ -104,6 +104,7 @@ struct Problem {
 
   bool batch_invariant = false;
   bool deterministic = false;
+  bool lacks_workspace = false;  // The caller has lent none, so no merely faster plan may need one.
 
   Pass pass = Pass::kForward;
   Gradients d;  // In the backward pass, which reads out and lse.
@@ -134,7 +135,7 @@ struct Problem {
   // Whether every tile costs the same.
   [[nodiscard]] TW_INLINE bool is_uniform() const {
     return window_left == kUnbounded && window_right == kUnbounded && !q_lengths && !kv_starts &&
-           !kv_lengths && !is_packed() && !has_key_mask();
+           !kv_lengths && !is_packed() && (!has_key_mask() || lacks_workspace);
   }
 };
 

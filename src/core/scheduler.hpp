@@ -13,6 +13,35 @@
 
 namespace tw {
 
+// Numbers the heads of a run of sequences. Those that read the same part of a bias come together,
+// so that they share it in L2.
+template <class Index>
+class HeadOrder {
+ public:
+  HeadOrder() = default;
+  HeadOrder(const Problem& problem, Index heads)
+      : heads_(heads), batch_first_(problem.bias && problem.bias.batch_stride == 0) {}
+
+  struct Place {
+    int batch;
+    Index head;
+  };
+
+  [[nodiscard]] TW_INLINE Index heads() const { return heads_; }  // Of one sequence.
+
+  [[nodiscard]] TW_INLINE Place at(SequenceRun run, Index nth) const {
+    const Index inner = batch_first_ ? run.sequences : heads_;
+    const Index quotient = nth / inner;
+    const Index remainder = nth - quotient * inner;
+    return {run.batch + static_cast<int>(batch_first_ ? remainder : quotient),
+            batch_first_ ? quotient : remainder};
+  }
+
+ private:
+  Index heads_ = 1;
+  bool batch_first_ = false;
+};
+
 // The query rows that one block takes at a time.
 struct QueryBlock {
   int batch;
@@ -32,7 +61,7 @@ class QueryScheduler {
   // `workers` blocks run at once. Sequences with fewer than `min_queries` are a later launch's.
   QueryScheduler(const Problem& problem, int tile_rows, int workers, int min_queries = 0)
       : tiling_(Tiling::of_queries(problem, tile_rows)),
-        heads_(problem.heads),
+        order_(problem, problem.heads),
         tail_tiles_(problem.window_right == kUnbounded ? 0
                                                        : kTailWaves * static_cast<Index>(workers)),
         min_queries_(min_queries) {}
@@ -41,7 +70,9 @@ class QueryScheduler {
     return Tiling::of_queries(problem, tile_rows).size() * problem.heads;
   }
 
-  [[nodiscard]] TW_INLINE Index size() const { return static_cast<Index>(tiling_.size()) * heads_; }
+  [[nodiscard]] TW_INLINE Index size() const {
+    return static_cast<Index>(tiling_.size()) * order_.heads();
+  }
 
   TW_INLINE QueryBlock operator[](Index index) const { return block_in(run_of(index), index); }
 
@@ -60,15 +91,15 @@ class QueryScheduler {
 
   // operator[] in parts, for a caller that has sorted the sequences into runs of its own.
   [[nodiscard]] TW_INLINE int tile_of_head(Index index) const {
-    return static_cast<int>(index / heads_);
+    return static_cast<int>(index / order_.heads());
   }
   [[nodiscard]] TW_INLINE SequenceRun run_of(Index index) const {
     return tiling_.find(tile_of_head(index));
   }
   [[nodiscard]] TW_INLINE QueryBlock block_in(SequenceRun run, Index index) const {
     const Index tiles = run.tiles;
-    const Index heads = run.sequences * heads_;
-    index -= run.first_tile * heads_;
+    const Index heads = run.sequences * order_.heads();
+    index -= run.first_tile * order_.heads();
     Index head = index / tiles;
     Index rank = index % tiles;  // Counted from a head's last tile, which may be its longest.
     if ((heads - 1 - head) * tiles < tail_tiles_) {
@@ -80,7 +111,8 @@ class QueryScheduler {
       head = leading_heads + (held_back ? in_tail % tail_heads : in_tail / long_tiles);
       rank = held_back ? in_tail / tail_heads : in_tail % long_tiles;
     }
-    return {run.batch + static_cast<int>(head / heads_), static_cast<int>(head % heads_),
+    const auto place = order_.at(run, head);
+    return {place.batch, static_cast<int>(place.head),
             tiling_.first_row(static_cast<int>(tiles - 1 - rank))};
   }
 
@@ -88,7 +120,7 @@ class QueryScheduler {
   static constexpr int kTailWaves = 6;
 
   Tiling tiling_;
-  Index heads_ = 1;
+  HeadOrder<Index> order_;
   Index tail_tiles_ = 0;
   int min_queries_ = 0;
 };
@@ -112,7 +144,7 @@ class KeyScheduler {
   KeyScheduler(const Problem& problem, int tile_keys, int workers, int splits = 1)
       : tiling_(Tiling::of_keys(problem, tile_keys)),
         splits_(splits),
-        kv_heads_(static_cast<Index>(problem.kv_heads) * splits) {
+        order_(problem, static_cast<Index>(problem.kv_heads) * splits) {
     // Q and dO in 16 bits, and the dQ accumulator in 32.
     const double head_bytes = (problem.queries + 1.0) * problem.group_size() *
                               (6 * problem.head_size + 2 * problem.value_size) / splits;
@@ -128,30 +160,31 @@ class KeyScheduler {
   }
 
   [[nodiscard]] TW_INLINE Index size() const {
-    return static_cast<Index>(tiling_.size()) * kv_heads_;
+    return static_cast<Index>(tiling_.size()) * order_.heads();
   }
 
   TW_INLINE KeyBlock operator[](Index index) const {
-    const SequenceRun run = tiling_.find(static_cast<int>(index / kv_heads_));
+    const SequenceRun run = tiling_.find(static_cast<int>(index / order_.heads()));
     const Index tiles = run.tiles;
-    const Index heads = run.sequences * kv_heads_;
+    const Index heads = run.sequences * order_.heads();
     // The last band is wide enough to fill the tail with short tiles.
     const Index fewest_in_tail = smaller(ceil_div(tail_tiles_, tiles), heads);
     const Index leading_heads = (heads - fewest_in_tail) / band_ * band_;
-    index -= run.first_tile * kv_heads_;
+    index -= run.first_tile * order_.heads();
     const Index first = smaller(index / tiles / band_ * band_, leading_heads);
     const Index width = first < leading_heads ? band_ : heads - leading_heads;
     const Index within = index - first * tiles;
     const Index head = first + within % width;
-    return {run.batch + static_cast<int>(head / kv_heads_),
-            static_cast<int>(head % kv_heads_ / splits_),
-            tiling_.first_row(static_cast<int>(within / width)), static_cast<int>(head % splits_)};
+    const auto place = order_.at(run, head);
+    return {place.batch, static_cast<int>(place.head / splits_),
+            tiling_.first_row(static_cast<int>(within / width)),
+            static_cast<int>(place.head % splits_)};
   }
 
  private:
   Tiling tiling_;
   Index splits_ = 1;
-  Index kv_heads_ = 1;  // Each split of a head counts as one.
+  HeadOrder<Index> order_;  // Each split of a head counts as one.
   Index band_ = 1;
   Index tail_tiles_ = 0;
 };

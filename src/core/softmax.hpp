@@ -7,8 +7,9 @@
 // maximum, no shuffle between threads and no rescaling of the output accumulator.
 //
 // The price is that a row's largest weight is no longer exactly 1. Where it holds most of the row,
-// as it often does in a trained model, its rounding would add a tenth to the output's error. So
-// each thread remembers its largest weight, and the output's divisor counts that one as rounded.
+// as it often does in a trained model, its rounding adds a tenth to the output's error. So under
+// Ceiling::kHigh each thread remembers its largest weight, and the output's divisor counts that one
+// as rounded.
 #pragma once
 
 #include <cmath>
@@ -32,7 +33,8 @@ struct alignas(2 * sizeof(Real)) PartialState {
 enum class Ceiling : std::uint8_t {
   kLow,  // 2^8, which leaves a kernel room to scale P within fp16.
   // 2^15 in fp16. In bf16 it is 2^40, which logits with a standard deviation of 10 seldom reach,
-  // and which leaves fp32 room for values up to 10^20. Only for a fragment that has largest().
+  // and which leaves fp32 room for values up to 10^20. It takes a register for each row, and
+  // a fragment that has largest().
   kHigh,
 };
 
@@ -183,7 +185,7 @@ class OnlineSoftmax {
   // the many small terms that follow a large one would be lost.
   static constexpr bool kCompensates = sizeof(Weight) >= sizeof(Real);
 
-  static constexpr bool kTracksLargest = sizeof(Weight) == 2 && requires { &Scores::largest; };
+  static constexpr bool kTracksLargest = sizeof(Weight) == 2 && kCeiling == Ceiling::kHigh;
 
   // A score equal to the row max has P = 1, and no P passes the ceiling. But e4m3 spans only 2^-9
   // to 448, so there that score has P = 2^6, with most of the range below it.

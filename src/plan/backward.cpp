@@ -14,8 +14,8 @@ constexpr double kPartialRows = 110;  // Writing those as partial sums instead, 
 constexpr double kSummingRows = 40;   // Starting the launch that sums.
 constexpr double kFastestRate = 650;  // In TFLOP/s.
 
-constexpr double kLeastGain = 1.03;  // Of more splits over fewer.
-constexpr double kTailShare = 0.35;  // Of a job, by which blocks of uneven work finish unevenly.
+constexpr double kLeastGain = 1.015;  // Of more splits over fewer.
+constexpr double kTailShare = 0.65;  // Of a job, by which blocks finish unevenly if jobs are alike.
 constexpr double kMostPartialBytes = 256 << 20;
 constexpr int kMostSplits = 64;
 
@@ -76,9 +76,11 @@ BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
     const double longest =
         1.0 * heads * smaller(tiles, jobs.longest) * kernel.query_tile + pace * kJobRows;
     const double work = jobs.tiles * group * kernel.query_tile + count * pace * kJobRows;
-    const bool are_equal = work >= 0.95 * count * longest;
-    const double main = are_equal ? std::ceil(count / workers) * longest
-                                  : larger(longest, work / workers + kTailShare * work / count);
+    const double mean = work / count;
+    const bool are_equal = mean >= 0.95 * longest;
+    const double main = are_equal
+                            ? std::ceil(count / workers) * longest
+                            : larger(longest, work / workers + kTailShare * mean * mean / longest);
     const double summing = pace * (kSummingRows + kPartialRows * count / workers);
     return {is_split ? splits : QuerySplits{}, main + (is_split ? summing : 0)};
   };

@@ -23,8 +23,8 @@ bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modi
   return kernel.modifiers.takes(modifiers) && (can_stage || !kernel.modifiers.stages_bias);
 }
 
-// In arbitrary units. Tiles and waves are paid for whole, so short and ragged lengths favour small
-// tiles.
+// For ranking the kernels of one route. Tiles and waves are paid for whole, so short and ragged
+// lengths favour small tiles.
 double estimate_time(const Kernel& kernel, Features route, const Problem& problem,
                      const Device& device) {
   if (route == kServing) return estimate_microseconds(kernel, route, problem, device);
@@ -38,17 +38,23 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
   // Another tile size would round differently, so batch_invariant rules out looking at lengths.
   if (problem.batch_invariant || route != kPrefill) return time_per_score;
   if (problem.pass == Pass::kBackward) {
-    return time_per_score * kernel.key_tile * resident *
-           (1 + estimate_backward(kernel, problem, device.sm_count * resident).rows);
+    // In microseconds. The backward pass has five GEMMs, each of half the two head sizes.
+    const double per_row = 5e-6 * time_per_score * kernel.key_tile * resident * kRatedSms;
+    return kernel.overheads.call +
+           per_row * estimate_backward(kernel, problem, device.sm_count * resident).rows;
   }
 
   const int keys = likely_keys(problem);
   const std::int64_t workers = std::int64_t{device.sm_count} * resident;
   const std::int64_t tiles = QueryScheduler<int>::count(problem, kernel.query_tile);
-  const double time_per_key = time_per_score * kernel.query_tile * resident;
+  const auto microseconds = [&](double waves, std::int64_t tile_keys) {
+    const double per_key = 2e-6 * time_per_score * kernel.query_tile * resident * kRatedSms;
+    return kernel.overheads.call +
+           waves * (kernel.overheads.tile + per_key * static_cast<double>(tile_keys));
+  };
   if (problem.is_uniform() || (problem.has_key_mask() && problem.window_right == kUnbounded)) {
-    return time_per_key * static_cast<double>(ceil_div(tiles, workers)) *
-           ceil_div(keys, kernel.key_tile) * kernel.key_tile;
+    return microseconds(static_cast<double>(ceil_div(tiles, workers)),
+                        std::int64_t{ceil_div(keys, kernel.key_tile)} * kernel.key_tile);
   }
   // Under a mask an average tile sees the window, or the keys short of the diagonal, and its own
   // height besides. Unless the diagonal meets the tiles' corners, half of a key tile is wasted.
@@ -57,8 +63,8 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
       smaller<std::int64_t>(problem.window_left + problem.window_right + kernel.query_tile,
                             keys - (diagonal - kernel.query_tile) / 2);
   const int waste = kernel.query_tile % kernel.key_tile == 0 ? 0 : kernel.key_tile / 2;
-  return time_per_key * larger(static_cast<double>(tiles) / static_cast<double>(workers), 1.0) *
-         static_cast<double>(seen + waste);
+  return microseconds(larger(static_cast<double>(tiles) / static_cast<double>(workers), 1.0),
+                      seen + waste);
 }
 
 Refusal refuse_missing_kernel(const Problem& problem) {
@@ -75,6 +81,7 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
                                        const Device& device) {
   const Features needed = features_needed_by(problem) | route;
   const unsigned modifiers = ScoreScales<float>(problem).modifiers;
+  const bool is_plain = (modifiers & ~(problem.has_key_mask() ? unsigned{kMaskModifier} : 0U)) == 0;
   const Kernel* best = nullptr;
   const Kernel* too_large = nullptr;  // The smallest of those that only lack shared memory.
   std::pair<bool, double> best_cost;
@@ -91,7 +98,7 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
     }
     // A general kernel was rated with some modifiers in use, so it cannot be ranked against a plain
     // one. It gets plain scores only where no plain kernel takes them.
-    const bool last_resort = modifiers == 0 && kernel->modifiers.is_general();
+    const bool last_resort = is_plain && kernel->modifiers.is_general();
     const std::pair cost{last_resort, estimate_time(*kernel, route, problem, device)};
     if (best == nullptr || cost < best_cost) {
       best = kernel;

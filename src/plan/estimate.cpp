@@ -10,7 +10,6 @@ namespace tw {
 namespace {
 
 // Like each kernel's Overheads, these are fitted to the serving sweep on an H200.
-constexpr double kRatedSms = 132;                  // Kernel::teraflops are of so many.
 constexpr double kSmBytesPerMicrosecond = 32'800;  // An SM's share of memory bandwidth.
 constexpr double kUsualOccupancy = 0.38;           // Of a cache's capacity, if lengths differ.
 constexpr double kLeastRowsCost = 1.55;  // A tile's first rows have no others to overlap with.
@@ -34,7 +33,9 @@ std::array<Sequences, 2> assumed_sequences(const Problem& problem) {
           ? clamped(ceil_div(packing.rows - problem.queries, others), 1, larger(problem.queries, 1))
           : problem.queries;
   const double keys = likely_keys(problem);
-  const double usual = problem.kv_lengths ? larger(kUsualOccupancy * keys, 1.0 * queries) : keys;
+  double usual = problem.kv_lengths ? larger(kUsualOccupancy * keys, 1.0 * queries) : keys;
+  if (!reads_cache(problem) && problem.packed_keys.starts)
+    usual = keys * queries / larger(problem.queries, 1);
   return {{{1, problem.queries, keys}, {others, queries, usual}}};
 }
 

@@ -39,6 +39,8 @@ struct Overheads {
   float splitting = 0;  // Writing and combining the partial results of whole tiles.
 };
 
+inline constexpr double kRatedSms = 132;  // Kernel::teraflops are of so many.
+
 struct Kernel {
   const char* name;
   Pass pass = Pass::kForward;

@@ -54,12 +54,6 @@ bool query_lengths_differ(const Problem& problem) {
          (packing.starts && packing.rows != std::int64_t{problem.batch} * problem.queries);
 }
 
-// A serving batch has more keys than queries, since it reads a cache.
-bool reads_cache(const Problem& problem) {
-  return problem.is_paged() || (problem.kv_lengths && problem.keys > problem.queries) ||
-         (problem.packed_keys.starts && likely_keys(problem) / 4 >= problem.queries);
-}
-
 // Whether tiles of one head would leave most of a GPU idle, for want of rows or of tiles, over keys
 // that are long enough to split. A decode kernel has under half the rate of a prefill kernel.
 bool prefill_underfills(const Problem& problem, const Device& device) {
@@ -87,6 +81,11 @@ int decoded_in_mixed_batch(const Problem& problem, const Device& device) {
 }
 
 }  // namespace
+
+bool reads_cache(const Problem& problem) {
+  return problem.is_paged() || (problem.kv_lengths && problem.keys > problem.queries) ||
+         (problem.packed_keys.starts && likely_keys(problem) / 4 >= problem.queries);
+}
 
 int most_visible_keys(const Problem& problem) {
   return static_cast<int>(smaller<std::int64_t>(
@@ -142,7 +141,14 @@ bool may_serve(const Problem& problem) {
   if (problem.pass == Pass::kBackward || problem.batch_invariant) return false;
   if (1.0 * problem.queries * problem.heads * larger(problem.batch / 64.0, 1.0) > kMaxLength)
     return false;
-  return problem.queries <= kAlwaysDecoded || reads_cache(problem) ||
+  if (problem.lacks_workspace) return false;
+  // Where a row sees few keys, a tile of one head wastes much of them on its diagonal or its edge.
+  constexpr int kFewKeys = 1024;
+  const bool packing_pays =
+      problem.group_size() > 1 &&
+      smaller<std::int64_t>(likely_keys(problem), problem.window_left + problem.window_right) <=
+          kFewKeys;
+  return problem.queries <= kAlwaysDecoded || reads_cache(problem) || packing_pays ||
          problem.kv_type != problem.type || likely_keys(problem) / 2 >= problem.queries;
 }
 

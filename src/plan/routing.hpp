@@ -39,6 +39,9 @@ int most_visible_keys(const Problem& problem);
 // can trust is the whole tensor, so this assumes that keys are spread as queries are.
 int likely_keys(const Problem& problem);
 
+// A serving batch has more keys than queries, since it reads a cache.
+bool reads_cache(const Problem& problem);
+
 // For `tokens` queries of each sequence, and a kernel whose tiles have up to `tile_rows` rows, of
 // which `workers` blocks run at once.
 DecodeTiling choose_decode_tiling(const Problem& problem, int tokens, int tile_rows, int key_tile,

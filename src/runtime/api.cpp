@@ -133,8 +133,14 @@ bool checks_lengths(const Device& device, std::uint64_t flags) {
 void run_request(const tw_context* context, const Request& request, void* workspace,
                  std::size_t workspace_bytes, void* stream) {
   const Device& device = required(context, "context").device;
-  const Problem problem = validate(request, device, true);
-  const Plan plan = choose_backend(request.args.backend, problem, device).plan;
+  Problem problem = validate(request, device, true);
+  Plan plan = choose_backend(request.args.backend, problem, device).plan;
+  if (workspace == nullptr && plan.workspace_bytes != 0) {
+    // A call that needed no workspace in an earlier release still runs without one.
+    problem.lacks_workspace = true;
+    Plan frugal = choose_backend(request.args.backend, problem, device).plan;
+    if (frugal.workspace_bytes == 0) plan = std::move(frugal);
+  }
   check_workspace(request, plan, workspace, workspace_bytes);
   const Platform& platform = *platform_of(device.type);
   std::optional<Interruption> interruption;

@@ -62,6 +62,27 @@ TEST_CASE("Each kernel for one modifier is right in both passes", "[backward][sa
   conform_with([](Case& spec) { spec.bias = {2, spec.queries, spec.keys}; });
 }
 
+TEST_CASE("Short sequences are right in both passes, whichever kernel suits them",
+          "[backward][sample]") {
+  const int head_size = GENERATE(64, 128, 256);
+  Case spec{.batch = 3,
+            .queries = 21,
+            .heads = 2,
+            .head_size = head_size,
+            .causal = true,
+            .backward = true};
+  conform_in_each_type(spec);
+  spec.bias = {21, 21};
+  spec.softcap = 5;
+  conform_in_each_type(spec);
+  conform({.batch = 4,
+           .queries = 40,
+           .heads = target().size(64, 8, 8),
+           .kv_heads = 1,
+           .head_size = head_size,
+           .causal = true});
+}
+
 TEST_CASE("A bias is right whatever the alignment of its rows", "[backward]") {
   const int keys = GENERATE(64, 65, 130, 132, 136, 199);
   for (const Layout layout : {Layout::kDense, Layout::kMisaligned, Layout::kSlice}) {
@@ -169,10 +190,29 @@ TEST_CASE("The gradient of a bias that many tiles of scores share is right", "[b
            .d_bias = true});
 }
 
+TEST_CASE("The gradient of a bias with one value for each key is right", "[backward][sample]") {
+  const auto [shape, kv_heads] =
+      GENERATE(std::pair{Shape{2, 1, 1, 150}, 1}, std::pair{Shape{3, 1, 150}, 3},
+               std::pair{Shape{150}, 3}, std::pair{Shape{2, 3, 1, 150}, 1});
+  conform({.batch = 2,
+           .queries = 70,
+           .keys = 150,
+           .heads = 3,
+           .kv_heads = kv_heads,
+           .head_size = kv_heads == 1 ? 64 : 128,
+           .causal = true,
+           .kv_lengths = {150, 90},
+           .bias = shape,
+           .dropout = shape.size() == 1 ? 0.2 : 0,
+           .backward = true,
+           .d_bias = true});
+}
+
 TEST_CASE("A weight that holds nearly all of its row is not rounded apart from the row sum") {
   // The other keys have logit 0, so the row max stays there, and the last key's P is no power of
   // two.
-  if (!target().tuned || std::string_view(target().backend) == "hip") SKIP("only CUDA tracks it");
+  if (std::string_view(target().backend) != "sm90")
+    SKIP("only sm90 has the registers at every size");
   const tw_dtype type = each_type();
   for (const int head_size : {64, 128}) {
     Attention attention({.type = type,

@@ -62,3 +62,17 @@ def test_batched_gradients_go_through_the_operator():
     assert torch.equal(
         grad(out, inputs[0], d_outs, is_grads_batched=True)[0], torch.stack(one_by_one)
     )
+
+
+def test_sdpa_trains_without_views_of_its_arguments():
+    inputs = leaves(*[(2, 3, 9, 8)] * 3, dtype=torch.float64)
+    found = tilewise.sdpa(*inputs, is_causal=True)
+    ((node, _),) = found.grad_fn.next_functions
+    assert [
+        x.variable is leaf for (x, _), leaf in zip(node.next_functions, inputs, strict=True)
+    ] == [True] * 3
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    with Recorder():  # The backward pass then takes the operator, which needs the other layout.
+        watched = grad(found.sum(), inputs, retain_graph=True)
+    torch.testing.assert_close(watched, grad(expected.sum(), inputs, retain_graph=True))
+    assert_same_function(found, expected, inputs)

@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from unfused import assert_close, assert_same_function, leaves
 
 import tilewise
+from tilewise._native import call
 
 
 def pytorch(*arguments, **options):
@@ -182,3 +183,22 @@ def test_a_tensor_with_no_axes_is_a_number():
     inputs = leaves(*[(1, 2, 3, 8)] * 3)
     found = tilewise.sdpa(*inputs, dropout_p=torch.tensor(0.0), scale=torch.tensor(0.25))
     assert_close(found, pytorch(*inputs, scale=0.25))
+
+
+@pytest.mark.parametrize("leading", [(1, 1), (2, 1), (1, 5), (2, 5), (5,)])
+def test_a_bias_with_several_batch_axes_is_never_copied(leading, monkeypatch):
+    q, k, v = (torch.randn(2, 5, 3, 7, 8, dtype=torch.float64, requires_grad=True) for _ in "qkv")
+    bias = torch.randn(*leading, 3, 7, 7, dtype=torch.float64, requires_grad=True)
+    given, forward = [], call.forward
+    monkeypatch.setattr(call, "forward", lambda *x: given.append(x[4]["bias"]) or forward(*x))
+    found = tilewise.sdpa(q, k, v, bias)
+    assert len(given) <= 2
+    for part in given:
+        assert part.untyped_storage().data_ptr() == bias.untyped_storage().data_ptr()
+        assert part.numel() <= bias.numel()  # So neither is its gradient any larger.
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+    torch.testing.assert_close(found, expected)
+    d_out = torch.randn_like(found)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, (q, k, v, bias), d_out) for x in (found, expected))
+    )

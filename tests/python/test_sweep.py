@@ -5,8 +5,10 @@ import itertools
 import pytest
 import timing
 import torch
-from sweep import report, serving, training
+from sweep import end_to_end, report, serving, training
 from sweep.__main__ import measure
+from sweep.end_to_end.steps import Family
+from sweep.end_to_end.steps import Step as ModelStep
 from sweep.models import Model
 from sweep.serving.problems import Step
 from sweep.training.problems import Pass
@@ -23,6 +25,7 @@ PASSES = [
     for lengths, causal, options, window in [
         ((90, 90), True, ("bias", "dropout"), None),
         ((90, 31), False, ("padding", "bias"), None),
+        ((90, 31), False, ("key mask",), None),
         ((90, 31), True, ("packed", "alibi"), None),
         ((90,), False, ("window", "softcap"), 20),
     ]
@@ -65,6 +68,24 @@ def test_a_wrong_result_is_not_timed(kind, problem, factor, monkeypatch):
     ours = results_of(kind, problem)[0]
     assert "its result is wrong" in ours["failure"]
     assert "nanoseconds" not in ours
+
+
+TINY = ("hidden_size", 64), ("intermediate_size", 64), ("num_attention_heads", 2)
+
+
+@pytest.mark.parametrize(("phase", "form"), [("training", "packed"), ("generation", "padded")])
+def test_a_models_step_is_timed_only_if_it_agrees_with_sdpa(phase, form, monkeypatch):
+    monkeypatch.setattr(timing, "BURST", 1)
+    step = ModelStep(
+        Family("tiny", "decoder", "llama", (*TINY, ("initializer_range", 0.2))),
+        phase,
+        1 + (form == "padded"),
+        32,
+        form,
+    )
+    assert [bool(x["nanoseconds"]) for x in results_of(end_to_end, step)] == [True, True]
+    monkeypatch.setattr("tilewise.transformers._layer._compute", lambda q, *_: q.transpose(1, 2))
+    assert "its result is wrong" in results_of(end_to_end, step)[0]["failure"]
 
 
 def test_the_summary_holds_us_to_the_best_peer_or_else_to_the_cards_ceilings():

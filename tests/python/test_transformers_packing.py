@@ -15,6 +15,10 @@ from against_eager import (
     tiny,
     with_checkpointing,
 )
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tilewise._native import call
+from tilewise._pytorch import fallback
 
 
 def assert_same(found, expected):
@@ -165,3 +169,30 @@ def test_the_positions_of_padding_are_not_taken_for_documents(padding):
     assert_matches_eager(
         tiny("llama").train(), "cpu", real.bool(), position_ids=positions, **inputs
     )
+
+
+def tower_and_inputs(implementation):
+    config = tiny_models.config_of("qwen2_vl")
+    tower = tiny_models.build("qwen2_vl", config, implementation).model.visual
+    grids = torch.tensor([[1, 4, 4], [2, 2, 6], [1, 6, 2]])
+    patches = torch.randn(int(grids.prod(1).sum()), 3 * 2 * 4 * 4, generator=torch.manual_seed(0))
+    return tower, (patches, grids)
+
+
+def test_a_tower_that_packs_its_images_makes_one_call_for_each_layer(monkeypatch):
+    (eager, inputs), (ours, _) = tower_and_inputs("eager"), tower_and_inputs("tilewise")
+    calls, forward = [], call.forward
+    monkeypatch.setattr(call, "forward", lambda *x, **y: calls.append(x) or forward(*x, **y))
+    found, expected = ours(*inputs)[0], eager(*inputs)[0]
+    assert len(calls) == len(ours.blocks)
+    assert_same(found, expected)
+    for result in (found, expected):
+        result.square().sum().backward()
+    assert_same(ours.blocks[0].attn.qkv.weight.grad, eager.blocks[0].attn.qkv.weight.grad)
+
+
+def test_a_tower_that_is_handed_over_still_keeps_its_images_apart():
+    (eager, inputs), (ours, _) = tower_and_inputs("eager"), tower_and_inputs("tilewise")
+    fallback._warn_once.cache_clear()
+    with sdpa_kernel(SDPBackend.MATH), pytest.warns(RuntimeWarning, match="sdpa_kernel"):
+        assert_same(ours(*inputs)[0], eager(*inputs)[0])

@@ -135,9 +135,9 @@ TEST_CASE("A refusal gives its cause") {
   CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 100), kH100.device),
                  "q has head size 100"));
   tw::Device small = kH100.device;
-  small.shared_bytes = 48 * 1024;
+  small.shared_bytes = 16 * 1024;
   CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 128), small),
-                 "the device allows 49152"));
+                 "the device allows 16384"));
 }
 
 TEST_CASE("Extra memory does not grow with length") {
@@ -274,4 +274,71 @@ TEST_CASE("A plan lists every launch of sm90, in the order of the stream") {
   backward = problem_of(DType::kFloat16, 256);
   backward.pass = tw::Pass::kBackward;
   CHECK(launches(backward) == "backward_preprocess backward_dq sm90_backward_f16_d256_plain");
+}
+
+TEST_CASE("Split-Q fills every card from one short sequence, and leaves a large batch whole") {
+  const Card each = GENERATE(from_range(kCards));
+  tw::Problem problem = problem_of(DType::kFloat16, 128, 1024);
+  problem.pass = tw::Pass::kBackward;
+  const auto splits = [&] {
+    return tw::choose_backend("auto", problem, each.device).plan.launches.at(0).query_splits;
+  };
+  problem.batch = 64;
+  CHECK(splits().count() == 1);
+
+  problem.batch = problem.kv_heads = 1;
+  problem.heads = GENERATE(7, 48);
+  const tw::QuerySplits chosen = splits();
+  CHECK(chosen.count() * 1024 / 128 >= each.device.sm_count * 3 / 4);
+  CHECK(chosen.across_heads * chosen.heads >= problem.heads);
+  CHECK(chosen.across_rows * chosen.rows >= problem.queries);
+
+  problem.batch_invariant = true;
+  CHECK(splits().count() == 1);
+}
+
+TEST_CASE("On sm90, each training problem gets the kernel that is compiled for it") {
+  static int entries = 0;
+  const auto kernel_for = [](const tw::Problem& problem) {
+    const std::string name = tw::choose_backend("auto", problem, kH100.device).plan.name;
+    return name.substr(name.find("16_") + 3);
+  };
+  tw::Problem plain = problem_of(DType::kFloat16, 128);
+  plain.pass = GENERATE(tw::Pass::kForward, tw::Pass::kBackward);
+  tw::Problem problem = plain;
+  problem.mask = {.data = &entries, .column_stride = 1};
+  CHECK(kernel_for(problem) == "d128_plain");
+  problem.bias = {.data = &entries, .row_stride = 8191, .column_stride = 1};
+  problem.bias_type = DType::kFloat16;
+  problem.dropout.threshold = 1;
+  CHECK(kernel_for(problem) == "d128_bias");
+  problem.bias_type = DType::kFloat32;
+  CHECK(kernel_for(problem) == "d128_modified");
+  problem.bias = {};
+  CHECK(kernel_for(problem) == "d128_dropout");
+  problem.mask.row_stride = 8192;
+  CHECK(kernel_for(problem) == "d128_modified");
+
+  problem = plain;
+  problem.head_size = problem.value_size = 80;
+  CHECK(kernel_for(problem) == "d96_plain");
+  problem.head_size = 192;
+  problem.value_size = 128;
+  problem.softcap = 30;
+  CHECK(kernel_for(problem) == "d192_softcap");
+}
+
+TEST_CASE("A forward call that needed no workspace in an earlier release can still do without") {
+  static int entries = 0;
+  tw::Problem masked = problem_of(DType::kFloat16, 128);
+  masked.mask = {.data = &entries, .column_stride = 1};
+  tw::Problem grouped = problem_of(DType::kFloat16, 128, 50);
+  grouped.batch = 60;
+  grouped.heads = 128;
+  grouped.kv_heads = 8;
+  for (tw::Problem problem : {masked, grouped}) {
+    CHECK(tw::choose_backend("auto", problem, kH100.device).plan.workspace_bytes > 0);
+    problem.lacks_workspace = true;
+    CHECK(tw::choose_backend("auto", problem, kH100.device).plan.workspace_bytes == 0);
+  }
 }

@@ -142,7 +142,7 @@ TEST_CASE("A key scheduler yields every tile once, and each head's in order") {
   std::vector<int> next_key(13 * 7);
   int out_of_order = 0;
   for (unsigned i = 0; i < scheduler.size(); ++i) {
-    const auto [batch, kv_head, first_key] = scheduler[i];
+    const auto [batch, kv_head, first_key, split] = scheduler[i];
     out_of_order += first_key != next_key.at(batch * 7 + kv_head);
     next_key[batch * 7 + kv_head] += 128;
   }
@@ -161,18 +161,21 @@ TEST_CASE("A packed batch has few tiles to spare, and gets each of its own once"
     for (int row = 0; row < starts[head / 3 + 1] - starts[head / 3]; row += 128)
       expected.emplace(head / 3, head % 3, row);
   }
-  const auto check = [&](const auto& scheduler) {
+  const auto check = [&](const auto& scheduler, auto head_of, auto row_of) {
     std::multiset<std::tuple<int, int, int>> found;
     for (unsigned i = 0; i < scheduler.size(); ++i) {
-      const auto [batch, head, row] = scheduler[i];
-      if (row < starts[batch + 1] - starts[batch]) found.emplace(batch, head, row);
+      const auto block = scheduler[i];
+      if (block.*row_of < starts[block.batch + 1] - starts[block.batch])
+        found.emplace(block.batch, block.*head_of, block.*row_of);
     }
     CHECK(found == expected);
     CHECK(scheduler.size() <= 3U * (problem.packed_queries.rows / 128 + problem.batch));
   };
   const int workers = GENERATE(1, 132);
-  check(tw::QueryScheduler<unsigned>(problem, 128, workers));
-  check(tw::KeyScheduler<unsigned>(problem, 128, workers));
+  check(tw::QueryScheduler<unsigned>(problem, 128, workers), &tw::QueryBlock::head,
+        &tw::QueryBlock::first_row);
+  check(tw::KeyScheduler<unsigned>(problem, 128, workers), &tw::KeyBlock::kv_head,
+        &tw::KeyBlock::first_key);
 }
 
 // The backward pass would otherwise wait for a tile that never comes.
@@ -185,7 +188,7 @@ TEST_CASE("Whatever the offsets, each head's key tiles come in order and from th
     const tw::KeyScheduler<unsigned> scheduler(packed(starts, 900, 640), 128, 2);
     std::vector<int> next_key(4 * 3);
     for (unsigned i = 0; i < scheduler.size(); ++i) {
-      const auto [batch, kv_head, first_key] = scheduler[i];
+      const auto [batch, kv_head, first_key, split] = scheduler[i];
       wrong += first_key != std::min(next_key.at(batch * 3 + kv_head), 640);
       next_key[batch * 3 + kv_head] += 128;
     }

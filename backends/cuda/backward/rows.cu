@@ -28,18 +28,20 @@ struct Strip {
 
   TW_DEVICE static Strip of_this_warp(const Backward& pass) {
     const Problem& problem = pass.problem;
-    const std::uint64_t warp = std::uint64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
     const Workspace& workspace = pass.workspace;
-    const auto strip = static_cast<std::int64_t>(warp / static_cast<unsigned>(problem.heads));
-    const auto head = static_cast<int>(warp - strip * problem.heads);
+    // In two steps, since a 64-bit division is a subroutine.
+    const auto heads = static_cast<unsigned>(problem.heads);
+    const unsigned warp = blockIdx.x % heads * kWarps + threadIdx.x / kWarpSize;
+    const auto head = static_cast<int>(warp % heads);
+    const std::int64_t strip = std::int64_t{blockIdx.x / heads} * kWarps + warp / heads;
     if (strip >= workspace.padded_strips()) return {};
     const int per_tile = workspace.tile_rows() / kStripRows;
-    const auto tile = static_cast<int>(strip / per_tile);
+    const auto tile = static_cast<int>(strip >> (__ffs(per_tile) - 1));  // A power of two.
     const SequenceRun run = workspace.tiling().find(tile);
     const int nth = tile - run.first_tile;
     return {true, run.batch + nth / run.tiles, head,
             workspace.tiling().first_row(nth % run.tiles) +
-                static_cast<int>(strip % per_tile) * kStripRows,
+                static_cast<int>(strip & (per_tile - 1)) * kStripRows,
             head * workspace.padded_strips() + strip};
   }
 };
@@ -142,25 +144,11 @@ TW_DEVICE void clear_unvisited_dq(const Backward& pass, const Strip& strip,
 }
 
 template <class Element, class Out>
-__global__ void __launch_bounds__(kThreads)
-    preprocess_kernel(const __grid_constant__ Backward pass) {
-  ptx::start_next_grid();
+TW_DEVICE void preprocess_strip(const Backward& pass, const Strip& strip) {
   const Problem& problem = pass.problem;
   const Workspace& workspace = pass.workspace;
-  if (blockIdx.x < kClearingBlocks) clear_counters_and_unowned_rows(pass);
-  const Strip strip = Strip::of_this_warp(pass);
-  if (!strip.exists) return;
-
   const Sequence sequence = Sequence::of(problem, strip.batch);
   const Workspace::Place place{strip.batch, strip.head, sequence.query_rows.begin, strip.first_row};
-  if (pass.reduction == DqReduction::kAtomic && strip.first_row < sequence.query_rows.size()) {
-    auto* accumulator = reinterpret_cast<uint4*>(workspace.dq_accumulator(place));
-    for (int i = lane_index(); i < workspace.strip_floats() / 4; i += kWarpSize)
-      accumulator[i] = {};
-  }
-
-  if (pass.writes_dq_directly(sequence.key_rows)) clear_unvisited_dq(pass, strip, sequence);
-
   const int row = strip.first_row + lane_index() / 8 * 4 + lane_index() % 4;
   if (row < sequence.queries)
     prefetch_row<Element, Out>(problem, strip, sequence.query_rows.begin + row);
@@ -179,6 +167,23 @@ __global__ void __launch_bounds__(kThreads)
     const float partial = sum_across_lanes(terms.d_sink, kWarpSize);
     if (lane_index() == 0) workspace.sink_partials()[strip.index] = partial;
   }
+
+  if (pass.reduction == DqReduction::kAtomic && strip.first_row < sequence.query_rows.size()) {
+    auto* accumulator = reinterpret_cast<uint4*>(workspace.dq_accumulator(place));
+    for (int i = lane_index(); i < workspace.strip_floats() / 4; i += kWarpSize)
+      accumulator[i] = {};
+  }
+  if (pass.writes_dq_directly(sequence.key_rows)) clear_unvisited_dq(pass, strip, sequence);
+}
+
+// Fetching this code takes as long as fetching its data, so the loads come first in it.
+template <class Element, class Out>
+__global__ void __launch_bounds__(kThreads)
+    preprocess_kernel(const __grid_constant__ Backward pass) {
+  ptx::start_next_grid();
+  if (const Strip strip = Strip::of_this_warp(pass); strip.exists)
+    preprocess_strip<Element, Out>(pass, strip);
+  if (blockIdx.x < kClearingBlocks) clear_counters_and_unowned_rows(pass);
 }
 
 struct PostprocessArguments {

@@ -43,6 +43,24 @@ struct TermsOf {
   }
 };
 
+// The same in registers, for a fragment that has few rows.
+template <class Fragment>
+struct HeldTerms {
+  PerRow<Fragment> shifts;
+  PerRow<Fragment> deltas;
+  PerRow<Fragment, std::uint64_t> states;
+
+  TW_INLINE void read(int r, TermsAt stored, bool drops) {
+    shifts[r] = *stored.shifts;
+    deltas[r] = *stored.deltas;
+    if (drops) states[r] = *stored.dropout_states;
+  }
+
+  [[nodiscard]] TW_INLINE float shift(int r) const { return shifts[r]; }
+  [[nodiscard]] TW_INLINE float delta(int r) const { return deltas[r]; }
+  [[nodiscard]] TW_INLINE std::uint64_t dropout_state(int r) const { return states[r]; }
+};
+
 template <int kRows, bool kMayDrop>
 struct alignas(16) TermTile {
   static constexpr int kBytes = kRows * (kMayDrop ? 16 : 8);

@@ -18,7 +18,8 @@ TW_DEVICE void apply_key_mask(Accumulator<kBlocks, kWidth>& scores, const Proble
                               TileCoord at) {
   using Scores = Accumulator<kBlocks, kWidth>;
   static_assert(Scores::columns() <= kWarpSize);
-  const int first = at.key - lane_column() + Scores::column_offset(lane_index());
+  const int lane = ptx::fresh_thread_index() & (kWarpSize - 1);
+  const int first = at.key - lane % 4 * 2 + Scores::column_offset(lane);
   bool entries[4];
   TW_UNROLL
   for (int i = 0; i < 4; ++i) entries[i] = keeps(problem, at.batch, first + 2 * i);
@@ -26,7 +27,7 @@ TW_DEVICE void apply_key_mask(Accumulator<kBlocks, kWidth>& scores, const Proble
   TW_UNROLL
   for (int i = 0; i < 4; ++i) {
     const std::uint32_t votes = __ballot_sync(kWholeWarp, entries[i]);
-    if (lane_index() % 4 == i) kept = votes;
+    if (lane % 4 == i) kept = votes;
   }
   for_each_element(scores, [&](float& score, int, int c) TW_LAMBDA {
     score = (kept & 1U << c) != 0 ? score : -kInfinity<float>;
@@ -50,8 +51,14 @@ template <class Scores>
 TW_DEVICE void mask_tile(Scores& scores, const Problem& problem, const Sequence& sequence,
                          const Interval& holes, Tile tile, TileCoord at) {
   if (TW_RARELY(tile.needs_mask())) {
+    const bool has_holes = !holes.empty();
+    // Most of these tiles are then well inside the interval, and only near the holes.
+    if (TW_RARELY(has_holes))
+      tile =
+          Tile::of(tile.span, sequence.keys_seen_by_all(
+                                  Interval{0, Scores::row_offset(Scores::kRows - 1) + 1} + at.row));
     mask_by_row(scores, sequence, tile, at);
-    if (TW_RARELY(!holes.within(tile.span).empty())) apply_key_mask(scores, problem, at);
+    if (TW_RARELY(has_holes)) apply_key_mask(scores, problem, at);
   }
 }
 

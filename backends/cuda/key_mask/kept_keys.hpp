@@ -26,7 +26,7 @@ class KeptKeysTable {
   // the key tiles, and under batch_invariant a sequence's bits may not depend on the capacity.
   static bool is_needed(const Problem& problem) {
     constexpr int kFewKeys = 256;
-    return problem.has_key_mask() &&
+    return problem.has_key_mask() && !problem.lacks_workspace &&
            (problem.keys > kFewKeys || (problem.batch_invariant && problem.pass == Pass::kForward));
   }
 

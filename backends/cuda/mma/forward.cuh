@@ -138,7 +138,9 @@ class MmaForward {
   static constexpr int kHeadSteps = Config::kHeadSize / 16;
   using Scores = Accumulator<kBlocks, Config::kKeyTile>;
   using Output = Accumulator<kBlocks, Config::kHeadSize>;
-  using State = RowState<Element, Scores, Config::kModified, Ceiling::kHigh>;
+  static constexpr bool kHasSpareRegisters = Config::kWarpRows * Config::kHeadSize < 4096;
+  using State = RowState<Element, Scores, Config::kModified,
+                         kHasSpareRegisters ? Ceiling::kHigh : Ceiling::kLow>;
   using AOperand = Operand<kBlocks>;
   using Gemm = cuda::Gemm<typename Config::Mma>;
 

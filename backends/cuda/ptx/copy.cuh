@@ -44,7 +44,13 @@ TW_DEVICE void copy_async(std::uint32_t destination, const void* source, bool ex
       : "memory");
 }
 
-// The same for a chunk of which only the first `bytes` exist.
+// For a stream that goes on along its rows: L2 fetches 256 bytes, which DRAM delivers faster.
+TW_DEVICE void copy_async_streaming(std::uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+// copy_async for a chunk of which only the first `bytes` exist.
 TW_DEVICE void copy_async(std::uint32_t destination, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
                "l"(source), "r"(bytes)

@@ -98,6 +98,8 @@ void launch_backward(const Problem& problem, const Launch& launch, const LaunchC
   BackwardArguments arguments{
       .pass = cuda::Backward(problem, launch, context, Config::kDqReduction).writing_partials(),
       .scheduler = key_scheduler(problem, launch, Config::kKeyTile)};
+  if (cuda::BiasTiling(problem, launch).in_main_kernel)
+    arguments.key_bias_parts = arguments.pass.workspace.bias_partials();
   set_maps(arguments, Config::kQueryTile, Config::kKeyTile);
   cuda::launch_kernel(backward_kernel<Config>, arguments,
                       {.blocks = launch.blocks,
@@ -142,6 +144,7 @@ constexpr Kernel backward(const char* name) {
           .key_tile = Config::kKeyTile,
           .shared_bytes = sizeof(BackwardShared<Config>),
           .teraflops = kPolicy.teraflops,
+          .overheads = {.call = Config::kReducesDq ? 10.F : 18.F},
           .persistent = true,
           .clears_unowned_rows = true,
           .stages = backward_stages<Config>(),

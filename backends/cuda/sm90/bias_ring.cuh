@@ -24,32 +24,58 @@ class BiasRing {
 
   TW_DEVICE void init() { pipeline_.init(kGroupWarps, kWarps * cuda::kWarpSize); }
 
-  // For producer warp `part`. `corner` is the cell's first score. Outside the bias it has zeros.
-  TW_DEVICE void load(const Problem& problem, TileCoord corner, Slot& slot, int part) {
-    const std::int64_t stride = problem.bias.row_stride * sizeof(Element);
-    const auto* first = reinterpret_cast<const char*>(entry_at(problem, corner));
-    const int row_bytes = smaller(problem.keys - corner.key, kBiasCellSide) * int{sizeof(Element)};
-    const int rows = row_bytes > 0 ? problem.queries - corner.row : 0;
-    ptx::MBarrier& full = pipeline_.acquire(slot);
+  // The first entry of a cell, and how many rows and keys the bias has from there on.
+  struct Corner {
+    const Element* entry;
+    int rows;
+    int keys;
 
-    // One chunk of kCount rows that are 8 apart.
-    const auto copy = [&](int row, int chunk, int count) TW_LAMBDA {
-      const char* source = first + row * stride;
-      const int offset = chunk * cuda::kChunkBytes - skew_of(source);
-      const int bytes = clamped(row_bytes - offset, 0, cuda::kChunkBytes);
-      const std::uint32_t destination =
-          ptx::shared_address(cells_[slot.stage]) + row * kPitch + chunk * cuda::kChunkBytes;
-      source += offset;
-      TW_UNROLL
-      for (int i = 0; i < count; ++i, source += 8 * stride)
-        ptx::copy_async(destination + 8 * i * kPitch, source, row + 8 * i < rows ? bytes : 0);
+    TW_DEVICE static Corner of(const Problem& problem, TileCoord at) {
+      return {entry_at(problem, at), problem.queries - at.row, problem.keys - at.key};
+    }
+    [[nodiscard]] TW_DEVICE Corner moved(const Problem& problem, int down, int across) const {
+      return {entry + down * problem.bias.row_stride + across, rows - down, keys - across};
+    }
+  };
+
+  // For producer warp `part`. Outside the bias the cell has zeros. One warp's instructions follow
+  // each other slowly beside the consumers', so a cell in the interior takes as few as it can.
+  TW_DEVICE void load(const Problem& problem, Corner corner, Slot& slot, int part) {
+    const std::int64_t stride = problem.bias.row_stride * sizeof(Element);
+    const auto* first = reinterpret_cast<const char*>(corner.entry);
+    const bool is_skewed = (skew_of(first) | stride % cuda::kChunkBytes) != 0;
+    const std::uint32_t cell = ptx::shared_address(cells_[slot.stage]);
+    // Calls copy(destination, source, row, offset in the row) for each of this lane's chunks.
+    const auto for_each_chunk = [&](auto copy) TW_LAMBDA {
+      const auto column_of = [&](int row, int chunk, int count) TW_LAMBDA {
+        const char* source = first + row * stride;
+        const int offset = chunk * cuda::kChunkBytes - skew_of(source);
+        source += offset;
+        TW_UNROLL
+        for (int i = 0; i < count; ++i, row += 8, source += 8 * stride)
+          copy(cell + row * kPitch + chunk * cuda::kChunkBytes, source, row, offset);
+      };
+      const int lane = ptx::fresh_thread_index() & (cuda::kWarpSize - 1);
+      TW_NO_UNROLL
+      for (int turn = 0; turn < 2 / kWarps; ++turn) {
+        column_of(4 * (part + turn) + lane / kRowChunks, lane % kRowChunks, kBiasCellSide / 8);
+        if (is_skewed) column_of((part + turn) * cuda::kWarpSize + lane, kRowChunks, 1);
+      }
     };
-    const int lane = cuda::lane_index();
-    TW_NO_UNROLL
-    for (int half = part; half < 2; half += kWarps) {
-      copy(4 * half + lane / kRowChunks, lane % kRowChunks, kBiasCellSide / 8);
-      if (skew_of(first) != 0 || stride % cuda::kChunkBytes != 0)
-        copy(half * cuda::kWarpSize + lane, kRowChunks, 1);
+
+    ptx::MBarrier& full = pipeline_.acquire(slot);
+    if (TW_RARELY(corner.rows < kBiasCellSide ||
+                  corner.keys < kBiasCellSide + (is_skewed ? 8 : 0))) {
+      const int rows = corner.keys > 0 ? corner.rows : 0;
+      const int row_bytes = smaller(corner.keys, kBiasCellSide) * int{sizeof(Element)};
+      for_each_chunk(
+          [&](std::uint32_t destination, const char* source, int row, int offset) TW_LAMBDA {
+            ptx::copy_async(destination, source,
+                            row < rows ? clamped(row_bytes - offset, 0, cuda::kChunkBytes) : 0);
+          });
+    } else {
+      for_each_chunk([&](std::uint32_t destination, const char* source, int, int)
+                         TW_LAMBDA { ptx::copy_async_streaming(destination, source); });
     }
     full.arrive_after_copies();
     slot.advance();
@@ -96,6 +122,7 @@ template <class Element, int kWarps>
 class BiasRing<Element, 0, kWarps> {
  public:
   using Slot = PipelineState<1>;
+  struct Corner {};
 
   TW_DEVICE void init() {}
 };

@@ -114,7 +114,9 @@ constexpr Kernel forward(const char* name) {
 // better there, since all of them start at once.
 template <class Element, const cuda::MmaForwardPolicy& kPolicy>
 constexpr Kernel forward(const char* name) {
-  return cuda::async_forward<Element, kPolicy>(name);
+  Kernel kernel = cuda::async_forward<Element, kPolicy>(name);
+  kernel.overheads = {.call = 5 + kPolicy.head_size / 300.F, .tile = 2.4F};
+  return kernel;
 }
 
 }  // namespace tw::sm90

@@ -57,39 +57,51 @@ inline constexpr ForwardPolicy d256_plain{
     .one_output_buffer = true, .teraflops = 840};
 inline constexpr ForwardPolicy d64_modified{
     .head_size = 64, .value_size = 64, .modifiers = kGeneral, .consumers = 2, .key_tile = 128,
-    .stages = 4, .q_stages = 2, .teraflops = 250};
+    .stages = 4, .q_stages = 2, .teraflops = 180};
 inline constexpr ForwardPolicy d128_modified{
     .head_size = 128, .value_size = 128, .modifiers = kGeneral, .consumers = 2, .key_tile = 128,
-    .stages = 2, .q_stages = 2, .teraflops = 400};
+    .stages = 2, .q_stages = 2, .teraflops = 310};
 inline constexpr ForwardPolicy d256_modified{
     .head_size = 256, .value_size = 256, .modifiers = kGeneral, .consumers = 2, .key_tile = 64,
-    .stages = 2, .q_stages = 1, .one_output_buffer = true, .teraflops = 550};
+    .stages = 2, .q_stages = 1, .one_output_buffer = true, .teraflops = 500};
 // A softcap doubles the special-function unit's work, and a third warpgroup keeps that unit busier.
 inline constexpr ForwardPolicy d128_softcap{
     .head_size = 128, .value_size = 128, .modifiers = kSoftcap, .consumers = 3, .key_tile = 64,
     .stages = 3, .q_stages = 1, .speculates = true, .teraflops = 665};
 inline constexpr ForwardPolicy d64_bias{
-    .head_size = 64, .value_size = 64, .modifiers = kStagedBias, .consumers = 3, .key_tile = 64,
-    .stages = 4, .q_stages = 2, .order = Order::kAscending, .speculates = true, .bias_cells = 9,
-    .teraflops = 400};
+    .head_size = 64, .value_size = 64, .modifiers = kStagedBias, .consumers = 2, .key_tile = 64,
+    .stages = 4, .q_stages = 2, .q_in_registers = true, .order = Order::kAscending,
+    .speculates = true, .bias_cells = 8, .teraflops = 300};
 inline constexpr ForwardPolicy d128_bias{
     .head_size = 128, .value_size = 128, .modifiers = kStagedBias, .consumers = 2, .key_tile = 64,
     .stages = 3, .q_stages = 1, .q_in_registers = true, .order = Order::kAscending,
-    .speculates = true, .bias_cells = 6, .teraflops = 560};
+    .speculates = true, .bias_cells = 6, .teraflops = 480};
 
-inline constexpr ForwardPolicy d64_softcap = with(d64_tall_plain, kSoftcap, 430);
+inline constexpr ForwardPolicy d64_softcap = with(d64_tall_plain, kSoftcap, 390);
 inline constexpr ForwardPolicy d96_softcap = with(d96_plain, kSoftcap, 560);
 inline constexpr ForwardPolicy d192_softcap = with(d192_plain, kSoftcap, 700);
 inline constexpr ForwardPolicy d256_softcap = with(d256_plain, kSoftcap, 780);
-inline constexpr ForwardPolicy d64_alibi = with(d64_modified, kAlibi, 450);
+inline constexpr ForwardPolicy d64_alibi = with(d64_modified, kAlibi, 390);
 inline constexpr ForwardPolicy d128_alibi = with(d128_modified, kAlibi, 640);
-inline constexpr ForwardPolicy d64_dropout = with(d64_modified, kDropout, 380);
-inline constexpr ForwardPolicy d128_dropout = with(d128_modified, kDropout, 560);
+inline constexpr ForwardPolicy d64_dropout = with(d64_modified, kDropout, 310);
+inline constexpr ForwardPolicy d128_dropout = with(d128_modified, kDropout, 490);
 
-// For sequences of a few dozen tokens: see forward.cuh.
+// For sequences of a few dozen tokens: see forward.cuh. Their rates are fitted to those.
 inline constexpr cuda::MmaForwardPolicy d64_tiny_plain{
     .head_size = 64, .warps = 2, .warp_rows = 16, .key_tile = 32, .q_in_registers = true,
-    .blocks_per_sm = 8, .teraflops = 240};
+    .blocks_per_sm = 8, .teraflops = 260};
+inline constexpr cuda::MmaForwardPolicy d128_tiny_plain{
+    .head_size = 128, .warps = 2, .warp_rows = 16, .key_tile = 32, .blocks_per_sm = 7,
+    .teraflops = 340};
+inline constexpr cuda::MmaForwardPolicy d256_tiny_plain{
+    .head_size = 256, .warps = 2, .warp_rows = 16, .key_tile = 32, .blocks_per_sm = 4,
+    .teraflops = 270};
+inline constexpr cuda::MmaForwardPolicy d64_tiny_modified{
+    .head_size = 64, .modified = true, .warps = 2, .warp_rows = 16, .key_tile = 32,
+    .q_in_registers = true, .blocks_per_sm = 6, .teraflops = 135};
+inline constexpr cuda::MmaForwardPolicy d128_tiny_modified{
+    .head_size = 128, .modified = true, .warps = 2, .warp_rows = 16, .key_tile = 32,
+    .blocks_per_sm = 6, .teraflops = 180};
 // clang-format on
 
 }  // namespace forward_policies
@@ -200,8 +212,9 @@ struct BackwardPolicy {
   int query_tile = 64;
   int stages;         // Buffers for Q and dO.
   int key_slots = 2;  // Buffers for K and V. With a third, both arrive before their job starts.
-  bool v_in_registers =
-      false;  // That spares shared memory's bandwidth, which limits these kernels.
+  // An A operand in registers spares the bandwidth of shared memory, which limits these kernels.
+  // Under kSeparateDq this also holds K there, and in the dQ kernel, dO.
+  bool v_in_registers = false;
   ModifierSet modifiers = kPlain;
   int bias_cells = 0;  // See bias_ring.cuh.
   int teraflops;
@@ -217,13 +230,14 @@ inline constexpr BackwardPolicy d64_plain{
     .teraflops = 590};
 inline constexpr BackwardPolicy d64_short_plain{
     .head_size = 64, .schedule = kStaggered, .stages = 5, .key_slots = 3, .v_in_registers = true,
-    .teraflops = 500};
+    .teraflops = 540};
 inline constexpr BackwardPolicy d96_plain{
     .head_size = 96, .schedule = kStaggered, .stages = 4, .v_in_registers = true, .teraflops = 620};
 inline constexpr BackwardPolicy d128_plain{
     .head_size = 128, .schedule = kStaggered, .stages = 4, .teraflops = 680};
 inline constexpr BackwardPolicy d192_plain{
-    .head_size = 192, .value_size = 128, .schedule = kSeparateDq, .stages = 3, .teraflops = 520};
+    .head_size = 192, .value_size = 128, .schedule = kSeparateDq, .stages = 3,
+    .v_in_registers = true, .teraflops = 480};
 inline constexpr BackwardPolicy d256_plain{
     .head_size = 256, .schedule = kSeparateDq, .stages = 2, .teraflops = 540};
 
@@ -238,10 +252,10 @@ inline constexpr BackwardPolicy d128_dropout{
 inline constexpr BackwardPolicy d128_modified = with(d128_dropout, kGeneral, 400);
 // clang-format on
 
-inline constexpr BackwardPolicy d64_softcap = with(d64_short_plain, kSoftcap, 420);
-inline constexpr BackwardPolicy d96_softcap = with(d96_plain, kSoftcap, 540);
-inline constexpr BackwardPolicy d128_softcap = with(d128_plain, kSoftcap, 600);
-inline constexpr BackwardPolicy d192_softcap = with(d192_plain, kSoftcap, 470);
+inline constexpr BackwardPolicy d64_softcap = with(d64_short_plain, kSoftcap, 480);
+inline constexpr BackwardPolicy d96_softcap = with(d96_plain, kSoftcap, 580);
+inline constexpr BackwardPolicy d128_softcap = with(d128_plain, kSoftcap, 640);
+inline constexpr BackwardPolicy d192_softcap = with(d192_plain, kSoftcap, 420);
 inline constexpr BackwardPolicy d256_softcap = with(d256_plain, kSoftcap, 500);
 inline constexpr BackwardPolicy d64_dropout = with(d64_short_plain, kDropout, 380);
 inline constexpr BackwardPolicy d64_modified = with(d64_short_plain, kGeneral, 280);

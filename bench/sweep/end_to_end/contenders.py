@@ -36,6 +36,7 @@ def contenders(step: Step, device: torch.device, backend: str) -> Contenders:
 @functools.lru_cache(maxsize=2)
 def _model(family: Family, implementation: str, device: torch.device) -> Any:
     import transformers
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
 
     import tilewise.transformers
 
@@ -44,7 +45,7 @@ def _model(family: Family, implementation: str, device: torch.device) -> Any:
     auto: Any = transformers.AutoModel
     if family.kind == "tower":
         config = transformers.Qwen2_5_VLConfig(vision_config=settings).vision_config
-        build: Any = transformers.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config
+        build: Any = modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel._from_config
     else:
         settings |= {"num_hidden_layers": LAYERS, "vocab_size": VOCABULARY, "pad_token_id": 0}
         settings |= dict.fromkeys(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from contenders import PYTORCH_BACKENDS
+from contenders import FA3, PYTORCH_BACKENDS
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -17,8 +17,6 @@ import tilewise
 from ..common import Contender, Contenders
 from .operands import Operands
 from .problems import DROPOUT, SOFTCAP, Pass
-
-FA3 = "flash_attn_interface"
 
 Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Of q, k, v and the rate of dropout."""

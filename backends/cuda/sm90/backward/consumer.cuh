@@ -60,7 +60,7 @@ class BackwardGroup {
 
   TW_DEVICE BackwardGroup(const BackwardArguments& arguments, BackwardShared<Config>& shared,
                           int group)
-      : pass_(arguments.pass), problem_(arguments.pass.problem), shared_(shared), group_(group) {
+      : arguments_(arguments), problem_(arguments.pass.problem), shared_(shared), group_(group) {
     bias_slot_.advance(group);
   }
 
@@ -71,12 +71,14 @@ class BackwardGroup {
   template <class MainLoop>
   TW_DEVICE void for_each_job(MainLoop main_loop) {
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
-      writes_dq_ = cuda::uniform(pass_.writes_dq_directly(job.sequence.key_rows)) != 0;
+      writes_dq_ = cuda::uniform(arguments_.pass.writes_dq_directly(job.sequence.key_rows)) != 0;
       d_keys_ = {};
       d_values_ = {};
+      key_sums_[0] = key_sums_[1] = 0;
       if (const int tiles = cuda::uniform(job.walk.count()); tiles > 0) main_loop(job, tiles);
       cuda::store_key_gradients<Element, Config::kMayDrop>(d_keys_, d_values_, problem_, job,
                                                            group_key() + warp_row(), 0);
+      if (sums_keys()) write_key_sums(job);
     });
   }
 
@@ -156,6 +158,8 @@ class BackwardGroup {
     differentiate_scores<Element, Config::kModifiers>(scores, gradients, terms, problem_,
                                                       job.sequence.q_offset, at, mask, wait_for_dp);
 
+    if (TW_RARELY(sums_keys()))
+      for_each_element(gradients, [&](float ds, int, int c) TW_LAMBDA { key_sums_[c] += ds; });
     round_into<Element>(p_, scores.tile);
     round_into<Element>(ds_, gradients.tile);
     ptx::MBarrier& full = shared_.score_pipeline.acquire(current_.scores);
@@ -248,6 +252,29 @@ class BackwardGroup {
     return Config::kSplitsDqColumns ? group_ * kDqColumns : 0;
   }
 
+  [[nodiscard]] TW_DEVICE bool sums_keys() const {
+    return Config::kBiasCells > 0 && arguments_.key_bias_parts != nullptr;
+  }
+
+  // The parts of one element of d_bias are numbered by what it sums over: batch, head and split.
+  TW_DEVICE void write_key_sums(const Job& job) const {
+    const ScoreShape shape = problem_.d.bias_shape;
+    const int splits = arguments_.pass.splits.count();
+    const int of_sequence = shape.heads == 1 ? problem_.kv_heads * splits : splits;
+    const std::int64_t part = std::int64_t{shape.batch == 1 ? job.batch : 0} * of_sequence +
+                              job.result_head % of_sequence;
+    const std::int64_t row =
+        (part * shape.batch + job.batch % shape.batch) * shape.heads + job.kv_head % shape.heads;
+    TW_UNROLL
+    for (int c = 0; c < Scores::columns(); ++c) {
+      const int key =
+          job.first_key + group_key() + warp_row() + cuda::lane_row() + Scores::column_offset(c);
+      const float sum = Gradient::sum_across_row(key_sums_[c]);
+      if (cuda::lane_column() == 0 && key < shape.keys)
+        arguments_.key_bias_parts[row * shape.keys + key] = sum;
+    }
+  }
+
   TW_DEVICE void stage_dq(const Dq& dq, int stage) const {
     const int first = (dq_row() + warp_row()) * Config::kHeadSize + dq_column() * cuda::kStripRows +
                       4 * cuda::lane_index();
@@ -264,7 +291,8 @@ class BackwardGroup {
     dq.scale(problem_.typed_scale);
     const Interval columns{dq_column(), smaller(dq_column() + kDqColumns, problem_.head_size)};
     cuda::store_rows<Element>(
-        dq, pass_.dq_type, {problem_.d.q, job.batch, tile.head, job.sequence.query_rows, columns},
+        dq, arguments_.pass.dq_type,
+        {problem_.d.q, job.batch, tile.head, job.sequence.query_rows, columns},
         tile.first_row + dq_row() + warp_row() + cuda::lane_row());
   }
 
@@ -277,7 +305,7 @@ class BackwardGroup {
       ptx::store_matrices(ScoreTile::step(block, 0, 2 * i), rounded[i]);
   }
 
-  const cuda::Backward& pass_;
+  const BackwardArguments& arguments_;
   const TypedProblem<float>& problem_;
   BackwardShared<Config>& shared_;
   const int group_;
@@ -291,6 +319,7 @@ class BackwardGroup {
   bool writes_dq_ = false;  // Whether the job has all the keys of its sequence.
 
   ptx::Matrices values_[Config::kValuesInRegisters ? Config::kValueSize / 16 : 1];
+  float key_sums_[Scores::columns()];
   Operand p_;
   Operand ds_;
   Gradient d_keys_;

@@ -33,11 +33,21 @@ class DkDvConsumer {
   static constexpr int kRows = Config::kQueryTile;
   using Scores = cuda::Transposed<cuda::Accumulator<1, kRows>>;
   using Terms = cuda::TermsOf<Scores>;
+  static constexpr bool kHoldsInRegisters = Config::kValuesInRegisters;  // And K likewise.
 
   // With these, dS comes out as the factor on dP - delta.
   struct ShiftsAlone : Terms {
     [[nodiscard]] TW_DEVICE static float delta(int) { return 0; }
   };
+
+  template <bool kFirst, class First, class Second>
+  TW_DEVICE static const auto& pick(const First& first, const Second& second) {
+    if constexpr (kFirst) {
+      return first;
+    } else {
+      return second;
+    }
+  }
 
   template <bool kTakesDv>
   TW_DEVICE void run_as() {
@@ -62,19 +72,26 @@ class DkDvConsumer {
     auto& first = kTakesDv ? shared_.row_pipeline : shared_.d_out_pipeline;
     auto& second = kTakesDv ? shared_.d_out_pipeline : shared_.row_pipeline;
     shared_.key_pipeline.wait(held);
+    [[maybe_unused]] ptx::Matrices own[(kTakesDv ? Config::kHeadSize : Config::kValueSize) / 16];
+    if constexpr (kHoldsInRegisters) {
+      load_operand(own, pick<kTakesDv>(shared_.keys[held.stage], shared_.values(held.stage)));
+      __syncwarp();
+      shared_.key_pipeline.release(held);
+    }
     for (HeadTile tile = job.walk.first(); tiles > 0; --tiles, tile = job.walk.after(tile)) {
       const auto& [q, d_out] = shared_.rows[slot_.stage];
       Scores scores;
       first.wait(slot_);
-      if constexpr (kTakesDv) {
-        issue_nt(scores.tile, shared_.keys[held.stage], 0, q);
+      if constexpr (kHoldsInRegisters) {
+        issue_nt(scores.tile, own, pick<kTakesDv>(q, d_out));
       } else {
-        issue_nt(scores.tile, shared_.values(held.stage), 0, d_out);
+        issue_nt(scores.tile, pick<kTakesDv>(shared_.keys[held.stage], shared_.values(held.stage)),
+                 0, pick<kTakesDv>(q, d_out));
       }
       second.wait(slot_);
       ptx::wgmma_wait<0>();
       ptx::pin(scores.tile.blocks[0]);
-      if (tiles == 1) shared_.key_pipeline.release(held);
+      if (!kHoldsInRegisters && tiles == 1) shared_.key_pipeline.release(held);
 
       const Terms terms{shared_.terms[slot_.stage].from(cuda::lane_column())};
       if constexpr (kTakesDv) {
@@ -86,11 +103,7 @@ class DkDvConsumer {
 
       ptx::Matrices rounded[kRows / 16];
       round_into<Element>(rounded, scores.tile);
-      if constexpr (kTakesDv) {
-        gemm_nn(gradient, rounded, d_out);
-      } else {
-        gemm_nn(gradient, rounded, q);
-      }
+      gemm_nn(gradient, rounded, pick<kTakesDv>(d_out, q));
       second.release(slot_);
       slot_.advance();
       exchange_.advance();

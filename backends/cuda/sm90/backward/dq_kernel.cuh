@@ -171,27 +171,17 @@ class DqConsumer {
   using Scores = cuda::Accumulator<1, Config::kKeyTile>;
   using KeySlot = PipelineState<DqShared<Config>::kKeySlots>;
 
-  struct Terms {
-    PerRow<Scores> shifts;
-    PerRow<Scores> deltas;
-    PerRow<Scores, std::uint64_t> states;
-
-    [[nodiscard]] TW_DEVICE float shift(int r) const { return shifts[r]; }
-    [[nodiscard]] TW_DEVICE float delta(int r) const { return deltas[r]; }
-    [[nodiscard]] TW_DEVICE std::uint64_t dropout_state(int r) const { return states[r]; }
-  };
+  using Terms = cuda::HeldTerms<Scores>;
 
   [[nodiscard]] TW_DEVICE Terms terms_of(const Job& job, int row) const {
     const Interval owned = job.sequence.query_rows;
     Terms terms{};
     if (job.first_row + group_row_ >= owned.size()) return terms;
-    const cuda::TermsOf<Scores> stored{
-        pass_.workspace.terms({job.batch, job.head, owned.begin, row}).from(row % kGroupRows)};
+    const cuda::TermsAt stored =
+        pass_.workspace.terms({job.batch, job.head, owned.begin, row}).from(row % kGroupRows);
     for_each_row<Scores>([&](int r) TW_LAMBDA {
-      terms.shifts[r] = stored.shift(r);
-      terms.deltas[r] = stored.delta(r);
-      if (Config::kMayDrop && problem_.dropout.threshold != 0)
-        terms.states[r] = stored.dropout_state(r);
+      terms.read(r, stored.from(Scores::row_offset(r)),
+                 Config::kMayDrop && problem_.dropout.threshold != 0);
     });
     return terms;
   }
@@ -213,11 +203,15 @@ class DqConsumer {
         shared_.key_pipeline.wait(passing);
       };
       const auto release_values = [&]() TW_LAMBDA {
+        __syncwarp();
         shared_.key_pipeline.release(v);
         if (last) shared_.row_pipeline.release(d_out);
       };
 
       await(d_out, v);
+      if constexpr (Config::kValuesInRegisters) {
+        if (walk.remaining() == tiles) load_operand(d_out_, shared_.d_out, group_row_);
+      }
       if (TW_RARELY(walk.span().within(seen).empty())) {
         release_values();
         await(q, k);
@@ -227,7 +221,11 @@ class DqConsumer {
       }
       Scores scores;
       Scores gradients;
-      issue_nt(gradients, shared_.d_out, group_row_, shared_.values(v.stage));
+      if constexpr (Config::kValuesInRegisters) {
+        issue_nt(gradients, d_out_, shared_.values(v.stage));
+      } else {
+        issue_nt(gradients, shared_.d_out, group_row_, shared_.values(v.stage));
+      }
       await(q, k);
       issue_nt(scores, shared_.q, group_row_, shared_.keys[k.stage]);
       ptx::wgmma_wait<1>();
@@ -265,6 +263,7 @@ class DqConsumer {
 
   std::uint32_t row_phase_ = 0;
   KeySlot key_slot_;
+  ptx::Matrices d_out_[Config::kValuesInRegisters ? Config::kValueSize / 16 : 1];
   cuda::Accumulator<1, Config::kHeadSize> d_queries_;
 };
 

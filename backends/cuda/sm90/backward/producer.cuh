@@ -107,11 +107,14 @@ class BackwardProducer {
       load(shared_.values(slot.stage), arguments_.v);
       load(shared_.keys[slot.stage], arguments_.k);
       if constexpr (Config::kBiasCells > 0) {
+        const int batch = job.batch;
+        const int key = job.first_key;
         for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
+          const auto corner =
+              Config::Bias::Corner::of(problem_, {batch, tile.head, tile.first_row, key});
           TW_NO_UNROLL
-          for (int key = job.first_key; key < job.first_key + Config::kKeyTile;
-               key += kBiasCellSide)
-            shared_.bias.load(problem_, {job.batch, tile.head, tile.first_row, key}, bias_slot, 0);
+          for (int across = 0; across < Config::kKeyTile; across += kBiasCellSide)
+            shared_.bias.load(problem_, corner.moved(problem_, 0, across), bias_slot, 0);
         });
       }
     });

@@ -5,7 +5,8 @@
 //   consumer 2   S -> P, dP -> dS                       | dQ(i-1), dV(i), dK(i), S(i+1), dP(i+1)
 //
 // So all five GEMMs of one consumer hide the other's P and dS. The two are half a tile apart, which
-// takes a fourth stage of Q and dO.
+// takes a fourth stage of Q and dO. (Issuing S before dK has ended would close a gap in each turn.
+// But dK must then read dS from shared memory, for want of registers, and that costs as much.)
 #pragma once
 
 #include "cuda/sm90/backward/consumer.cuh"

@@ -66,6 +66,7 @@ struct BackwardArguments {
   cuda::Backward pass;
   KeyScheduler<unsigned> scheduler;
   bool has_maps;
+  float* key_bias_parts;  // If not null, the kernel sums dS for each key: see bias_tiling.hpp.
 };
 
 template <class Config>

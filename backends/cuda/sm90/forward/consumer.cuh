@@ -118,7 +118,8 @@ class Consumer {
 
   TW_DEVICE void interior_steps() {
     // In fp8, a general kernel serves mostly for a softcap.
-    constexpr unsigned kUsual = (kModifiers.is_general() ? kSoftcap : kModifiers).narrow(0);
+    constexpr unsigned kUsual =
+        (kModifiers.is_general() ? kSoftcap : kModifiers.without(kDropoutModifier)).narrow(0);
     const ScoreScales<float> scales = scales_of(job_slot_);
     if (Config::kFp8 && cuda::uniform(static_cast<int>(scales.modifiers)) != kUsual) return;
     while (!walk_.done() && unmasked_.contains(walk_.span())) {

@@ -23,6 +23,7 @@ class Producer {
 
  private:
   using Job = typename Config::Job;
+  using BiasCorner = typename Config::Bias::Corner;
   using BiasSlot = typename Config::Bias::Slot;
 
   // ForwardShared::for_each_job, for the warp that posts the jobs. Finding and describing one takes
@@ -122,12 +123,13 @@ class Producer {
     PipelineState<Config::kStages> slot;
     shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       CacheReader<Config> keys(arguments_, arguments_.k, job);
+      const BiasCorner corner = bias_corner(job);
       const int asking = smaller(job.walk.remaining(), 2);
       for (auto walk = job.walk; !walk.done(); walk.advance(), slot.advance()) {
         if (walk.remaining() == asking) shared_.job_wanted.warp_arrive();
         keys.load(walk.first(), shared_.k[slot.stage], shared_.k_pipeline, slot,
                   shared_.k_pipeline.full[slot.stage]);
-        load_bias(job, walk.first(), bias_slot, 0);
+        load_bias(corner, walk.first(), bias_slot, 0);
       }
     });
   }
@@ -140,9 +142,10 @@ class Producer {
     std::uint32_t ragged_parity = 0;
     shared_.for_each_job([&](const Job& job) TW_LAMBDA {
       CacheReader<Config> values(arguments_, arguments_.v, job);
+      const BiasCorner corner = bias_corner(job);
       for (auto walk = job.walk; !walk.done(); walk.advance(), slot.advance()) {
         const int key = walk.first();
-        load_bias(job, key, bias_slot, 1);
+        load_bias(corner, key, bias_slot, 1);
         const bool ragged = has_foreign_rows(job, key);
         ptx::MBarrier& full = shared_.v_pipeline.full[slot.stage];
         values.load(key, shared_.v[slot.stage], shared_.v_pipeline, slot,
@@ -159,13 +162,23 @@ class Producer {
     });
   }
 
-  TW_DEVICE void load_bias(const Job& job, int key, BiasSlot& slot, int part) const {
+  // At key 0 of the job's first row. Key tiles of 64 need no row shift.
+  [[nodiscard]] TW_DEVICE BiasCorner bias_corner(const Job& job) const {
+    if constexpr (Config::kBiasCells > 0) {
+      return BiasCorner::of(arguments_.problem, {job.batch, job.head, job.tile_row, 0});
+    } else {
+      return {};
+    }
+  }
+
+  TW_DEVICE void load_bias(BiasCorner corner, int key, BiasSlot& slot, int part) const {
     if constexpr (Config::kBiasCells > 0) {
       const Problem& problem = arguments_.problem;
+      corner = corner.moved(problem, 0, key);
       TW_NO_UNROLL
-      for (int group = 0; group < Config::kConsumers; ++group)
-        shared_.bias.load(problem, {job.batch, job.head, job.first_row(group, problem), key}, slot,
-                          part);
+      for (int group = 0; group < Config::kConsumers;
+           ++group, corner = corner.moved(problem, kGroupRows, 0))
+        shared_.bias.load(problem, corner, slot, part);
     }
   }
 

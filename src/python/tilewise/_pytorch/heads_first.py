@@ -38,8 +38,8 @@ def needs_no_broadcasting(q: torch.Size, k: torch.Size, v: torch.Size, enable_gq
 
 
 def attention_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """`attention` for q, k and v of (B, H, S, D). The result is (B, S, H, Dv) as ever. An eager call
-    makes no views of them, each of which would cost a node of autograd's graph."""
+    """`attention` for q, k and v of (B, H, S, D). The result is (B, S, H, Dv) as ever. An eager
+    call makes no views of them, each of which would cost a node of autograd's graph."""
     if not torch_tensors.is_eager(q, k, v, *[x for x in options.values() if isinstance(x, Tensor)]):
         return attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)  # type: ignore[no-any-return]
     if torch._C._is_any_autocast_enabled():

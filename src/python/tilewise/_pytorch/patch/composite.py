@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
-from .. import heads_first, report
+from .. import heads_first, interception, report
 from . import common
 
 # Under this key the operators stay composite, so tracers and subclasses still decompose them.
@@ -47,16 +47,18 @@ def _sdpa(
     """A call that this declines is counted further down, by the operator that PyTorch chooses."""
     if not _is_eager(query, key, value, attn_mask) or query.is_meta:
         return None
-    if min(query.ndim, key.ndim, value.ndim) < 2 or heads_first.is_trivial(query, value, dropout_p):
-        return None
-    if common.refusal(query, key, value, attn_mask, dropout_p):
-        return None
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     try:
         out = None
-        if attn_mask is None and dropout_p == 0:
+        if attn_mask is None and dropout_p == 0 and not interception.by_sdpa_kernel():
             out = heads_first.attend_directly(query, key, value, is_causal, scale, enable_gqa)
         if out is None:
+            if min(query.ndim, key.ndim, value.ndim) < 2 or heads_first.is_trivial(
+                query, value, dropout_p
+            ):
+                return None
+            if common.refusal(query, key, value, attn_mask, dropout_p):
+                return None
             out = heads_first.attend(*arguments, scale, enable_gqa)
     except common.REJECTIONS:
         return None

@@ -38,6 +38,10 @@ TW_INLINE void copy_async(std::uint32_t destination, const void* source, int byt
   sim::nvidia::copy_async(destination, &chunk);
 }
 
+TW_INLINE void copy_async_streaming(std::uint32_t destination, const void* source) {
+  copy_async(destination, source, true);
+}
+
 using sim::nvidia::commit_copies;
 
 template <int kStillInFlight>

@@ -1,0 +1,108 @@
+"""RMS errors against fp64 on a pretrained model's own q, k and v, beside the peers.
+
+A trained model's rows are far more peaked than those of normal random inputs, and so round
+differently. Capturing needs the model hub but no GPU, and measuring needs a GPU but no hub:
+
+python bench/trained_error.py capture HuggingFaceTB/SmolLM2-135M-Instruct layers.pt
+python bench/trained_error.py measure layers.pt
+"""
+
+import argparse
+import functools
+import importlib
+import importlib.util
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from contenders import FA3
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import tilewise
+
+TEXT = Path(__file__).parents[1] / "docs" / "semantics.md"
+TOKENS = 1024
+LAYERS = 5
+
+
+def capture(name: str, path: Path) -> None:
+    """Saves causal layers from the first to the last, each as bf16 q, k and v of (1, S, H, D)."""
+    import transformers
+
+    layers = []
+
+    def record(
+        layer: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, None]:
+        operands = [x.transpose(1, 2) for x in (q, k, v)]
+        layers.append([x.bfloat16().contiguous() for x in operands])
+        return pytorch(SDPBackend.MATH, *operands), None
+
+    transformers.AttentionInterface.register("recording", record)
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="recording")
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    with torch.no_grad():
+        model.float()(tokenizer(TEXT.read_text(), return_tensors="pt").input_ids[:, :TOKENS])
+    torch.save([layers[i * (len(layers) - 1) // (LAYERS - 1)] for i in range(LAYERS)], path)
+
+
+def pytorch(backend: SDPBackend, *operands: Tensor) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in operands)
+    with sdpa_kernel(backend):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, enable_gqa=True
+        )
+    return out.transpose(1, 2)
+
+
+def results(
+    attention: Callable[..., Tensor], operands: list[Tensor], d_out: Tensor
+) -> list[Tensor]:
+    leaves = [x.to(d_out).requires_grad_() for x in operands]
+    out = attention(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, d_out)]
+
+
+def measure(path: Path) -> None:
+    contenders: dict[str, Callable[..., Tensor]] = {
+        "tilewise": functools.partial(tilewise.attention, causal=True),
+        "cudnn": functools.partial(pytorch, SDPBackend.CUDNN_ATTENTION),
+    }
+    if importlib.util.find_spec(FA3):
+        contenders["fa3"] = functools.partial(
+            importlib.import_module(FA3).flash_attn_func, causal=True
+        )
+    errors: dict[str, list[list[float]]] = {name: [] for name in contenders}
+    torch.manual_seed(0)
+    for operands in torch.load(path):
+        d_out = torch.randn_like(operands[0], device="cuda")
+        exact = results(functools.partial(pytorch, SDPBackend.MATH), operands, d_out.double())
+        for name, attention in contenders.items():
+            pairs = zip(results(attention, operands, d_out), exact, strict=True)
+            errors[name].append([((x - y).norm() / y.norm()).item() for x, y in pairs])
+    print(f"{'':<10}", *(f"{name:>9}" for name in ("out", "d_q", "d_k", "d_v")))
+    for name, layers in errors.items():
+        print(f"{name:<10}", *(f"{statistics.mean(x):9.3e}" for x in zip(*layers, strict=True)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    capturing, measuring = commands.add_parser("capture"), commands.add_parser("measure")
+    capturing.add_argument("model")
+    for command in (capturing, measuring):
+        command.add_argument("file", type=Path)
+    arguments = parser.parse_args()
+    if arguments.command == "capture":
+        capture(arguments.model, arguments.file)
+    else:
+        measure(arguments.file)
+
+
+if __name__ == "__main__":
+    main()
