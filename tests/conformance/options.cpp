@@ -99,7 +99,7 @@ TEST_CASE("The tile shape for each range of lengths is right at head size 64", "
               .batch = 2,
               .queries = length,
               .heads = target().size(132, 1, 2)};
-    if (target().on_gpu() && length == 30) spec.heads *= 2;
+    if (target().on_gpu() && length <= 120) spec.heads *= length == 30 ? 2 : 4;
     support::Attention whole(spec);
     verify(whole);
     verify_with_ramp(spec);
