@@ -226,7 +226,9 @@ def read_call(
     out, bias = options.pop("out", None), options.get("bias")
     direct = framework.runs_directly(q, k, v, bias, options.get("sinks"), options.get("mask"), out)
     if not direct:
-        q, k, v, options["bias"] = framework.autocast(q, k, v, bias, "page_table" in layout)
+        q, k, v, bias = framework.autocast(q, k, v, bias, "page_table" in layout)
+        if bias is not None:
+            options["bias"] = bias
     given = read_options(framework, q, **options) | layout if options else layout
     if out is not None:
         expect_out(framework, out, () if direct else (q, k, v, *given.values()))
@@ -245,5 +247,5 @@ def _run(
     else:
         from . import ops
 
-        results = ops.attention(q, k, v, given, out)
+        results = ops.attention(q, k, v, given, out, with_lse)
     return results if with_lse else results[0]

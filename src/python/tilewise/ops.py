@@ -88,12 +88,14 @@ def _given(options: Sequence[Any], names: Iterable[str] = _OPTIONS) -> Given:
     return {name: x for name, x in zip(names, options, strict=False) if x is not None}
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, given: Given, out: Tensor | None = None) -> Any:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, given: Given, out: Tensor | None = None, with_lse: bool = True
+) -> Any:
     """(out, lse) of a call that autograd, autocast or a tracer has to see."""
     if torch_tensors.is_eager(q, k, v, out, *[x for x in given.values() if isinstance(x, Tensor)]):
         if out is not None:
             return call.forward(torch_tensors, q, k, v, given, out=out)
-        return torch_autograd.attend(q, k, v, given, with_lse=True)
+        return torch_autograd.attend(q, k, v, given, with_lse)
     _refuse_tangents(q, k, v, given.get("bias"), given.get("sinks"))
     result, lse = torch.ops.tilewise.attention.default(q, k, v, **given)
     return result if out is None else out.copy_(result), lse

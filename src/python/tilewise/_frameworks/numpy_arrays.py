@@ -1,7 +1,7 @@
 """NumPy, as a Framework."""
 
 import secrets
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,16 @@ def will_write(name: str, array: Any) -> None:
         raise ValueError(f"{name} is read-only; expected a writeable array")
 
 
-def layout(array: Any) -> Hashable:
-    return array.shape, array.strides, array.dtype, array.flags.aligned
+def shape(array: Any) -> Hashable:
+    return array.shape  # type: ignore[no-any-return]
+
+
+def guard(array: Any) -> Callable[[Any], bool]:
+    def layout(x: Any) -> object:
+        return x.shape, x.strides, x.dtype, x.flags.aligned
+
+    expected = layout(array)
+    return lambda other: layout(other) == expected
 
 
 def address(array: Any) -> int:

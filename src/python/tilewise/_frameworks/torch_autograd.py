@@ -28,7 +28,7 @@ def save(ctx: Any, tensors: Sequence[Tensor], given: Given, heads_first: bool = 
     ctx.set_materialize_grads(False)
 
 
-def differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+def differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
     """The gradient of each input of the call. The first five are those of DIFFERENTIABLE."""
     saved = ctx.saved_tensors
     q, k, v, out, lse, *tensors = saved
@@ -45,7 +45,7 @@ def differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple
     if not torch.is_grad_enabled() and torch_tensors.is_eager(d_out, d_lse, *saved):
         arrays = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
         found = call.backward(torch_tensors, arrays, given, with_bias, heads_first)
-        gradients = [
+        gradients: list[Any] = [
             found["d_q"],
             found["d_k"],
             found["d_v"],
@@ -73,18 +73,19 @@ class TilewiseAttention(torch.autograd.Function):
         bias: Any,
         sinks: Any,
         given: Given,
+        with_lse: bool,
         heads_first: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Any:
         """`given` holds bias and sinks too. Autograd sees only the tensors that are arguments."""
         out, lse = call.forward(torch_tensors, q, k, v, given, True, heads_first)
         save(ctx, (q, k, v, out, lse), given, heads_first)
-        return out, lse
+        return (out, lse) if with_lse else out
 
     backward = staticmethod(differentiate)
 
 
 # Function.apply adds only what torch.func needs, and torch_tensors.is_eager rules that out.
-_apply = super(torch.autograd.Function, TilewiseAttention).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, TilewiseAttention).apply
 
 
 def attend(
@@ -95,5 +96,6 @@ def attend(
         bias, sinks = given.get("bias"), given.get("sinks")
         for x in (q, k, v, bias, sinks):
             if x is not None and x.requires_grad:
-                return _apply(q, k, v, bias, sinks, given, heads_first)  # type: ignore[no-any-return]
+                results = _apply(q, k, v, bias, sinks, given, with_lse, heads_first)
+                return results if with_lse else (results, None)
     return call.forward(torch_tensors, q, k, v, given, with_lse, heads_first)

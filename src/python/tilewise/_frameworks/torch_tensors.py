@@ -110,11 +110,14 @@ def will_write(name: str, array: Any) -> None:
     torch.autograd.graph.increment_version(array)  # Autograd may have saved it.
 
 
-def layout(array: Any) -> Hashable:
-    try:
-        return array.shape, array.stride(), array.dtype, array.device, array.layout, array.is_neg()
-    except RuntimeError:
-        return None
+def shape(array: Any) -> Hashable:
+    return None if array.is_nested else array.shape
+
+
+def guard(array: Any) -> Callable[[Any], bool]:
+    """The compiler's own guard, which takes a quarter of the time of reading the attributes."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def device_of(name: str, device: torch.device) -> Device:
@@ -152,6 +155,8 @@ def fresh_seed(like: Any) -> Any:
 def autocast(q: Any, k: Any, v: Any, bias: Any, paged: bool = False) -> tuple[Any, Any, Any, Any]:
     """Under autocast, attention runs in the lower precision, as PyTorch's own does. Pages are
     never copied, so they decide the precision."""
+    if not _is_any_autocast_enabled():
+        return q, k, v, bias
     device = q.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return q, k, v, bias

@@ -23,9 +23,11 @@ from .prepared import (
 
 Arrays = dict[str, Any]
 
-# Each prepared call, with the size of its workspace.
-_cache: dict[tuple[Any, ...], tuple[Prepared, int]] = {}
-_CACHE_CAPACITY = 256
+# By the framework, the options and the shapes of q and k: prepared calls, each with a guard for
+# every array and the size of its workspace.
+_cache: dict[tuple[Any, ...], list[tuple[list[Callable[[Any], bool]], Prepared, int]]] = {}
+_CACHE_CAPACITY = 1024
+_MOST_LAYOUTS = 8
 
 _forward = abi.library.tw_attention_forward
 _backward = abi.library.tw_attention_backward
@@ -95,19 +97,25 @@ def _run(
             arrays[name] = value
         else:
             scalars += name, value
-    key = (*scalars, *arrays, *map(framework.layout, arrays.values()))
-    if (entry := _cache.get(key)) is not None:
-        try:
-            return _launch(framework, *entry, arrays)
-        except _StaleError:
-            pass
+    shapes = framework.shape(arrays["q"]), framework.shape(arrays["k"])
+    key = (framework.kind, *scalars, *arrays, *shapes)
+    for guards, prepared, workspace_bytes in _cache.get(key, ()):
+        for guard, array in zip(guards, arrays.values()):  # noqa: B905  The key has their names.
+            if not guard(array):
+                break
+        else:
+            try:
+                return _launch(framework, prepared, workspace_bytes, arrays)
+            except _StaleError:
+                break
     prepared = prepare_pass(framework, arrays, given, *variant)
-    entry = prepared, plan(framework, prepared).workspace_bytes
+    workspace_bytes = plan(framework, prepared).workspace_bytes
     if prepared.is_reusable:
         if len(_cache) >= _CACHE_CAPACITY:
             _cache.clear()
-        _cache[key] = entry
-    return _launch(framework, *entry, arrays)
+        entry = [framework.guard(x) for x in arrays.values()], prepared, workspace_bytes
+        _cache[key] = [entry, *_cache.get(key, ())][:_MOST_LAYOUTS]
+    return _launch(framework, prepared, workspace_bytes, arrays)
 
 
 def _rows_first(shape: Shape, heads_first: bool) -> Shape:
@@ -164,13 +172,14 @@ def _prepare_backward(
 
 
 def backward(
-    framework: Framework, tensors: Arrays, given: Given, with_bias: bool, heads_first: bool = False
+    framework: Framework, arrays: Arrays, given: Given, with_bias: bool, heads_first: bool = False
 ) -> Arrays:
     """From q, k, v, out, lse, d_out and d_lse (or None), the gradients by their names in C.
 
     `heads_first` is as for `forward`: it is true of q, k and v alone.
     """
-    arrays = {name: x for name, x in tensors.items() if x is not None}
-    if arrays["d_out"].dtype != arrays["q"].dtype:
+    if arrays["d_lse"] is None:
+        del arrays["d_lse"]
+    if arrays["d_out"].dtype is not arrays["q"].dtype:
         arrays["d_out"] = arrays["d_out"].to(arrays["q"].dtype)
     return _run(framework, arrays, given, _prepare_backward, with_bias, heads_first)

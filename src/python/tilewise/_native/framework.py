@@ -39,8 +39,11 @@ class Framework(Protocol):
     def will_write(self, name: str, array: Any) -> None:
         """Announces a change to one of the caller's arrays, or refuses it."""
 
-    def layout(self, array: Any) -> Hashable:
-        """A cache key: everything in the description except the address. Never raises."""
+    def shape(self, array: Any) -> Hashable:
+        """A cache key. Never raises."""
+
+    def guard(self, array: Any) -> Callable[[Any], bool]:
+        """A test of whether another array has the same description, but for its address."""
 
     @property
     def address(self) -> Callable[[Any], int]: ...

@@ -65,8 +65,10 @@ def attend_directly(
     )
     if fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, backward):
         return None
-    q_offset = 0 if is_causal else None
-    given = read_options(torch_tensors, query, causal=is_causal, scale=scale, q_offset=q_offset)
+    given = {}
+    if is_causal is not False or scale is not None:
+        q_offset = 0 if is_causal else None
+        given = read_options(torch_tensors, query, causal=is_causal, scale=scale, q_offset=q_offset)
     out, _ = torch_autograd.attend(query, key, value, given, with_lse=False, heads_first=True)
     return out.transpose(1, 2)
 

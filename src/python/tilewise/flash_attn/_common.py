@@ -59,7 +59,8 @@ def read_packing(cu_q: Tensor, cu_k: Tensor, max_q: Any, max_k: Any) -> tuple[An
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Keeps autocast from changing a 16-bit q's type. flash-attn ignores autocast, so its callers
     pick a type by hand and expect it back. An fp32 q, which flash-attn refuses, is still cast."""
-    if array(torch_tensors, "q", q).dtype in (torch.float16, torch.bfloat16) and not q.is_meta:
+    is_narrow = array(torch_tensors, "q", q).dtype in (torch.float16, torch.bfloat16)
+    if is_narrow and torch._C._is_any_autocast_enabled() and not q.is_meta:
         device = q.device.type
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != q.dtype:
             return torch.autocast(device, q.dtype)

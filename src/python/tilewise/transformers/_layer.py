@@ -81,7 +81,7 @@ def attend_windows(
 
 
 def _like(x: Tensor, value: Tensor) -> Tensor:
-    if x.shape[0] != value.shape[0]:
+    if x.size(0) != value.size(0):
         x = x.expand(value.shape[0], -1, -1, -1)
     return x if x.dtype == value.dtype else x.to(value.dtype)
 
@@ -144,10 +144,11 @@ def _without_a_mask(layer: Any, q: Tensor, kwargs: dict[str, Any]) -> Visibility
 def _needs_eager(layer: Any, kwargs: dict[str, Any]) -> bool:
     """A keyword that the model's eager attention does not name cannot change its result."""
     reason = None
-    for name in _models.eager_arguments(type(layer)):
+    arguments = _models.eager_arguments(type(layer))
+    for name in arguments:
         if name not in _KNOWN and kwargs.get(name) is not None:
             reason = f"Tilewise does not know its argument {name}"
-    if kwargs.get("output_attentions") and _models.eager_arguments(type(layer)):
+    if kwargs.get("output_attentions") and arguments:
         reason = "output_attentions=True asks for weights, which Tilewise never forms"
     if reason is not None:
         name = type(layer).__name__
@@ -162,17 +163,20 @@ def _score_options(
     bias, sinks = kwargs.get("position_bias"), kwargs.get("sinks")
     if mask_bias is not None:
         bias = mask_bias if bias is None else bias + mask_bias
-    options = {
-        "scale": kwargs.get("scaling"),
-        "softcap": kwargs.get("softcap"),
-        "sinks": kwargs.get("s_aux") if sinks is None else sinks,
-        "bias": bias if bias is None or bias.dtype == q.dtype else bias.float(),
-    }
+    options = {}
+    if (scale := kwargs.get("scaling")) is not None:
+        options["scale"] = scale
+    if (softcap := kwargs.get("softcap")) is not None:
+        options["softcap"] = softcap
+    if (sinks := kwargs.get("s_aux") if sinks is None else sinks) is not None:
+        options["sinks"] = sinks
+    if bias is not None:
+        options["bias"] = bias if bias.dtype == q.dtype else bias.float()
     if kwargs.get("dropout") and getattr(layer, "training", True):
         options["dropout"] = kwargs["dropout"]
     if kwargs.get("deterministic"):
         options["deterministic"] = True
-    return {name: x for name, x in options.items() if x is not None}
+    return options
 
 
 def _goes_to_pytorch(

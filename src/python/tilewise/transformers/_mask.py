@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ._tracing import Conditions, trace
 from ._visibility import Visibility
 
 aten = torch.ops.aten
+_FIELDS = operator.attrgetter(*Visibility._fields)  # Faster than torch.compile could trace.
 
 
 @dataclasses.dataclass
@@ -117,7 +119,7 @@ def read(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Visibility, Tensor | None,
         # For a graph's input, torch.compile would read the attributes as they were on entry.
         current: Any = mask.detach() if compiling else mask
         if isinstance(current, LazyMask) and not current.exposed:
-            visibility = _description(current)
+            visibility = _description(current) if compiling else Visibility._make(_FIELDS(current))
             if mask.shape == (q.shape[0], 1, q.shape[2], k.shape[2]):
                 return visibility, None, {} if compiling else mask.shared.memo
             if visibility.hides_nothing():  # Eager attention would have got None.
@@ -144,21 +146,27 @@ def make_mask(
 ) -> Tensor:
     """The function of Transformers' AttentionMaskInterface."""
     zero = torch.zeros((), dtype=dtype, device=device)
+    shape = batch_size, 1, q_length, kv_length
     # generate() makes a static cache's masks here and passes them to a compiled decoding step,
     # which must get the same kinds of field each time.
     may_synchronise = not is_tracing(zero) and (q_length > 1 or allow_is_causal_skip)
     if may_synchronise:
         q_offset = int(q_offset)
+        if (
+            attention_mask is not None
+            and attention_mask.shape[-1] >= kv_offset + kv_length
+            and attention_mask.all()
+        ):
+            attention_mask = None
 
-    queries = torch.arange(q_length, device=device)[None] + q_offset
-    keys = torch.arange(kv_offset, kv_offset + kv_length, device=device)[None]
+    visibility = _known(mask_function)
     # use_vmap marks a function from outside masking_utils, which could fail the compiler's tracing.
-    foreign = use_vmap and is_tracing(zero)
-    conditions = None if foreign else trace(mask_function, batch_size, queries, keys)
-    visibility = None
-    if conditions is not None:
-        aligned = isinstance(q_offset, int) and q_offset == kv_offset and q_length == kv_length
-        visibility = _express(conditions, batch_size, queries, keys, aligned)
+    if visibility is None and not (use_vmap and is_tracing(zero)):
+        queries = torch.arange(q_length, device=device)[None] + q_offset
+        keys = torch.arange(kv_offset, kv_offset + kv_length, device=device)[None]
+        if (conditions := trace(mask_function, batch_size, queries, keys)) is not None:
+            aligned = isinstance(q_offset, int) and q_offset == kv_offset and q_length == kv_length
+            visibility = _express(conditions, batch_size, queries, keys, aligned)
     if visibility is None:
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         visibility = Visibility(
@@ -193,7 +201,14 @@ def make_mask(
         if real is not None and visibility.right == 0 and unseen < kv_length:
             real[:, unseen:] = real[:, unseen - 1, None]  # A static cache's free slots.
         visibility = visibility.summarised()
-    return LazyMask(zero, (batch_size, 1, q_length, kv_length), *visibility)
+    return LazyMask(zero, shape, *visibility)
+
+
+def _known(mask_function: Any) -> Visibility | None:
+    """The two usual functions, which are not worth the launches that tracing them takes."""
+    if mask_function is masking_utils.causal_mask_function:
+        return Visibility(right=0)
+    return Visibility() if mask_function is masking_utils.bidirectional_mask_function else None
 
 
 def _express(

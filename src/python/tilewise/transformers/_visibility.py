@@ -55,8 +55,14 @@ class Visibility(NamedTuple):
         if real.all():
             return result._replace(real_keys=None)
 
-        if starts is None:
-            starts = row_boundaries(len(real), real.shape[1], real.device)
+        if starts is None:  # The usual case, in half the launches that documents take.
+            kv_starts = real.view(torch.uint8).argmax(1, keepdim=True).int()
+            kv_lengths = kv_starts + real.sum(1, keepdim=True, dtype=torch.int32)
+            key = torch.arange(real.shape[1], device=real.device)
+            if not torch.equal((key >= kv_starts) & (key < kv_lengths), real):
+                return result
+            return result._replace(kv_starts=kv_starts[:, 0], kv_lengths=kv_lengths[:, 0])
+
         before = torch.nn.functional.pad(real.flatten().cumsum(0), (1, 0))  # Real keys so far.
         skipped, counts = before[starts[:-1]], before[starts].diff()
         first = torch.searchsorted(before, skipped + 1) - 1
@@ -95,6 +101,8 @@ class Visibility(NamedTuple):
 
     def options(self, batch_size: int, q_length: int, kv_length: int) -> dict[str, Any]:
         """For `attention`."""
+        if self.q_offset is None and self.is_only_a_window():
+            return self._window_options(None)
         options = self._window_options(self._offset(q_length, kv_length))
         by_lengths = self.kv_lengths is not None and self.cu_seqlens is None
         if by_lengths:
@@ -107,12 +115,12 @@ class Visibility(NamedTuple):
     def _offset(self, q_length: int, kv_length: int) -> int | Tensor:
         return kv_length - q_length if self.q_offset is None else self.q_offset
 
-    def _window_options(self, q_offset: int | Tensor) -> dict[str, Any]:
+    def _window_options(self, q_offset: int | Tensor | None) -> dict[str, Any]:
         options: dict[str, Any] = {"causal": True} if self.right == 0 else {}
         right = None if self.right == 0 else self.right
         if self.left is not None or right is not None:
             options["window"] = self.left, right
-        if options:
+        if options and q_offset is not None:
             options["q_offset"] = q_offset
         return options
 
