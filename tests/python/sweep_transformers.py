@@ -260,6 +260,7 @@ def observed(report, fault):
     with (
         mock.patch.object(_layer, "attention", counted(tilewise.attention)),
         mock.patch.object(_layer, "attention_varlen", counted(tilewise.attention_varlen)),
+        mock.patch.object(_layer, "attention_heads_first", counted(_layer.attention_heads_first)),
         mock.patch.dict(transformers.AttentionInterface._global_mapping, tilewise=attend),
     ):
         yield lengths

@@ -19,9 +19,11 @@ def operands(queries, keys, heads=8, head_size=64):
 
 def test_work_is_ordered_on_the_current_stream(gpu_backend):
     q, k, v = operands(4096, 4096)
-    tilewise.attention(q, k, v, causal=True, backend=gpu_backend)
-    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
+        # Loading a kernel, or a stream's first allocation, may wait for the device.
+        v.fill_(0)
+        tilewise.attention(q, k, v, causal=True, backend=gpu_backend)
+        torch.cuda.synchronize()
         torch.cuda._sleep(200_000_000)
         v.fill_(1)
         out = tilewise.attention(q, k, v, causal=True, backend=gpu_backend)
