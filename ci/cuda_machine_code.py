@@ -27,9 +27,9 @@ RULES = {
 # For decoding and for the shortest sequences, sm90 uses sm80's instructions.
 SM90_MMA = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
 SM90_SERVING = RULES["sm90"]._replace(instructions=("HGMMA", "LDGSTS"))
-# How sm90's results leave shared memory: by TMA store, and for dQ by bulk reduction. At head size
-# 256 the plain backward pass computes dQ in a kernel of its own, with no reduction.
-STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*d256_plain)": "UBLKRED"}
+# How sm90's results leave shared memory: by TMA store, and for dQ by bulk reduction. At head sizes
+# 192 and 256 the backward pass computes dQ in a kernel of its own, with no reduction.
+STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*_d(192|256)_)": "UBLKRED"}
 BLACKWELL = ("sm_100", "sm_120")
 
 

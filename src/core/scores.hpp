@@ -44,7 +44,7 @@ TW_INLINE void combine_with(Scores& scores, const View& tensor, const Problem& p
     // Such a fragment has many rows, whose addresses would not fit its registers.
     for_each_row<Scores>([&](int r) TW_LAMBDA {
       const int row = smaller(at.row + Scores::row_offset(r), problem.queries - 1);
-      const Entry* entries = tensor.at<const Entry>(at.batch, at.head, row);
+      const auto* entries = tensor.at<const Entry>(at.batch, at.head, row);
       TW_UNROLL
       for (int c = 0; c < scores.columns(); ++c) {
         const int key = smaller(at.key + Scores::column_offset(c), problem.keys - 1);

@@ -29,8 +29,8 @@ struct Jobs {
   void add(const Kernel& kernel, const Problem& problem, int sequences, int queries, int keys) {
     if (sequences == 0 || queries == 0 || keys == 0) return;
     const int key_tiles = ceil_div(keys, kernel.key_tile);
-    const double span = static_cast<double>(problem.window_left + problem.window_right);
-    const double most = smaller<double>(queries, span + kernel.key_tile);
+    const auto span = static_cast<double>(problem.window_left + problem.window_right);
+    const auto most = smaller<double>(queries, span + kernel.key_tile);
     const double hidden = problem.window_right == kUnbounded
                               ? 0
                               : smaller(queries, (key_tiles - 1) * kernel.key_tile) / 2.0;

@@ -151,8 +151,12 @@ class BiasBlock {
   using Mma =
       std::conditional_t<kIsTuring && std::is_same_v<Element, Half>, ptx::MmaK8, ptx::MmaK16>;
 
-  TW_DEVICE static int warp_down() { return threadIdx.x / kWarpSize % BiasTiling::kWarpsDown; }
-  TW_DEVICE static int warp_across() { return threadIdx.x / kWarpSize / BiasTiling::kWarpsDown; }
+  TW_DEVICE static int warp_down() {
+    return static_cast<int>(threadIdx.x / kWarpSize % BiasTiling::kWarpsDown);
+  }
+  TW_DEVICE static int warp_across() {
+    return static_cast<int>(threadIdx.x / kWarpSize / BiasTiling::kWarpsDown);
+  }
   [[nodiscard]] TW_DEVICE int split() const { return static_cast<int>(blockIdx.x / tiles()); }
   [[nodiscard]] TW_DEVICE unsigned tiles() const {
     return BiasTiling::size(arguments_.tiling.tiles);

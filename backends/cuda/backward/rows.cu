@@ -199,7 +199,8 @@ __global__ void __launch_bounds__(kThreads)
   const TypedProblem<float>& problem = pass.problem;
   if (blockIdx.x >= arguments.strip_blocks) {
     ptx::wait_for_previous_grid();
-    const int task = (blockIdx.x - arguments.strip_blocks) * kThreads + threadIdx.x;
+    const int task =
+        static_cast<int>((blockIdx.x - arguments.strip_blocks) * kThreads + threadIdx.x);
     if (task < pass.partials.tasks<kSummedColumns>(problem))
       pass.partials.sum<Element, kSummedColumns>(problem, task);
     return;

@@ -100,8 +100,9 @@ class Workspace {
     const std::int64_t sink_partials = problem.d.sinks ? heads * padded_strips() : 0;
     const auto partial_bytes = static_cast<std::int64_t>(
         SplitQWorkspace<float>::bytes(problem, launch.query_splits.count()));
+    const auto table_bytes = static_cast<std::int64_t>(KeptKeysTable::bytes(problem));
     // Whole cache lines of dQ keep its reductions at full speed.
-    dq_offset_ = ceil_div<std::int64_t>(KeptKeysTable::bytes(problem), 128) * 128;
+    dq_offset_ = ceil_div<std::int64_t>(table_bytes, 128) * 128;
     partials_offset_ = dq_offset_ + strips * strip_floats_ * 4;
     bias_offset_ = partials_offset_ + partial_bytes;
     terms_offset_ = bias_offset_ + BiasTiling(problem, launch).partial_bytes();

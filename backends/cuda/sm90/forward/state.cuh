@@ -58,8 +58,10 @@ struct ForwardConfig {
 
   static constexpr int kGroups = 1 + kConsumers + (kFp8 ? 1 : 0);
   static constexpr int kThreads = kGroups * kGroupThreads;
-  static constexpr int kProducerRegisters =
-      kGroups == 3 ? (kBiasCells > 0 ? 40 : 24) : (kFp8 ? 24 : 32);
+  static constexpr int kProducerRegisters = [] {
+    if (kGroups == 3) return kBiasCells > 0 ? 40 : 24;
+    return kFp8 ? 24 : 32;
+  }();
   static constexpr int kTransposerRegisters = smaller(kKeyTile, kValueSize) > 64 ? 40 : 24;
   // The launch gave each thread a multiple of 8. The consumers share what the others give up.
   static constexpr int kEvenRegisters = 65536 / kThreads / 8 * 8;
