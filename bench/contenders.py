@@ -23,9 +23,8 @@ PYTORCH_BACKENDS = {
 PYTORCH_PEERS = (*PYTORCH_BACKENDS, "unfused")
 # Tilewise itself, without the option that a case is about.
 OWN_PEERS = ("dense", "nondeterministic", "separate")
-FA3 = (
-    "flash_attn_interface"  # The module of FlashAttention-3, which is a peer where it is installed.
-)
+# The module of FlashAttention-3, which is a peer where it is installed.
+FA3 = "flash_attn_interface"
 PEERS = (*PYTORCH_PEERS, "fa3", *OWN_PEERS)
 
 Tensors = tuple[torch.Tensor, ...]

@@ -92,10 +92,8 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, given: Given, with_lse: bool, heads_first: bool = False
 ) -> tuple[Tensor, Any]:
     """As call.forward, with gradients. The tensors have passed torch_tensors.is_eager."""
-    if torch.is_grad_enabled():
-        bias, sinks = given.get("bias"), given.get("sinks")
-        for x in (q, k, v, bias, sinks):
-            if x is not None and x.requires_grad:
-                results = _apply(q, k, v, bias, sinks, given, with_lse, heads_first)
-                return results if with_lse else (results, None)
+    bias, sinks = given.get("bias"), given.get("sinks")
+    if torch_tensors.any_needs_gradient(q, k, v, bias, sinks):
+        results = _apply(q, k, v, bias, sinks, given, with_lse, heads_first)
+        return results if with_lse else (results, None)
     return call.forward(torch_tensors, q, k, v, given, with_lse, heads_first)

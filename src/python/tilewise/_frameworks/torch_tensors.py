@@ -75,6 +75,15 @@ def needs_gradient(array: Any) -> bool:
     return bool(array.requires_grad) and torch.is_grad_enabled()
 
 
+def any_needs_gradient(*arrays: Any) -> bool:
+    """Skips any None."""
+    if torch.is_grad_enabled():
+        for array in arrays:
+            if array is not None and array.requires_grad:
+                return True
+    return False
+
+
 def is_symbolic(value: Any) -> bool:
     # To torch.compile, a symbol looks like any other int.
     return isinstance(value, torch.SymInt) or (type(value) is int and is_compiling())

@@ -56,9 +56,7 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, modified: bool, *learned: Tensor | 
     if torch._C._is_any_autocast_enabled() and dtype != torch.float64:  # noqa: SIM102
         if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
-    backward = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (q, k, v, *learned)
-    )
+    backward = torch_tensors.any_needs_gradient(q, k, v, *learned)
     # Under torch.compile these may be symbolic, and the check needs their values.
     d, dv = operator.index(q.size(-1)), operator.index(v.size(-1))
     modified = True if modified else False  # noqa: SIM210

@@ -60,9 +60,7 @@ def attend_directly(
     q, v = query.shape, value.shape
     if not needs_no_broadcasting(q, key.shape, v, enable_gqa):
         return None
-    backward = torch.is_grad_enabled() and (
-        query.requires_grad or key.requires_grad or value.requires_grad
-    )
+    backward = torch_tensors.any_needs_gradient(query, key, value)
     if fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, backward):
         return None
     given = {}
