@@ -12,10 +12,12 @@ add_library(tilewise SHARED
   src/plan/choice.cpp
   src/plan/estimate.cpp
   src/plan/layout.cpp
+  src/plan/mask_summary.cpp
   src/plan/planner.cpp
   src/plan/routing.cpp
   src/runtime/api.cpp
   src/runtime/append.cpp
+  src/runtime/block_mask.cpp
   src/runtime/dispatch.cpp
   src/runtime/lengths.cpp
   src/runtime/merge.cpp

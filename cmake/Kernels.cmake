@@ -19,13 +19,16 @@ set(tilewise_sm90_types f16 bf16)
 set(sm90_tiles_with_modifiers
   d64_softcap d96_softcap d128_softcap d192_softcap d256_softcap
   d64_dropout d128_dropout d64_bias d128_bias d64_modified d128_modified d256_modified)
+set(sm90_tiles_for_block_masks
+  d64_sparse d128_sparse d256_sparse
+  d64_sparse_modified d128_sparse_modified d256_sparse_modified)
 set(tilewise_sm90_forward_tiles
   d64_tiny_plain d128_tiny_plain d256_tiny_plain d64_tiny_modified d128_tiny_modified
   d64_short_plain d64_plain d64_tall_plain d96_plain d128_plain d192_plain d256_plain
-  d64_alibi d128_alibi ${sm90_tiles_with_modifiers})
+  d64_alibi d128_alibi ${sm90_tiles_with_modifiers} ${sm90_tiles_for_block_masks})
 set(tilewise_sm90_backward_tiles
   d64_short_plain d64_plain d96_plain d128_plain d192_plain d256_plain
-  ${sm90_tiles_with_modifiers})
+  ${sm90_tiles_with_modifiers} ${sm90_tiles_for_block_masks})
 set(tilewise_sm90_decode_tiles ${tilewise_sm80_decode_tiles})
 set(tilewise_sm90_serving_tiles
   d64_tall d96_tall d128 d128_tall d192_tall d256 d128_modified d256_modified)

@@ -91,6 +91,7 @@ struct Transposed {
   using Real = float;
   using Math = hip::Math;
   static constexpr int kRows = Fragment::kSteps * kChunkColumns;
+  static constexpr bool kTransposed = true;
 
   Fragment& accumulator;
 

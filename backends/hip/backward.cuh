@@ -33,6 +33,7 @@ struct BackwardConfig {
   using Owner = std::conditional_t<kTarget == Target::kDq, QueryOwner<Element, kPolicy.modified>,
                                    KeyOwner<Element, kPolicy.modified>>;
   static constexpr int kHeadSize = kPolicy.head_size;
+  static constexpr bool kSparse = kPolicy.modified;  // Whether it takes block masks.
 
   // Which of the two gradients it accumulates, and so how many of S and dP it needs.
   static constexpr int kFirstGradient = kTarget == Target::kDv ? 1 : 0;
@@ -95,10 +96,18 @@ void backward_kernel(const BackwardArguments arguments) {
 
   Accumulator<kHeadSize> accumulators[Config::kGradients]{};
   for (int head = block.heads.begin; head < block.heads.end && !block.visited.empty(); ++head) {
+    const auto cells = [&]() TW_LAMBDA {
+      return Config::kSparse ? owner.cells_seen(head) : SeenCells{};
+    };
+    // Its tiles start where they would without a block mask, as do the splits.
+    auto walk = TileWalk<kStreamedTile>::over(cells().trim_end(block.visited));
+    if (Config::kSparse && !walk.done() && cells().trim_begin(walk.span()).empty())
+      walk.advance(cells());
+    if (walk.done()) continue;
     Stream<Config> stream(isa::reread(arguments).problem, block, head);
-    stream.fetch();
-    owner.fetch_terms(head, block.visited.begin);
-    for (auto walk = TileWalk<kStreamedTile>::over(block.visited); !walk.done(); walk.advance()) {
+    stream.fetch(StreamedTile::of(walk, block.visited, cells()));
+    owner.fetch_terms(head, walk.first());
+    while (!walk.done()) {
       const Interval tile = walk.span();
       // Near a diagonal, a wave may have nothing to do with a tile but help to load it.
       const bool meets_tile = !tile.within(wave_visits).empty();
@@ -124,8 +133,9 @@ void backward_kernel(const BackwardArguments arguments) {
         }
       }
 
-      stream.fetch();
-      owner.fetch_terms(head, tile.end);
+      walk.advance(cells());
+      stream.fetch(StreamedTile::of(walk, block.visited, cells()));
+      owner.fetch_terms(head, walk.first());
       if (meets_tile) {
         TW_UNROLL
         for (int s = 0; s < Config::kGradients; ++s) {
@@ -188,7 +198,7 @@ Kernel backward_entry(const char* name) {
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | kSplitQ | kSameTypeCache,
+          .features = kPrefill | kSplitQ | kSameTypeCache | (kPolicy.modified ? kBlockMasks : 0),
           .modifiers = general_if(kPolicy.modified),
           .head_size = kPolicy.head_size,
           .value_size = kPolicy.head_size,

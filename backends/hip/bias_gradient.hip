@@ -64,6 +64,10 @@ TW_DEVICE void add_tile(BiasFragment& sums, const BiasArguments& arguments,
   const TypedProblem<float>& problem = arguments.problem;
   const TileCoord at{tile.batch, tile.head, tile.row + Matrix::b_row(),
                      tile.key + BiasFragment::first_column()};
+  const CellMap& map = problem.cells;
+  if (!map.seen_by(kCellRows, map.mask_of(at.batch, at.head), {tile.row, tile.row + 1})
+           .sees(tile.key))
+    return;
   const auto product = [&](const View& queries, const View& keys, int columns) TW_LAMBDA {
     return multiply_rows<Element>({queries, at.batch, at.head, {0, sequence.queries}}, at.row,
                                   {keys, at.batch, problem.kv_head_of(at.head), sequence.keys},
@@ -76,7 +80,8 @@ TW_DEVICE void add_tile(BiasFragment& sums, const BiasArguments& arguments,
   if (at.row < sequence.queries) row.terms = *arguments.terms.at(at.batch, at.head, at.row);
   // What is hidden is left out by selection below, which drops any NaN with it.
   differentiate_scores<Element, kGeneral, GradientTarget::kBias>(
-      scores, gradients, row, problem, sequence.q_offset, at, []() TW_LAMBDA {}, []() TW_LAMBDA {});
+      scores, gradients, row, problem, sequence.q_offset, at,
+      [&]() TW_LAMBDA { mask_by_cells(scores, map, at); }, []() TW_LAMBDA {});
   const Interval seen = row.sees_nothing() ? Interval{} : sequence.keys_seen_by(at.row);
   for_each_element(sums, [&](float& sum, int r, int c) TW_LAMBDA {
     const int key = at.key + BiasFragment::column_offset(c);

@@ -10,8 +10,8 @@
 //
 // With one buffer for each, the barrier that publishes one tile also frees the other's buffer.
 //
-// The kernels with score modifiers also follow page tables, and decode with GQA packing and
-// split-KV. The plain ones have no registers to spare for either.
+// The kernels with score modifiers also follow page tables and block masks, and decode with GQA
+// packing and split-KV. The plain ones have no registers to spare for those.
 #pragma once
 
 #include <array>
@@ -77,14 +77,22 @@ void forward_kernel(const ForwardArguments arguments) {
   const Job<Config::kModified> job(arguments);
   if (job.idle) return;
   const Sequence& sequence = job.sequence;
-  const Interval keys = sequence.keys_seen_by_any(job.queries(0, kQueryTile));
+  const auto cells = [&]() TW_LAMBDA {
+    if constexpr (!Config::kModified) return SeenCells{};
+    const CellMap& map = isa::reread(arguments).problem.cells;
+    return map.seen_by(kCellRows, map.mask_of(job.batch, job.coord(0).head),
+                       job.queries(0, kQueryTile));
+  };
+  const Interval keys = cells().trim(sequence.keys_seen_by_any(job.queries(0, kQueryTile)));
+  auto walk =
+      TileWalk<Config::kKeyTile>::over(keys, cells() ? smaller(Config::kKeyTile, kCellSide) : 1);
 
   const int wave_row = Matrix::index() * Matrix::kSize;
   const Interval wave_keys = sequence.keys_seen_by_any(job.queries(wave_row, Matrix::kSize));
   const Interval unmasked = sequence.keys_seen_by_all(job.queries(wave_row, Matrix::kSize));
   TileCoord at = job.coord(wave_row + Matrix::b_row());
 
-  KeyStream<Config> stream(arguments, job, keys);
+  KeyStream<Config> stream(arguments, job, keys, StreamedTile::of(walk, keys, cells()));
   stream.fetch_k();
   const RowOperands<Element, Config::kHeadSize, Config::kQueryResident> q(
       problem.q.at<const Element>(at.batch, at.head, sequence.query_rows.begin + at.row),
@@ -92,20 +100,22 @@ void forward_kernel(const ForwardArguments arguments) {
 
   RowState<Element, Scores, Config::kModified> state;
   Output output{};
-  for (auto walk = TileWalk<Config::kKeyTile>::over(keys); !walk.done(); walk.advance()) {
+  for (auto next = walk; !walk.done(); walk = next) {
     // Near a diagonal, a wave may have nothing to do with a tile but help to load it.
     const bool sees_tile = !walk.span().within(wave_keys).empty();
     Chunk weights[Scores::kSteps]{};
 
     stream.k.store(shared.k);
     isa::barrier();  // K has landed, and every wave has finished with the last V.
-    stream.fetch_v(walk.span().end);
+    next.advance(cells());
+    stream.fetch_v(StreamedTile::of(next, keys, cells()));
     if (sees_tile) {
       Scores scores{};
       shared.k.template multiply<Element>(q, scores);
       at.key = walk.first() + Scores::first_column();
       typename decltype(state)::Update update;
-      state.softmax_step(scores, problem, sequence, walk.tile(unmasked), at, update);
+      state.template softmax_step<Config::kModified>(scores, problem, sequence, walk.tile(unmasked),
+                                                     at, update);
       if (TW_RARELY(update.rescales))
         output.template rescale<Config::kWavesPerSimd == 1>(update.rescale[0]);
       // A NaN that quick rounding loses is already in the row's sum.
@@ -143,7 +153,8 @@ Kernel forward(const char* name) {
   static const std::array kStages{&kMainLoop, combine_stage()};
   return {.name = name,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | kSameTypeCache | (kPolicy.modified ? kDecode | kPagedCache : 0),
+          .features = kPrefill | kSameTypeCache |
+                      (kPolicy.modified ? kDecode | kPagedCache | kBlockMasks : 0),
           .modifiers = general_if(kPolicy.modified),
           .head_size = kPolicy.head_size,
           .value_size = kPolicy.head_size,

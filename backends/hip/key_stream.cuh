@@ -16,22 +16,22 @@ class KeyStream {
   using Loader = TileLoader<typename Config::Element, Config::kKeyTile, Config::kHeadSize>;
 
   TW_DEVICE KeyStream(const ForwardArguments& arguments, const Job<Config::kModified>& job,
-                      Interval keys)
+                      Interval keys, StreamedTile first)
       : arguments_(arguments),
         paged_(Config::kModified && arguments.problem.is_paged()),
         batch_(job.batch),
-        end_(keys.end),
+        tile_(first),
         k(loader(arguments.problem.k, job, keys, arguments.problem.head_size)),
         v(loader(arguments.problem.v, job, keys, arguments.problem.value_size)) {
-    look_up(keys.begin);
+    look_up();
   }
 
   TW_DEVICE void fetch_k() { fetch(k, &Problem::k); }
 
-  // `next_key` starts the tile after this one.
-  TW_DEVICE void fetch_v(int next_key) {
+  TW_DEVICE void fetch_v(StreamedTile next) {
     fetch(v, &Problem::v);
-    look_up(next_key);
+    tile_ = next;
+    look_up();
   }
 
  private:
@@ -40,26 +40,29 @@ class KeyStream {
   // The pages' offsets count from the first row of the first page.
   [[nodiscard]] TW_DEVICE Loader loader(const View& view, const Job<Config::kModified>& job,
                                         Interval keys, int columns) const {
+    if constexpr (Config::kModified) keys = {0, Config::kKeyTile};
     return paged_
-               ? Loader(view, 0, job.kv_head, {0, keys.size()}, columns)
+               ? Loader(view, 0, job.kv_head, keys, columns)
                : Loader(view, job.batch, job.kv_head, keys + job.sequence.key_rows.begin, columns);
   }
 
   // Rows past the end take the last key's page, so no other entry of the table is read.
-  TW_DEVICE void look_up(int first_key) {
-    if (!paged_ || first_key >= end_) return;
+  TW_DEVICE void look_up() {
+    if (!paged_ || tile_.live.empty()) return;
+    const int end = tile_.first + tile_.live.end;
     const Paging& paging = arguments_.problem.paging;
-    const int key = smaller(first_key + Loader::row(), end_ - 1);
+    const int key = smaller(tile_.first + Loader::row(), end - 1);
     auto index = static_cast<int>(static_cast<unsigned>(key) / paging.page_size);
     row_in_page_ = key - index * paging.page_size;
     for_each_row(paging, [&](int r, int row) TW_LAMBDA {
-      index += r > 0 && row == 0 && key + r < end_ ? 1 : 0;
+      index += r > 0 && row == 0 && key + r < end ? 1 : 0;
       pages_[r] = listed_page(paging, batch_, index);
     });
   }
 
   TW_DEVICE void fetch(Loader& from, View Problem::* tensor) {
-    if (!paged_) return from.fetch();
+    if constexpr (!Config::kModified) return from.fetch();
+    if (!paged_) return from.fetch(tile_.live, tile_.first);
     const Problem& problem = isa::reread(arguments_).problem;
     const View& view = problem.*tensor;
     std::int64_t offsets[kRows];
@@ -68,7 +71,7 @@ class KeyStream {
       const int page = clamped(pages_[r], 0, problem.paging.pages - 1);
       offsets[r] = page * view.batch_stride + (row - Loader::row()) * view.row_stride;
     });
-    from.fetch(offsets);
+    from.fetch(tile_.live, offsets);
   }
 
   // Calls visit(r, row) with where each of the thread's rows lies in its page.
@@ -85,7 +88,7 @@ class KeyStream {
   const ForwardArguments& arguments_;
   bool paged_;
   int batch_;
-  int end_;
+  StreamedTile tile_;  // The next that is fetched.
   int pages_[kRows]{};
   int row_in_page_ = 0;
 

@@ -85,6 +85,12 @@ class QueryOwner {
   }
   [[nodiscard]] TW_DEVICE bool has_gradient() const { return !row_.sees_nothing(); }
 
+  [[nodiscard]] TW_DEVICE SeenCells cells_seen(int /*kv_head*/) const {
+    const CellMap& map = isa::reread(arguments_).problem.cells;
+    return map.seen_by(kCellRows, map.mask_of(block.batch, block.head),
+                       Interval{0, kOwnedTile} + block.first);
+  }
+
   // Keys bring no terms with them.
   TW_DEVICE void fetch_terms(int /*head*/, int /*first*/) {}
   TW_DEVICE void store_terms(SharedTerms&) const {}
@@ -96,6 +102,7 @@ class QueryOwner {
     const auto mask = [&]() TW_LAMBDA {
       mask_by_row(scores, sequence_, Tile::of(tile, sequence_.keys_seen_by_all(block.wave_block())),
                   at);
+      if constexpr (kModified) mask_by_cells(scores, isa::reread(arguments_).problem.cells, at);
     };
     differentiate_scores<Element, general_if(kModified)>(scores, gradients, row_,
                                                          arguments_.problem, sequence_.q_offset, at,
@@ -163,7 +170,17 @@ class KeyOwner {
   [[nodiscard]] TW_DEVICE Interval visited_by_wave() const {
     return sequence_.rows_seeing_any(block.wave_block());
   }
-  [[nodiscard]] TW_DEVICE bool has_gradient() const { return block.row_in_use(); }
+  // A key in a column of empty cells may hold anything.
+  [[nodiscard]] TW_DEVICE bool has_gradient() const {
+    bool is_seen = !kModified;
+    for (int head = block.heads.begin; !is_seen && head < block.heads.end; ++head)
+      is_seen = !cells_seen(head, block.wave_block()).trim_begin(block.visited).empty();
+    return is_seen && block.row_in_use();
+  }
+
+  [[nodiscard]] TW_DEVICE SeenCells cells_seen(int head) const {
+    return cells_seen(head, Interval{0, kOwnedTile} + block.first);
+  }
 
   // Rows past the last that is visited repeat its terms, and are masked.
   TW_DEVICE void fetch_terms(int head, int first) {
@@ -183,6 +200,7 @@ class KeyOwner {
       if (TW_RARELY(!sequence_.rows_seeing_all(block.wave_block()).contains(tile))) {
         mask_by_column(scores, sequence_, at);
       }
+      if constexpr (kModified) mask_by_cells(scores, isa::reread(arguments_).problem.cells, at);
     };
     differentiate_scores<Element, general_if(kModified)>(scores, gradients, terms,
                                                          arguments_.problem, sequence_.q_offset, at,
@@ -192,6 +210,11 @@ class KeyOwner {
   OwnedBlock block;
 
  private:
+  [[nodiscard]] TW_DEVICE SeenCells cells_seen(int head, Interval keys) const {
+    const CellMap& map = isa::reread(arguments_).problem.cells;
+    return map.seen_by(kCellColumns, map.mask_of(block.batch, head), keys);
+  }
+
   TW_DEVICE static int tile_row() { return Matrix::lane() % kStreamedTile; }
 
   const BackwardArguments& arguments_;

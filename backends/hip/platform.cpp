@@ -102,6 +102,8 @@ extern const Platform kHipPlatform{.count = hip::count_devices,
                                    .merge = hip::launch_tasks,
                                    .append = hip::launch_tasks,
                                    .clear = hip::launch_tasks,
+                                   .build_mask = hip::launch_tasks,
+                                   .count_mask = hip::launch_tasks,
                                    .prepare = hip::load_tasks};
 
 }  // namespace tw

@@ -19,7 +19,7 @@ class DeviceScope {
   int previous_ = 0;
 };
 
-// The Platform's merge, append and clear, and its prepare.
+// The Platform's kernels of core/tasks, and its prepare.
 template <class Work>
 void launch_tasks(const Work& work, const Device& device, void* stream);
 void load_tasks(const Device& device);

@@ -13,9 +13,13 @@ class Stream {
   TW_DEVICE Stream(const Problem& problem, const OwnedBlock& block, int head)
       : first_(loader(problem, block, head, team())), second_(loader(problem, block, head, 1)) {}
 
-  TW_DEVICE void fetch() {
-    first_.fetch();
-    if constexpr (kCarriesBoth) second_.fetch();
+  // Without a block mask, each tile follows the last.
+  TW_DEVICE void fetch(StreamedTile tile) {
+    const auto fetch_by = [&](Loader& loader) TW_LAMBDA {
+      Config::kSparse ? loader.fetch(tile.live, tile.first) : loader.fetch();
+    };
+    fetch_by(first_);
+    if constexpr (kCarriesBoth) fetch_by(second_);
   }
 
   TW_DEVICE void store(typename Config::Shared& shared) const {
@@ -35,8 +39,10 @@ class Stream {
   TW_DEVICE static Loader loader(const Problem& problem, const OwnedBlock& block, int head,
                                  int tensor) {
     const auto of = [&](int which, int columns) TW_LAMBDA {
-      return Loader(Config::Owner::streamed(problem, which), block.batch, head,
-                    block.visited + block.streamed_start, columns);
+      return Loader(
+          Config::Owner::streamed(problem, which), block.batch, head,
+          (Config::kSparse ? Interval{0, kStreamedTile} : block.visited) + block.streamed_start,
+          columns);
     };
     return tensor == 0 ? of(0, problem.head_size) : of(1, tensor == 1 ? problem.value_size : 0);
   }

@@ -1,6 +1,8 @@
-// The tasks of core/tasks/merge.hpp, append.hpp and unowned.hpp, one to a thread.
+// The tasks of core/tasks, one to a thread.
 
 #include "core/tasks/append.hpp"
+#include "core/tasks/build_mask.hpp"
+#include "core/tasks/count_mask.hpp"
 #include "core/tasks/merge.hpp"
 #include "core/tasks/unowned.hpp"
 #include "hip/isa.cuh"
@@ -45,6 +47,8 @@ void launch_tasks(const Work& work, const Device& device, void* stream) {
 template void launch_tasks(const Merge&, const Device&, void*);
 template void launch_tasks(const Append&, const Device&, void*);
 template void launch_tasks(const Clearing&, const Device&, void*);
+template void launch_tasks(const MaskBuild&, const Device&, void*);
+template void launch_tasks(const MaskCount&, const Device&, void*);
 
 void load_tasks(const Device& device) {
   const DeviceScope scope(device.index);
@@ -52,6 +56,8 @@ void load_tasks(const Device& device) {
     load_function(task_function<Merge>());
     load_function(task_function<Append>());
     load_function(task_function<Clearing>());
+    load_function(task_function<MaskBuild>());
+    load_function(task_function<MaskCount>());
   } catch (const Fault&) {
     // Kokkos may still serve a chip that this file was not built for. A task's launch will fail.
     return;

@@ -12,6 +12,18 @@
 
 namespace tw::hip {
 
+// A tile of a walk, and which of its rows may be read, counted from its first.
+struct StreamedTile {
+  int first = 0;
+  Interval live;
+
+  template <class Walk>
+  TW_DEVICE static StreamedTile of(const Walk& walk, Interval used, const SeenCells& cells) {
+    if (walk.done()) return {};
+    return {walk.first(), cells.trim(used.within(walk.span())) - walk.first()};
+  }
+};
+
 template <class Element, int kRows, int kColumns>
 class TileLoader {
  public:
@@ -43,13 +55,23 @@ class TileLoader {
     rows_left_ -= kRows;
   }
 
-  // The same from rows that lie anywhere. Each offset counts from where the patch first started.
-  TW_DEVICE void fetch(const std::int64_t (&offsets)[kPatchRows]) {
+  // The next two are for a loader that was given one whole tile of rows, and never calls fetch().
+  // They read only the `live` rows of a tile that lies anywhere. Offsets count from the patch's
+  // place in that first tile.
+  TW_DEVICE void fetch(Interval live, const std::int64_t (&offsets)[kPatchRows]) {
+    live = live - row(isa::opaque(isa::thread_index()));
     TW_UNROLL
     for (int r = 0; r < kPatchRows; ++r) {
-      rows_[r] = isa::load_chunk(r < rows_left_ ? next_ + offsets[r] : isa::zero_row<Element>());
+      const bool exists = rows_left_ > 0 && live.contains({r, r + 1});
+      rows_[r] = isa::load_chunk(exists ? next_ + offsets[r] : isa::zero_row<Element>());
     }
-    rows_left_ -= kRows;
+  }
+
+  TW_DEVICE void fetch(Interval live, int first_row) {
+    std::int64_t offsets[kPatchRows];
+    TW_UNROLL
+    for (int r = 0; r < kPatchRows; ++r) offsets[r] = (first_row + r) * row_stride_;
+    fetch(live, offsets);
   }
 
   TW_DEVICE void store(SharedTile<kRows, kColumns>& tile) const {

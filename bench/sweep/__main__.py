@@ -2,6 +2,7 @@
 
 PYTHONPATH=build/full/python:bench python -m sweep serving --fa3 <vLLM's _vllm_fa3_C.abi3.so>
 PYTHONPATH=build/full/python:bench python -m sweep training
+PYTHONPATH=build/full/python:bench python -m sweep masks
 PYTHONPATH=build/full/python:bench python -m sweep models
 """
 
@@ -19,7 +20,7 @@ from accuracy import WrongResult
 
 import tilewise
 
-from . import end_to_end, report, serving, training
+from . import end_to_end, masks, report, serving, training
 from .common import Contenders
 
 ROUNDS = 2
@@ -29,6 +30,7 @@ FIXED: dict[str, tuple[Any, Any]] = {
     "ramp": (serving, serving.RAMP),
     "options": (training, training.OPTIONS),
     "spreads": (training, training.SPREADS),
+    "masks": (masks, masks.PROBLEMS),
     "models": (end_to_end, end_to_end.STEPS),
 }
 

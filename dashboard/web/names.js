@@ -36,6 +36,7 @@ const SUITE_TITLES = new Map([
   ["sweep_edges", "steps at which serving kernels fall off"],
   ["sweep_options", "each option, in both passes"],
   ["sweep_spreads", "logits of standard deviation 1 to 10"],
+  ["sweep_masks", "block masks, in both passes"],
   ["sweep_models", "whole steps of models in Transformers"],
   ["sweep_ramp", "1 to 512 queries over 64k keys"],
 ]);

@@ -31,6 +31,18 @@ int main() try {
   context.attention_backward(qk, qk, tensor(v), tensor(out), gradients, options,
                              {nullptr, workspace.data(), workspace.size()});
   std::cout << d_v[0] << ' ' << d_v[1] << ' ' << d_v[2] << ' ' << d_v[3] << '\n';  // 8 6 4 2
+
+  // The same tokens as two documents, which do not see each other.
+  const std::vector<std::int32_t> documents{0, 0, 1, 1};
+  const std::int64_t size = tilewise::BlockMask::size(4, 4);
+  std::vector<std::int32_t> buffer(size);
+  const tilewise::BlockMask mask{{buffer.data(), {1, 1, size}}, 4, 4};
+  tilewise::MaskSource source;
+  source.q_segments = source.kv_segments = {documents.data(), {4}};
+  context.build_block_mask(mask, source);
+  mask.add_to(options);
+  context.attention(qk, qk, tensor(v), tensor(out), options);
+  std::cout << out[0] << ' ' << out[1] << ' ' << out[2] << ' ' << out[3] << '\n';  // 2 3 6 7
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

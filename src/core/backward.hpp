@@ -7,6 +7,7 @@
 // can be worked on by itself, in either orientation.
 #pragma once
 
+#include "core/cell_scores.hpp"
 #include "core/dropout.hpp"
 #include "core/scores.hpp"
 
@@ -57,17 +58,20 @@ enum class GradientTarget : std::uint8_t { kOperands, kBias };
 //   rows           has shift(r), delta(r) and dropout_state(r): the RowTerms of the fragment's rows
 //   mask()         applies mask_by_row or mask_by_column to the scores, if the tile needs it
 //   wait_for_dp()  is called before dP is first touched, so that its GEMM can run until then
+//   skipped        the modifiers that are known to leave this tile as it is
 //
 // Rows of q, k, v and dO that cannot matter must have entered the GEMMs as zeros.
 template <class Element, ModifierSet kCompiled, GradientTarget kTarget = GradientTarget::kOperands,
           class Scores, class Rows, class Mask, class WaitForDp>
 TW_INLINE void differentiate_scores(Scores& scores, Scores& gradients, const Rows& rows,
                                     const TypedProblem<typename Scores::Real>& problem,
-                                    int q_offset, TileCoord at, Mask mask, WaitForDp wait_for_dp) {
+                                    int q_offset, TileCoord at, Mask mask, WaitForDp wait_for_dp,
+                                    unsigned skipped = 0) {
   using Real = typename Scores::Real;
   using Math = typename Scores::Math;
   constexpr ModifierSet kSet = kCompiled;
-  const ScoreScales<Real> scales = problem.scales.within(kSet);
+  const ScoreScales<Real> scales =
+      problem.scales.with_modifiers(kSet.narrow(problem.scales.modifiers & ~skipped));
   const bool drops = (scales.modifiers & kDropoutModifier) != 0;
   const auto to_logits = [&]() TW_LAMBDA {
     modify_scores<Element>(scores, problem, scales, q_offset, at);

@@ -2,6 +2,7 @@
 // does exactly this to its fragments; backends differ only in how they multiply and move tiles.
 #pragma once
 
+#include "core/cell_scores.hpp"
 #include "core/dropout.hpp"
 #include "core/scores.hpp"
 #include "core/softmax.hpp"
@@ -42,9 +43,12 @@ class RowState {
   }
 
   // Turns a tile of S into P. The caller then applies `update` to its output accumulator.
+  // With kSparse, the problem may have a block mask.
+  template <bool kSparse = false>
   TW_INLINE void softmax_step(Scores& scores, const TypedProblem<Real>& problem,
                               const Sequence& sequence, Tile tile, TileCoord at, Update& update) {
     to_logits(scores, problem, problem.scales, sequence, tile, at);
+    if constexpr (kSparse) mask_by_cells(scores, problem.cells, at);
     update_max(scores, problem.scales, update);
     exponentiate(scores, problem, problem.scales, at, update);
   }

@@ -61,6 +61,21 @@ class TileWalk {
     --remaining_;
   }
 
+  // Under a block mask: on to the next tile that is not empty. The walk must be over an interval
+  // that `seen` has trimmed, so that its first and last tiles are not empty either.
+  TW_INLINE void advance(const SeenCells& seen) {
+    advance();
+    if (!seen || done()) return;
+    const int length = remaining_ * kSize;
+    const Interval ahead =
+        Interval{0, length} + (kOrder == Order::kAscending ? first_ : first_ + kSize - length);
+    const Interval trimmed =
+        kOrder == Order::kAscending ? seen.trim_begin(ahead) : seen.trim_end(ahead);
+    const int skipped = (length - trimmed.size()) / kSize;
+    first_ += skipped * kStride;
+    remaining_ -= skipped;
+  }
+
   // The same cursor, with each member passed through `broadcast`: a GPU keeps it in uniform
   // registers once it knows that all lanes agree.
   template <class Broadcast>

@@ -16,6 +16,8 @@ enum Modifier : std::uint8_t {
   kBiasModifier = 8,
   kMaskModifier = 16,
   kDropoutModifier = 32,
+  kTreeModifier = 64,
+  kEveryModifier = 127,
 };
 
 // The one mechanism by which a kernel is specialised. All kernels share the code of every modifier,
@@ -40,6 +42,9 @@ struct ModifierSet {
   [[nodiscard]] TW_INLINE constexpr unsigned narrow(unsigned modifiers) const {
     return (always & ~(stages_bias ? unsigned{kBiasModifier} : 0U)) | (modifiers & optional);
   }
+  [[nodiscard]] TW_INLINE constexpr bool drops(unsigned modifiers) const {
+    return (narrow(modifiers) & kDropoutModifier) != 0;
+  }
   [[nodiscard]] TW_INLINE constexpr ModifierSet without(unsigned modifiers) const {
     return {always & ~modifiers, optional & ~modifiers, stages_bias};
   }
@@ -51,11 +56,11 @@ inline constexpr ModifierSet kAlibi{.always = kAlibiModifier};
 inline constexpr ModifierSet kDropout{.always = kDropoutModifier};
 inline constexpr ModifierSet kStagedBias{
     .always = kBiasModifier, .optional = kDropoutModifier, .stages_bias = true};
-inline constexpr ModifierSet kGeneral{.optional = 2 * kDropoutModifier - 1};
+inline constexpr ModifierSet kGeneral{.optional = kEveryModifier};
 
 // Most kernels are compiled twice: for plain scores alone, and with every modifier.
 TW_INLINE constexpr ModifierSet general_if(bool modified) {
-  return {.optional = modified ? 2 * kDropoutModifier - 1U : 0U};
+  return {.optional = modified ? unsigned{kEveryModifier} : 0U};
 }
 
 }  // namespace tw

@@ -60,6 +60,9 @@ template <class Real>
 inline constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
 template <class Real>
+inline constexpr Real kNotANumber = std::numeric_limits<Real>::quiet_NaN();
+
+template <class Real>
 inline constexpr Real kLog2E = std::numbers::log2e_v<Real>;
 
 // The lowest finite value, which in a bias hides a key.

@@ -1,6 +1,8 @@
 // The few spellings that differ between host, CUDA and HIP compilers.
 #pragma once
 
+#include <cstdint>
+
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define TW_INLINE __host__ __device__ inline __attribute__((always_inline))
 #else
@@ -47,6 +49,25 @@ template <class T>
 TW_INLINE constexpr T ceil_div(T numerator, T denominator) {
   return (numerator + denominator - 1) / denominator;
 }
+
+TW_INLINE int count_bits(std::uint64_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popcll(bits);
+#else
+  return __builtin_popcountll(bits);
+#endif
+}
+
+// This and the next are for a word that is not 0.
+TW_INLINE int highest_bit(unsigned bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<int>(bits));
+#else
+  return 31 - __builtin_clz(bits);
+#endif
+}
+
+TW_INLINE int lowest_bit(unsigned bits) { return highest_bit(bits & (0 - bits)); }
 
 template <class To, class From>
 TW_INLINE To bit_cast(From from) {

@@ -3,12 +3,10 @@
 
 #include <cstdint>
 
+#include "core/cell_map.hpp"
 #include "core/numbers.hpp"
 
 namespace tw {
-
-// With lengths up to this, a row or key index plus any clamped window fits in an int.
-inline constexpr int kMaxLength = 1 << 29;
 
 // An open side of a window: wider than any length and offset together.
 inline constexpr std::int64_t kUnbounded = std::int64_t{1} << 40;
@@ -109,6 +107,9 @@ struct Problem {
   Pass pass = Pass::kForward;
   Gradients d;  // In the backward pass, which reads out and lse.
 
+  CellMap cells;   // The block mask, or the planner's summary of `mask`.
+  View tree_mask;  // Which of the keys from q_offset on each row sees.
+
   [[nodiscard]] TW_INLINE int group_size() const { return heads / kv_heads; }
   [[nodiscard]] TW_INLINE bool is_packed() const {
     return packed_queries.starts || packed_keys.starts;
@@ -122,7 +123,7 @@ struct Problem {
 
   // Plain scores are q.k times a positive scale, which a kernel can fold into the exponential.
   [[nodiscard]] TW_INLINE bool has_plain_scores() const {
-    return can_defer(scale) && softcap == 0 && !alibi_slopes && !bias && !mask &&
+    return can_defer(scale) && softcap == 0 && !alibi_slopes && !bias && !mask && !tree_mask &&
            dropout.threshold == 0;
   }
 
@@ -135,7 +136,7 @@ struct Problem {
   // Whether every tile costs the same.
   [[nodiscard]] TW_INLINE bool is_uniform() const {
     return window_left == kUnbounded && window_right == kUnbounded && !q_lengths && !kv_starts &&
-           !kv_lengths && !is_packed() && (!has_key_mask() || lacks_workspace);
+           !kv_lengths && !is_packed() && !cells && (!has_key_mask() || lacks_workspace);
   }
 };
 

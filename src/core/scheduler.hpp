@@ -62,8 +62,9 @@ class QueryScheduler {
   QueryScheduler(const Problem& problem, int tile_rows, int workers, int min_queries = 0)
       : tiling_(Tiling::of_queries(problem, tile_rows)),
         order_(problem, problem.heads),
-        tail_tiles_(problem.window_right == kUnbounded ? 0
-                                                       : kTailWaves * static_cast<Index>(workers)),
+        tail_tiles_(problem.window_right == kUnbounded && !problem.cells
+                        ? 0
+                        : kTailWaves * static_cast<Index>(workers)),
         min_queries_(min_queries) {}
 
   static std::int64_t count(const Problem& problem, int tile_rows) {

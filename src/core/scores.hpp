@@ -118,7 +118,7 @@ struct ScoreScales {
     softmax = problem.bias ? 1 : unit;
     modifiers = (capped ? kSoftcapModifier : 0) | (early != 1 ? kScaleModifier : 0) |
                 (problem.alibi_slopes ? kAlibiModifier : 0) | (problem.bias ? kBiasModifier : 0) |
-                (problem.mask ? kMaskModifier : 0) |
+                (problem.mask ? kMaskModifier : 0) | (problem.tree_mask ? kTreeModifier : 0) |
                 (problem.dropout.threshold != 0 ? kDropoutModifier : 0);
   }
 
@@ -182,6 +182,27 @@ TW_INLINE void cap_scores(Scores& scores, const ScoreScales<typename Scores::Rea
 template <class Element>
 using OutputTypeOf = std::conditional_t<std::is_same_v<Element, Float8>, BFloat16, Element>;
 
+// The draft tokens of speculative decoding are the keys from q_offset on, and each row sees those
+// that its row of the tree mask keeps.
+template <class Scores>
+TW_INLINE void mask_by_tree(Scores& scores, const Problem& problem, int q_offset, TileCoord at) {
+  using Real = typename Scores::Real;
+  const int first = at.key - clamped(q_offset, -kMaxLength, 2 * kMaxLength);
+  if (first + Scores::column_offset(scores.columns() - 1) < 0) return;
+  const View& tree = problem.tree_mask;
+  const int last = problem.queries - 1;
+  for_each_row<Scores>([&](int r) TW_LAMBDA {
+    const auto* entries =
+        tree.at<const std::uint8_t>(at.batch, 0, smaller(at.row + Scores::row_offset(r), last));
+    TW_UNROLL
+    for (int c = 0; c < scores.columns(); ++c) {
+      const int token = first + Scores::column_offset(c);
+      const bool kept = token < 0 || (token <= last && entries[token * tree.column_stride] != 0);
+      scores(r, c) = kept ? scores(r, c) : -kInfinity<Real>;
+    }
+  });
+}
+
 // Follows cap_scores. Afterwards a logit is scales.softmax * score. Element is q's type.
 template <class Element, class Scores>
 TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores::Real>& problem,
@@ -208,7 +229,9 @@ TW_INLINE void modify_scores(Scores& scores, const TypedProblem<typename Scores:
       add_bias<OutputTypeOf<Element>>(scores, problem, scales.unit, at);
     }
   }
-  if (TW_RARELY(scales.modifiers & kMaskModifier)) {
+  if (!TW_RARELY(scales.modifiers & (kMaskModifier | kTreeModifier))) return;
+  if (scales.modifiers & kTreeModifier) mask_by_tree(scores, problem, q_offset, at);
+  if (scales.modifiers & kMaskModifier) {
     combine_with<std::uint8_t>(scores, problem.mask, problem, at,
                                [](Real& score, std::uint8_t keep)
                                    TW_LAMBDA { score = keep != 0 ? score : -kInfinity<Real>; });

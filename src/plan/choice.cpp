@@ -14,7 +14,7 @@ namespace {
 
 Features features_needed_by(const Problem& problem) {
   return (problem.kv_type == problem.type ? kSameTypeCache : kFp8Cache) |
-         (problem.is_paged() ? kPagedCache : 0);
+         (problem.is_paged() ? kPagedCache : 0) | (problem.cells ? kBlockMasks : 0);
 }
 
 bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modifiers) {
@@ -68,11 +68,13 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
 }
 
 Refusal refuse_missing_kernel(const Problem& problem) {
+  if (problem.cells && problem.kv_type == DType::kFloat8E4M3)
+    return {"block_mask is given, and k is float8_e4m3; needs a 16-bit type"};
   return {text("TILEWISE_KERNELS left this build without a ",
                problem.pass == Pass::kBackward ? "backward " : "", "kernel for ", problem.type,
                ", head sizes ", problem.head_size, " and ", problem.value_size,
                problem.has_plain_scores() ? "" : ", modified scores",
-               problem.is_paged() ? ", a page_table" : "",
+               problem.is_paged() ? ", a page_table" : "", problem.cells ? ", a block_mask" : "",
                problem.kv_type == problem.type ? "" : ", a float8_e4m3 cache")};
 }
 
@@ -88,6 +90,7 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
   for (const Kernel* kernel : kernels) {
     if (kernel->pass != problem.pass || kernel->type != problem.type || !kernel->has(needed) ||
         kernel->head_size < problem.head_size || kernel->value_size < problem.value_size ||
+        (kernel->has(kOnlyBlockMasks) && !problem.cells) ||
         !takes_modifiers(*kernel, problem, modifiers)) {
       continue;
     }

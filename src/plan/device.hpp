@@ -33,6 +33,8 @@ struct DeviceCount {
 struct Append;
 struct Clearing;
 struct LaunchContext;
+struct MaskBuild;
+struct MaskCount;
 struct Merge;
 struct Plan;
 struct Problem;
@@ -50,6 +52,8 @@ struct Platform {
   void (*merge)(const Merge& merge, const Device& device, void* stream);
   void (*append)(const Append& append, const Device& device, void* stream);
   void (*clear)(const Clearing& clearing, const Device& device, void* stream);
+  void (*build_mask)(const MaskBuild& step, const Device& device, void* stream);
+  void (*count_mask)(const MaskCount& count, const Device& device, void* stream);
   void (*prepare)(const Device& device);
 };
 

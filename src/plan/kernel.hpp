@@ -31,6 +31,10 @@ inline constexpr Features kServing = 1 << 5;
 inline constexpr Features kSplitQ = 1 << 6;    // See core/split_q.hpp.
 inline constexpr Features kKeyMasks = 1 << 7;  // A key mask is no score modifier to it.
 
+// A problem with a block mask needs the first. A kernel with the second takes no other problem.
+inline constexpr Features kBlockMasks = 1 << 8;
+inline constexpr Features kOnlyBlockMasks = 1 << 9;
+
 // In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
 // of a model. They are fitted to the serving sweep: see docs/performance.md.
 struct Overheads {

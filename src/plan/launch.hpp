@@ -51,7 +51,7 @@ struct WorkspaceSlice {
 // The stages of one kernel have the same sequences, tiling and slice, and talk through that slice.
 struct Launch {
   const char* name = "";
-  const Kernel* kernel = nullptr;  // Null for the launch that clears unowned rows.
+  const Kernel* kernel = nullptr;  // Null for a launch that is no part of a kernel.
   const Stage* stage = nullptr;
   std::int64_t blocks = 0;  // On a CPU: tasks, which may be cut finer to suit the threads.
   int workers = 0;          // The blocks of the kernel's main loop that the device runs at once.
@@ -67,10 +67,15 @@ struct Plan {
   const char* name = "";         // Of the kernel that takes the longest sequences.
   std::vector<Launch> launches;  // In the order of the stream. A call with no work has none.
   std::size_t workspace_bytes = 0;
+  CellMap mask_summary;  // See mask_summary.hpp.
 };
 
-inline void enqueue_launches(const Plan& plan, const Problem& problem,
-                             const LaunchContext& context) {
+inline void enqueue_launches(const Plan& plan, const Problem& given, const LaunchContext& context) {
+  Problem problem = given;
+  if (plan.mask_summary) {
+    problem.cells = plan.mask_summary;
+    problem.cells.place_at(context.workspace);
+  }
   for (const Launch& launch : plan.launches) {
     LaunchContext sliced = context;
     sliced.workspace = static_cast<std::byte*>(context.workspace) + launch.workspace.offset;

@@ -6,6 +6,7 @@
 #include "plan/backward.hpp"
 #include "plan/choice.hpp"
 #include "plan/error.hpp"
+#include "plan/mask_summary.hpp"
 #include "plan/routing.hpp"
 
 namespace tw {
@@ -50,6 +51,10 @@ class PlanBuilder {
  public:
   PlanBuilder(const Problem& problem, const Device& device) : problem_(problem), device_(device) {
     plan_.launches.reserve(8);
+    if (!problem.cells.is_summary()) return;
+    plan_.mask_summary = problem.cells;
+    plan_.workspace_bytes =
+        plan_.launches.emplace_back(summarising_launch(problem)).workspace.bytes;
   }
 
   void add_prefill(const Kernel& kernel, QueryCounts sequences) {
@@ -143,14 +148,8 @@ class PlanBuilder {
   bool unowned_rows_are_cleared_ = false;
 };
 
-}  // namespace
-
-OrRefusal<Plan> make_plan(const Backend& backend, const Problem& problem, const Device& device) {
-  if (auto refusal = backend.refuse(problem, device)) return *refusal;
-  if (auto refusal = refuse_layout(backend.layout, problem)) return *refusal;
-  if (auto refusal = refuse_extents(problem)) return *refusal;
-
-  const auto choice = choose_assignment(backend.kernels(problem.type, device), problem, device);
+OrRefusal<Plan> plan_with(KernelTable kernels, const Problem& problem, const Device& device) {
+  const auto choice = choose_assignment(kernels, problem, device);
   if (const auto* refusal = std::get_if<Refusal>(&choice)) return *refusal;
   const auto& chosen = std::get<Assignment>(choice);
   PlanBuilder builder(problem, device);
@@ -158,6 +157,21 @@ OrRefusal<Plan> make_plan(const Backend& backend, const Problem& problem, const 
   if (chosen.prefill != nullptr) builder.add_prefill(*chosen.prefill, chosen.prefilled());
   if (chosen.decode != nullptr) builder.add_decode(*chosen.decode, chosen.decoded_queries);
   return std::move(builder).finish();
+}
+
+}  // namespace
+
+OrRefusal<Plan> make_plan(const Backend& backend, const Problem& problem, const Device& device) {
+  if (auto refusal = backend.refuse(problem, device)) return *refusal;
+  if (auto refusal = refuse_layout(backend.layout, problem)) return *refusal;
+  if (auto refusal = refuse_extents(problem)) return *refusal;
+
+  const KernelTable kernels = backend.kernels(problem.type, device);
+  if (const auto summarised = with_mask_summary(problem, device)) {
+    OrRefusal<Plan> plan = plan_with(kernels, *summarised, device);
+    if (std::holds_alternative<Plan>(plan)) return plan;
+  }
+  return plan_with(kernels, problem, device);
 }
 
 }  // namespace tw

@@ -102,7 +102,8 @@ int likely_keys(const Problem& problem) {
 
 Routes choose_routes(const Problem& problem, const Device& device) {
   const bool rows_fit_int = problem.group_size() <= kMaxLength / kMostDecoded;
-  if (problem.pass == Pass::kBackward || !rows_fit_int) return {.prefill = true};
+  // A block mask gives each head its own tiles to skip, so its rows are not GQA-packed.
+  if (problem.pass == Pass::kBackward || problem.cells || !rows_fit_int) return {.prefill = true};
   if (problem.queries <= kAlwaysDecoded || prefill_underfills(problem, device))
     return {.prefill = false, .decoded_queries = larger(problem.queries, 1)};
 
@@ -141,7 +142,7 @@ bool may_serve(const Problem& problem) {
   if (problem.pass == Pass::kBackward || problem.batch_invariant) return false;
   if (1.0 * problem.queries * problem.heads * larger(problem.batch / 64.0, 1.0) > kMaxLength)
     return false;
-  if (problem.lacks_workspace) return false;
+  if (problem.lacks_workspace || problem.cells) return false;
   // Where a row sees few keys, a tile of one head wastes much of them on its diagonal or its edge.
   constexpr int kFewKeys = 1024;
   const bool packing_pays =

@@ -13,8 +13,11 @@
 #include <utility>
 
 #include "core/interruption.hpp"
+#include "core/tasks/build_mask.hpp"
+#include "core/tasks/count_mask.hpp"
 #include "plan/error.hpp"
 #include "runtime/append.hpp"
+#include "runtime/block_mask.hpp"
 #include "runtime/dispatch.hpp"
 #include "runtime/left_out.hpp"
 #include "runtime/lengths.hpp"
@@ -148,7 +151,10 @@ void run_request(const tw_context* context, const Request& request, void* worksp
     interruption.emplace(context->should_stop, context->should_stop_data);
   const LaunchContext lent{platform, device, stream, workspace,
                            interruption ? &*interruption : nullptr};
-  if (checks_lengths(device, request.args.flags)) check_lengths(problem, lent);
+  if (checks_lengths(device, request.args.flags)) {
+    check_lengths(problem, lent);
+    check_capacity(problem.cells, lent);
+  }
   if (!plan.launches.empty()) platform.run(plan, problem, lent);
   if (interruption && interruption->triggered())
     throw Fault(Failure::kInterrupted, "should_stop ended the call; the outputs are incomplete");
@@ -160,6 +166,10 @@ void run_merge(const tw_context* context, const tw_merge_args* args,
   const Merge merge =
       validate_merge(read_sized(args, "args", offsetof(tw_merge_args, lse)), gradients, device);
   platform_of(device.type)->merge(merge, device, stream);
+}
+
+tw_block_mask_args read_mask_args(const tw_block_mask_args* args) {
+  return read_sized(args, "args", offsetof(tw_block_mask_args, flags));
 }
 
 const Platform* find_platform(std::int32_t type) {
@@ -292,6 +302,34 @@ tw_status tw_attention_layout(const tw_context* context, const tw_attention_args
     write_sized(layout, "layout", sizeof(tw_layout),
                 {.head_size_multiple = head_size_multiple(rule, problem),
                  .row_alignment = rule.row_alignment});
+  });
+}
+
+tw_status tw_block_mask_size(std::int64_t queries, std::int64_t keys, std::int64_t capacity,
+                             std::int64_t* n) {
+  return guarded([&] { required(n, "n") = block_mask_size(queries, keys, capacity); });
+}
+
+tw_status tw_block_mask_build(tw_context* context, const tw_block_mask_args* args, void* stream) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    const Platform& platform = *platform_of(device.type);
+    const tw_block_mask_args request = read_mask_args(args);
+    const MaskBuild build = validate_mask_build(request, device);
+    for_each_step(build, [&](const MaskBuild& step) { platform.build_mask(step, device, stream); });
+    if (checks_lengths(device, request.flags))
+      check_capacity(build.map, {platform, device, stream});
+  });
+}
+
+tw_status tw_block_mask_count(tw_context* context, const tw_block_mask_args* args,
+                              std::int64_t part_rows, std::int64_t part_keys,
+                              const tw_tensor* counts, void* stream) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    const MaskCount count = validate_mask_count(read_mask_args(args), part_rows, part_keys,
+                                                required(counts, "counts"), device);
+    platform_of(device.type)->count_mask(count, device, stream);
   });
 }
 

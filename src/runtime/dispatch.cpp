@@ -6,8 +6,11 @@
 #include <string_view>
 
 #include "core/tasks/append.hpp"
+#include "core/tasks/build_mask.hpp"
+#include "core/tasks/count_mask.hpp"
 #include "core/tasks/merge.hpp"
 #include "core/tasks/unowned.hpp"
+#include "kokkos/cpu/launch.hpp"
 #include "plan/error.hpp"
 #include "plan/planner.hpp"
 #include "runtime/left_out.hpp"
@@ -49,6 +52,22 @@ void run_on_host(const Work& work, const Device& /*device*/, void* /*stream*/) {
   for (std::int64_t task = 0; task < work.tasks(); ++task) run_task(work, task);
 }
 
+// Reading a boolean mask on one core could take longer than attention does on all of them.
+template <class Work>
+void run_on_cores(const Work& work, const Device& device, [[maybe_unused]] void* stream) {
+#ifdef TILEWISE_HAS_KOKKOS
+  constexpr std::int64_t kTasksInARun = 512;
+  const std::int64_t tasks = work.tasks();
+  kokkos::HostThreads(device).run(
+      "tilewise::block_mask", ceil_div(tasks, kTasksInARun), 0, [&](std::int64_t run, void*) {
+        const std::int64_t end = smaller((run + 1) * kTasksInARun, tasks);
+        for (std::int64_t task = run * kTasksInARun; task < end; ++task) run_task(work, task);
+      });
+#else
+  run_on_host(work, device, stream);
+#endif
+}
+
 constexpr Platform kHostPlatform{
     .count = [] { return DeviceCount{.count = 1}; },
     .describe = [](int) { return Device{.name = "CPU"}; },
@@ -58,6 +77,8 @@ constexpr Platform kHostPlatform{
     .merge = run_on_host,
     .append = run_on_host,
     .clear = run_on_host,
+    .build_mask = run_on_cores,
+    .count_mask = run_on_cores,
     .prepare = [](const Device&) {},
 };
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "plan/error.hpp"
+#include "runtime/block_mask.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/options.hpp"
 
@@ -174,6 +175,7 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
   read_operands(args, problem);
   read_visibility(args, problem);
   read_score_options(args, problem);
+  read_block_masks(args, problem);
   read_dropout(args, problem);
   if (request.pass == Pass::kBackward) read_gradients(args, request.gradients, problem);
   problem.batch_invariant = has(args, TW_BATCH_INVARIANT);

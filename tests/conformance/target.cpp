@@ -174,6 +174,7 @@ bool Target::covers(const support::Case& spec) const {
   if (fp8_queries ? kind != "sm90" : std::ranges::count(supported_types, spec.type) == 0)
     return false;
   if (spec.fp8_cache && (kind == "sm75" || kind == "hip")) return false;
+  if (tuned && !spec.block_mask.empty() && spec.kv_type() == TW_FLOAT8_E4M3) return false;
   if (!tuned) return largest <= 576;
   return largest <= 256 && spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
          std::ranges::max(spec.layouts) < Layout::kMisaligned &&

@@ -29,6 +29,7 @@ def unindented(code):
     "page",
     [
         "python.md",
+        "masks.md",
         "pytorch.md",
         "flash-attn.md",
         pytest.param("transformers.md", marks=pytest.mark.pretrained),
@@ -42,7 +43,7 @@ def test_python_samples_run(page):
 
 def test_other_samples_are_excerpts():
     examples = unindented("".join(path.read_text() for path in ROOT.glob("examples/*/main.c*")))
-    for block in blocks("interfaces.md", "c|cpp"):
+    for block in blocks("interfaces.md", "c|cpp") + blocks("masks.md", "cpp"):
         assert unindented(block) in examples
 
 

@@ -31,6 +31,7 @@ MIRRORS = {
     "tw_layout": abi.Layout,
     "tw_gradients": abi.Gradients,
     "tw_append_args": abi.AppendArgs,
+    "tw_block_mask_args": abi.BlockMaskArgs,
     "tw_merge_args": abi.MergeArgs,
     "tw_merge_gradients": abi.MergeGradients,
 }

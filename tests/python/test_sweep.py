@@ -5,10 +5,11 @@ import itertools
 import pytest
 import timing
 import torch
-from sweep import end_to_end, report, serving, training
+from sweep import end_to_end, masks, report, serving, training
 from sweep.__main__ import measure
 from sweep.end_to_end.steps import Family
 from sweep.end_to_end.steps import Step as ModelStep
+from sweep.masks.problems import MaskedPass
 from sweep.models import Model
 from sweep.serving.problems import Step
 from sweep.training.problems import Pass
@@ -42,6 +43,15 @@ def _no_rest(monkeypatch):
 def results_of(kind, problem):
     cpu = torch.device("cpu")
     return measure(kind.contenders(problem, cpu, "auto"), timing.Timer(cpu))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_masked_pass_passes_the_gate_and_counts_its_visible_pairs(backward):
+    problem = MaskedPass("causal", Pass(MODEL, (199,), False, backward), "cpu")
+    cpu = torch.device("cpu")
+    contenders = {"tilewise": masks.contenders(problem, cpu, "auto")["tilewise"]}
+    assert measure(contenders, timing.Timer(cpu))[0]["nanoseconds"]
+    assert problem.case()["flops"] == round(problem.dense.operations * 100 / 199)
 
 
 @pytest.mark.parametrize("kind", [serving, training])

@@ -10,6 +10,7 @@ from against_eager import POSITIONS, on_tilewise, tiny, with_checkpointing
 from transformers import masking_utils as masks
 from unfused import assert_close, unfused
 
+from tilewise._pytorch import mask_mods
 from tilewise.transformers._mask import LazyMask, make_mask
 
 LENGTH = 12
@@ -91,6 +92,23 @@ def test_any_mask_function_means_what_it_does_to_eager_attention(name):
             "allow_is_causal_skip": draw.random() < 0.5,
         }
         assert_acts_as(make_mask(**arguments), masks.eager_mask(**arguments))
+
+
+@pytest.mark.parametrize("q_offset", [0, 130])
+@pytest.mark.parametrize("kind", ["images", "chunks"])
+def test_overlays_and_continued_chunks_are_block_masks(monkeypatch, kind, q_offset):
+    monkeypatch.setattr(mask_mods, "_PAIRS_IN_A_STRIP", 1)
+    runs = torch.arange(300) // torch.tensor([[45], [100]])
+    function = {
+        "images": masks.or_masks(CAUSAL, masks.blockwise_overlay(runs.where(runs % 2 == 1, -1))),
+        "chunks": masks.chunked_causal_mask_function(70, torch.tensor([0, 3])),
+    }[kind]
+    padding = torch.arange(300) >= torch.tensor([[0], [3]])
+    arguments = 2, 300 - q_offset, 300, q_offset, 0, function, padding
+    mask = make_mask(*arguments)
+    assert mask.pairs is None
+    assert (mask.blocks is None) == ((kind, q_offset) == ("chunks", 0))  # Those are documents.
+    assert_acts_as(mask, masks.eager_mask(*arguments))
 
 
 def packed_mask(make=make_mask):
@@ -216,9 +234,10 @@ def compile_for_any_shape(model):
     return torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
 
 
+SAMPLED = "packed", "collated and padded"
 COMPILED = [
     pytest.param(
-        how, kind, marks=() if (how, kind) == (compile_whole, "packed") else pytest.mark.exhaustive
+        how, kind, marks=() if how is compile_whole and kind in SAMPLED else pytest.mark.exhaustive
     )
     for how in (
         compile_whole,
@@ -227,7 +246,7 @@ COMPILED = [
         compile_with_checkpointing,
         compile_for_any_shape,
     )
-    for kind in ("unpadded", "padded", "packed", "collated")
+    for kind in ("unpadded", "padded", "packed", "collated", "collated and padded")
 ]
 
 

@@ -1,6 +1,6 @@
 # Problems, device memory and the fp64 oracle: shared by the tests, the benchmarks and the demo.
 add_library(tilewise_support STATIC
-  array.cpp attention.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp reference.cpp
+  array.cpp attention.cpp block_mask.cpp device.cpp gradient_oracle.cpp oracle.cpp pages.cpp reference.cpp
   statistics.cpp sums.cpp)
 # Most of a conformance run on the CPU is spent in these, and -O1 neither unrolls nor vectorises.
 set_source_files_properties(array.cpp gradient_oracle.cpp oracle.cpp reference.cpp sums.cpp

@@ -7,6 +7,8 @@
 #include <random>
 #include <sstream>
 
+#include "support/block_mask.hpp"
+
 namespace support {
 namespace {
 
@@ -132,6 +134,9 @@ std::string Case::describe() const {
   list("bias", bias);
   value("float_bias", float_bias);
   list("mask", mask);
+  list("block_mask", block_mask);
+  if (!block_mask.empty()) value("block_density", block_density);
+  list("tree_mask", tree_mask);
   value("dropout", dropout);
   value("batch_invariant", batch_invariant);
   value("float_out", float_out);
@@ -235,11 +240,44 @@ Attention::Attention(Case specification)
     mask = Array(TW_BOOL, spec.mask, spec.score_layout);
     mask.generate([&](const Index&) { return random() % 4 != 0; });
   }
+  if (!spec.tree_mask.empty()) {
+    tree_mask = Array(TW_BOOL, spec.tree_mask, spec.score_layout);
+    tree_mask.generate([&](const Index& i) { return i[2] == i[3] || random() % 3 == 0; });
+  }
+  if (!spec.block_mask.empty()) {
+    spec.block_mask[2] = spec.queries;
+    block_pattern = random_block_pattern(spec.block_mask, spec.block_density, random());
+    poison_dead_keys(block_pattern);
+  }
   if (spec.backward) draw_gradients(~spec.seed);
   if (std::ranges::count(spec.layouts, Layout::kShared) == 0 &&
       spec.gradient_layouts[3] != Layout::kShared) {
     fill_unused(std::nan(""));
   }
+}
+
+void Attention::redraw_keys() {
+  k.randomise(spec.seed + 1);
+  v.randomise(spec.seed + 2);
+  poison_dead_keys(block_pattern);
+}
+
+int Attention::poison_dead_keys(const Array& pattern) {
+  const int group = spec.heads / spec.kv_heads;
+  int poisoned = 0;
+  for (int b = 0; b < spec.batch; ++b) {
+    const Rows keys = spec.key_rows(b);
+    for (int head = 0; head < spec.kv_heads; ++head) {
+      for (int first = 0; first < keys.count; first += kCell) {
+        if (!is_dead_key(pattern, b, head * group, group, first)) continue;
+        for (int key = first; key < std::min(first + kCell, keys.count); ++key, ++poisoned) {
+          for (Array* operand : {&k, &v})
+            operand->fill_row({b, keys.first + key, head}, std::nan(""));
+        }
+      }
+    }
+  }
+  return poisoned;
 }
 
 void Attention::draw_gradients(std::uint64_t seed) {
@@ -317,7 +355,16 @@ void Attention::upload(const tilewise::Context& context, tilewise::Device device
               .page_table = pages.table.upload(device),
               .q_scale = q_scale.upload(device),
               .k_scale = k_scale.upload(device),
-              .v_scale = v_scale.upload(device)};
+              .v_scale = v_scale.upload(device),
+              .tree_mask = tree_mask.upload(device)};
+  if (block_pattern) {
+    const Index& shape = block_pattern.shape();
+    block_mask = block_mask_buffer(shape, spec.block_capacity);
+    const tilewise::BlockMask built{block_mask.upload(device), shape[2], shape[3]};
+    context.build_block_mask(built, {.mask = block_pattern.upload(device)});
+    block_mask.download();  // Waits for the default stream.
+    built.add_to(options_);
+  }
   plan_ = context.plan(operands_[0], operands_[1], operands_[2], operands_[3], options_);
   workspace_ = workspace_for(plan_);
   workspace_address_ = workspace_.upload(device).data;
@@ -335,8 +382,8 @@ void Attention::reload(Attention other) {
   spec = std::move(other.spec);
   for (const auto which :
        {&Attention::q, &Attention::k, &Attention::v, &Attention::alibi_slopes, &Attention::sinks,
-        &Attention::bias, &Attention::mask, &Attention::q_scale, &Attention::k_scale,
-        &Attention::v_scale, &Attention::out, &Attention::lse})
+        &Attention::bias, &Attention::mask, &Attention::tree_mask, &Attention::q_scale,
+        &Attention::k_scale, &Attention::v_scale, &Attention::out, &Attention::lse})
     (this->*which).reload(other.*which);
   for (std::size_t i = 0; i < lengths_.size(); ++i) lengths_.at(i).reload(other.lengths_.at(i));
   const Pages dealt = paginate(spec, k, v);

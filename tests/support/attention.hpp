@@ -53,6 +53,10 @@ struct Case {
   Shape bias{};
   bool float_bias = false;
   Shape mask{};
+  Shape block_mask{};  // (B, H, Sq, Sk). Its Sq is always made that of the case.
+  double block_density = 0.5;
+  int block_capacity = 0;
+  Shape tree_mask{};
   double dropout = 0;
   bool batch_invariant = false;
   bool float_out = false;
@@ -129,6 +133,11 @@ class Attention {
   // Overwrites the rows of q, k, v, d_out and d_lse that cannot matter.
   void fill_unused(double value);
 
+  // Draws k and v again, for a test that has changed block_pattern.
+  void redraw_keys();
+  // Puts NaN in the keys that lie in a wholly empty column of cells, and returns how many do.
+  int poison_dead_keys(const Array& pattern);
+
   // Copies everything to the device, and plans. Throws tilewise::Error.
   void upload(const tilewise::Context& context, tilewise::Device device,
               const std::string& backend);
@@ -150,6 +159,8 @@ class Attention {
 
   Case spec;
   Array q, k, v, alibi_slopes, sinks, bias, mask;
+  Array block_pattern, tree_mask;  // Booleans.
+  Array block_mask;                // Uploading builds it from block_pattern.
   Array q_scale, k_scale, v_scale;
   Pages pages;  // k and v stay dense, for the oracle. Uploading scatters them into these.
   Array out, lse;

@@ -13,6 +13,12 @@ void Logits::compute(RowId id, Span q, const Matrix& k, std::span<const int> can
     const Index at{id.batch, id.head, id.row, key};
     const double bias = a_.bias ? a_.bias.get(at) : 0;
     if ((a_.mask && a_.mask.get(at) == 0) || (bias < 0 && bias <= lowest_bias)) continue;
+    if (const Array& pattern = a_.block_pattern;
+        pattern && (key >= pattern.shape()[3] || pattern.get(at) == 0))
+      continue;
+    if (const std::int64_t token = key - spec.position(id.batch, 0); a_.tree_mask && token >= 0) {
+      if (token >= spec.queries || a_.tree_mask.get({0, id.batch, id.row, token}) == 0) continue;
+    }
     keys.push_back(key);
     biases_.push_back(bias);
   }

@@ -1,7 +1,7 @@
 # The library hides its internals, so some of its objects are linked again.
-tilewise_test_program(unit banks.cpp dropout.cpp key_tiles.cpp lengths.cpp numbers.cpp oracle.cpp
+tilewise_test_program(unit banks.cpp cell_map.cpp dropout.cpp key_tiles.cpp lengths.cpp numbers.cpp oracle.cpp
   planner.cpp ranges.cpp split_kv.cpp
-  "$<FILTER:$<TARGET_OBJECTS:tilewise>,INCLUDE,/(plan/.*|lengths|operands|options|tensor|validate)[.]cpp>")
+  "$<FILTER:$<TARGET_OBJECTS:tilewise>,INCLUDE,/(plan/.*|block_mask|lengths|operands|options|tensor|validate)[.]cpp>")
 target_link_libraries(test_unit PRIVATE tilewise_internal)
 if(kokkos IN_LIST TILEWISE_BACKENDS)
   target_sources(test_unit PRIVATE teams.cpp)

@@ -317,7 +317,15 @@ TEST_CASE("On sm90, each training problem gets the kernel that is compiled for i
   problem.bias = {};
   CHECK(kernel_for(problem) == "d128_dropout");
   problem.mask.row_stride = 8192;
+  CHECK(kernel_for(problem) == "d128_sparse_modified");
+  problem.batch_invariant = true;
   CHECK(kernel_for(problem) == "d128_modified");
+
+  problem = plain;
+  problem.cells = {{1, 1, problem.queries, problem.keys}, 1};
+  CHECK(kernel_for(problem) == "d128_sparse");
+  problem.softcap = 30;
+  CHECK(kernel_for(problem) == "d128_sparse_modified");
 
   problem = plain;
   problem.head_size = problem.value_size = 80;

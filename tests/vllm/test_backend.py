@@ -146,6 +146,45 @@ def test_an_encoder_sees_each_whole_request_and_writes_no_cache(device):
     assert (found - expected).norm() < 2**-11 * expected.norm()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("window", "clamps"), [(None, False), (20, False), (20, True)])
+def test_the_tokens_of_a_span_see_each_other(device, window, clamps):
+    impl = TilewiseBackend.get_impl_cls()(HEADS, SIZE, SIZE**-0.5, KV_HEADS, sliding_window=window)
+    layer = types.SimpleNamespace(use_mm_prefix=True, mm_prefix_clamp_sliding_window=clamps)
+    # One span began in an earlier chunk, one is unfinished, and one lies wholly in the past.
+    spans = {0: [(90, 150), (170, 230)], 1: [(3, 9)], 2: [], 3: [(2, 12)]}
+    starts, lengths = [0, 75, 76, 81, 96], [200, 50, 5, 15]
+    common = padded_metadata(device)
+    common.mm_req_doc_ranges = spans
+    common.query_start_loc_cpu, common.seq_lens_cpu_upper_bound = map(
+        torch.tensor, (starts, lengths)
+    )
+    common.query_start_loc.copy_(common.query_start_loc_cpu)
+    common.seq_lens.copy_(common.seq_lens_cpu_upper_bound)
+    cache = torch.randn(
+        REQUESTS * CAPACITY // BLOCK, KV_HEADS, BLOCK, 2 * SIZE, device=device
+    ).half()
+    q, out = torch.randn(2, TOKENS, HEADS, SIZE, device=device).half()
+    impl.forward(layer, q, None, None, cache, metadata_of(common), out)
+
+    for request, length in enumerate(lengths):
+        rows = slice(*starts[request : request + 2])
+        j = torch.arange(length, device=device)
+        i = j[rows.start - rows.stop :, None]
+        near = i - j < (window or length)
+        visible = (j <= i) & near
+        for first, last in spans[request]:
+            visible |= (
+                (first <= i) & (i <= last) & (first <= j) & (j <= last) & (near | (not clamps))
+            )
+        stored = cache[common.block_table_tensor[request]].transpose(0, 1).flatten(1, 2)
+        operands = (x.double() for x in (q[rows].transpose(0, 1), *stored[:, :length].chunk(2, -1)))
+        expected = torch.nn.functional.scaled_dot_product_attention(
+            *operands, visible, enable_gqa=True
+        )
+        assert (out[rows].transpose(0, 1) - expected).norm() < 2**-10 * expected.norm()
+
+
 def test_a_rule_of_causality_for_each_request_is_refused():
     with pytest.raises(tilewise.Unsupported, match="causal differs between requests"):
         metadata_of(padded_metadata("cpu", causal=torch.tensor([True, False, True, True])))

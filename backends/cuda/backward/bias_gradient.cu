@@ -246,6 +246,12 @@ class BiasBlock {
                                      .stages_bias = true};
     const TileCoord at = lane_coord(source.at());
     const Sequence& sequence = source.sequence();
+    // A warp's fragment lies in one cell. The keys of an empty one may hold anything.
+    const CellMap& map = problem_.cells;
+    const int cell = map.has_patterns()
+                         ? map.cell_at(map.mask_of(at.batch, at.head), at.row, at.key)
+                         : kFullCell;
+    if (cell == kEmptyCell) return;
     const auto add_bias_and_mask = [&]() TW_LAMBDA {
       for_each_element(scores, [&](float& score, int r, int c) TW_LAMBDA {
         score = biased<ptx::Math>(score, problem_.scales.unit, bias_(r, c));
@@ -254,6 +260,7 @@ class BiasBlock {
           sequence.rows_seeing_all(Interval{0, BiasTiling::kKeys} + source.at().key);
       if (TW_RARELY(!unmasked.contains(Interval{0, BiasTiling::kRows} + source.at().row)))
         mask_by_column(scores, sequence, at);
+      if (TW_RARELY(cell != kFullCell)) mask_by_cell(scores, map, cell, at);
     };
     differentiate_scores<Element, kModifiers, GradientTarget::kBias>(
         scores, gradients, terms, problem_, sequence.q_offset, at, add_bias_and_mask,

@@ -1,19 +1,32 @@
 // What one block does at a time in a backward pass: a key tile, against the rows of its split.
 #pragma once
 
-#include "core/key_tiles.hpp"
+#include <type_traits>
+
+#include "core/cell_walks.hpp"
 #include "core/scheduler.hpp"
 #include "cuda/backward/workspace.hpp"
 
 namespace tw::cuda {
 
-template <int kQueryTile, int kKeyTile>
+// In deterministic mode, a key tile adds to a tile of dQ once its semaphore has reached `after`,
+// and then raises that by `step`. The first has nothing to wait for.
+struct Turn {
+  unsigned after;
+  unsigned step;
+};
+
+// With kSparse, the problem may have a block mask.
+template <int kQueryTile, int kKeyTile, bool kSparse>
 struct KeyJob {
+  using Walk = std::conditional_t<kSparse, SparseGroupWalk<kQueryTile>, GroupWalk<kQueryTile>>;
+  static_assert(!kSparse || kKeyTile <= 2 * kCellSide);
+
   int batch;
   int kv_head;
   int result_head;  // Of dK and dV: see QuerySplits::result_head.
   int first_key;
-  GroupWalk<kQueryTile> walk;
+  Walk walk;
   Sequence sequence;
   Interval holes;  // The keys for which a key mask must be read.
 
@@ -21,18 +34,37 @@ struct KeyJob {
     const QuerySplits& splits = pass.splits;
     Sequence sequence = Sequence::of(pass.problem, block.batch);
     const Interval holes = pass.workspace.kept_keys().trim(sequence, block.batch);
+    const Interval keys = Interval{0, kKeyTile} + block.first_key;
+    const auto walk = [&]() TW_LAMBDA {
+      const auto dense = GroupWalk<kQueryTile>::of(
+          sequence, splits.heads_of(pass.problem, block.kv_head, block.split), keys,
+          splits.rows_of(block.split));
+      if constexpr (kSparse) {
+        return Walk(pass.problem.cells, block.batch, keys, dense);
+      } else {
+        return dense;
+      }
+    };
     return {block.batch,
             block.kv_head,
             splits.result_head(block.kv_head, block.split),
             block.first_key,
-            GroupWalk<kQueryTile>::of(
-                sequence, splits.heads_of(pass.problem, block.kv_head, block.split),
-                Interval{0, kKeyTile} + block.first_key, splits.rows_of(block.split)),
+            walk(),
             sequence,
             holes};
   }
 
-  // The rows for which `count` keys, from the tile's nth on, need no mask.
+  // The keys that may be read. The tile's others must be read as zeros.
+  [[nodiscard]] TW_INLINE Interval live_keys(const Problem& problem) const {
+    if constexpr (kSparse) {
+      return sequence.keys.within(
+          walk.live_keys(problem.cells, batch, Interval{0, kKeyTile} + first_key));
+    } else {
+      return sequence.keys;
+    }
+  }
+
+  // The rows for which `count` keys, from the tile's nth on, need no mask but the block mask.
   [[nodiscard]] TW_INLINE Interval unmasked_rows(int nth, int count) const {
     const Interval keys = Interval{nth, nth + count} + first_key;
     return keys.within(holes).empty() ? sequence.rows_seeing_all(keys) : Interval{};
@@ -42,10 +74,18 @@ struct KeyJob {
     return {batch, at.head, sequence.query_rows.begin, at.first_row};
   }
 
-  // How many key tiles add to this query tile's dQ before this one does, in deterministic mode.
-  // All of them walk the query tiles in the same order, so each follows just behind the last.
-  [[nodiscard]] TW_INLINE unsigned rank(HeadTile at) const {
-    return first_key / kKeyTile - sequence.keys_seen_by(at.first_row).begin / kKeyTile;
+  // All key tiles walk the query tiles in the same order, so each follows just behind the last.
+  [[nodiscard]] TW_INLINE Turn turn(const Problem& problem, HeadTile at) const {
+    const int lowest = sequence.keys_seen_by(at.first_row).begin;
+    const int own = first_key / kKeyTile;
+    if constexpr (kSparse) {
+      if (const CellMap& map = problem.cells) {
+        const int previous = previous_key_tile<kKeyTile>(map, map.mask_of(batch, at.head),
+                                                         at.first_row, lowest, first_key);
+        return {static_cast<unsigned>(previous + 1), static_cast<unsigned>(own - previous)};
+      }
+    }
+    return {static_cast<unsigned>(own - lowest / kKeyTile), 1};
   }
 };
 

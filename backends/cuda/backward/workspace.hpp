@@ -114,7 +114,8 @@ class Workspace {
   // Whether any sequence needs the accumulator of dQ.
   static bool sums_dq(const Problem& problem, const Launch& launch, DqReduction reduction) {
     return reduction == DqReduction::kAtomic ||
-           (reduction == DqReduction::kBulk && problem.keys > launch.kernel->key_tile);
+           (reduction == DqReduction::kBulk &&
+            (problem.keys > launch.kernel->key_tile || problem.cells));
   }
 
   [[nodiscard]] std::size_t bytes() const { return counters_offset_ + 2 * sizeof(unsigned); }
@@ -228,7 +229,7 @@ struct Backward {
         reduction(dq_reduction),
         dq_type(given.d.type),
         may_have_bias(launch.kernel->modifiers.may_have(kBiasModifier)),
-        direct_keys(reduction == DqReduction::kBulk ? launch.kernel->key_tile : -1),
+        direct_keys(reduction == DqReduction::kBulk && !given.cells ? launch.kernel->key_tile : -1),
         contributions(reduction == DqReduction::kBulk && given.is_uniform()
                           ? ceil_div(given.keys, launch.kernel->key_tile)
                           : 0) {}

@@ -100,7 +100,7 @@ class MmaBackward {
     Gemm::nn(d_values_, operand_of(scores, 1), shared_.d_out[stage], first_column());
     Gemm::nn(d_keys_, operand_of(gradients, 0), shared_.q[stage], first_column());
     if (TW_RARELY(problem_.deterministic) && threadIdx.x == 0)
-      ptx::wait_for_count(workspace_.semaphore(job_.place(at)), job_.rank(at));
+      ptx::wait_for_count(workspace_.semaphore(job_.place(at)), job_.turn(problem_, at).after);
   }
 
   // dQ += dS K. A barrier must follow before release_semaphore.
@@ -137,7 +137,7 @@ class MmaBackward {
 
   TW_DEVICE void release_semaphore(HeadTile at) const {
     if (TW_RARELY(problem_.deterministic) && threadIdx.x == 0)
-      ptx::raise_count(workspace_.semaphore(job_.place(at)));
+      ptx::raise_count(workspace_.semaphore(job_.place(at)), job_.turn(problem_, at).step);
   }
 
   TW_DEVICE void write_gradients() {
@@ -185,8 +185,10 @@ class MmaBackward {
 
   [[nodiscard]] TW_DEVICE KeySource key_source(const View& view, int columns) const {
     const Sequence& sequence = job_.sequence;
-    return {view,           job_.batch,    job_.kv_head, sequence.key_rows.begin,
-            job_.first_key, sequence.keys, columns};
+    return {view,           job_.batch,
+            job_.kv_head,   sequence.key_rows.begin,
+            job_.first_key, job_.live_keys(problem_),
+            columns};
   }
 
   [[nodiscard]] TW_DEVICE RowSource row_source(const View& view, HeadTile at, int columns) const {
@@ -211,6 +213,7 @@ class MmaBackward {
         mask_by_column(scores, job_.sequence, coord);
         if (!job_.holes.empty()) apply_key_mask(scores, problem_, coord);
       }
+      if constexpr (Config::kModified) mask_by_cells(scores, problem_.cells, coord);
     };
     differentiate_scores<Element, general_if(Config::kModified)>(scores, gradients, row_terms,
                                                                  problem_, job_.sequence.q_offset,
@@ -279,7 +282,8 @@ constexpr Kernel mma_backward_kernel(const char* name) {
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<typename Config::Element>,
-          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache,
+          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
+                      (Config::kModified ? kBlockMasks : 0),
           .modifiers = general_if(Config::kModified),
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,

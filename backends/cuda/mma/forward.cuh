@@ -24,7 +24,8 @@ struct MmaConfig {
   using Mma = MmaType;
   using Shared = MmaShared<Element, kPolicy, kSwizzled>;
   static constexpr bool kModified = kPolicy.modified;
-  static constexpr bool kPaged = kModified;  // The plain kernels have no registers to spare.
+  // Whether it takes pages and block masks. The plain kernels have no registers to spare for them.
+  static constexpr bool kScattered = kModified;
   static constexpr int kHeadSize = kPolicy.head_size;
   static constexpr int kThreads = Shared::kThreads;
   static constexpr int kWarpRows = kPolicy.warp_rows;
@@ -49,7 +50,7 @@ class MmaForward {
   using QueryTile = typename Shared::QueryTile;
   using KeyTile = typename Shared::KeyTile;
   using QuerySource = TileSeries<QueryTile, Config::kThreads>;
-  using KeySource = std::conditional_t<Config::kPaged, CacheSeries<KeyTile, Config::kThreads>,
+  using KeySource = std::conditional_t<Config::kScattered, CacheTiles<KeyTile, Config::kThreads>,
                                        TileSeries<KeyTile, Config::kThreads>>;
 
   TW_DEVICE MmaForward(const MmaArguments& arguments, Shared& shared)
@@ -58,13 +59,17 @@ class MmaForward {
         shared_(shared),
         block_(scheduler_[blockIdx.x]),
         sequence_(scheduler_.sequence(problem_, block_.batch)),
-        keys_(sequence_.keys_seen_by_any(Interval{0, Config::kQueryTile} + block_.first_row)),
-        walk_(decltype(walk_)::over(keys_)) {}
+        keys_(seen_cells().trim(sequence_.keys_seen_by_any(rows()))),
+        walk_(Walk::over(keys_, Config::kScattered && problem_.cells ? Config::kKeyTile : 1)),
+        next_(after(walk_)) {}
 
   [[nodiscard]] TW_DEVICE bool is_idle() const { return scheduler_.is_idle(problem_, block_); }
   [[nodiscard]] TW_DEVICE bool has_keys() const { return !walk_.done(); }
   [[nodiscard]] TW_DEVICE bool is_last_tile() const { return walk_.is_last(); }
-  TW_DEVICE void advance() { walk_.advance(); }
+  TW_DEVICE void advance() {
+    walk_ = Config::kScattered ? next_ : after(walk_);
+    next_ = after(walk_);
+  }
 
   [[nodiscard]] TW_DEVICE QuerySource queries() const {
     const Interval rows{block_.first_row, sequence_.queries};
@@ -76,6 +81,12 @@ class MmaForward {
   }
   [[nodiscard]] TW_DEVICE KeySource values() const {
     return key_source(problem_.v, problem_.value_size);
+  }
+
+  // Moves keys() or values() on to the tile after the current one.
+  TW_DEVICE KeySource& next(KeySource& source) const {
+    if constexpr (Config::kScattered) source.move_to(next_.first());
+    return source;
   }
 
   // Once the queries are in shared memory.
@@ -108,8 +119,8 @@ class MmaForward {
     const Interval unmasked = sequence_.from(coord().row, walk_.first())
                                   .keys_seen_by_all(Interval{0, Config::kWarpRows} - lane_row());
     typename State::Update update;
-    state_.softmax_step(scores_, problem_, sequence_, Tile::of({0, Config::kKeyTile}, unmasked),
-                        coord(), update);
+    state_.template softmax_step<Config::kScattered>(
+        scores_, problem_, sequence_, Tile::of({0, Config::kKeyTile}, unmasked), coord(), update);
     if (TW_RARELY(update.rescales)) scale_rows(output_, update.rescale);
   }
 
@@ -144,6 +155,22 @@ class MmaForward {
   using AOperand = Operand<kBlocks>;
   using Gemm = cuda::Gemm<typename Config::Mma>;
 
+  using Walk = TileWalk<Config::kKeyTile, Order::kDescending>;
+  static_assert(!Config::kScattered || kCellSide % Config::kKeyTile == 0);
+
+  [[nodiscard]] TW_DEVICE Interval rows() const {
+    return Interval{0, Config::kQueryTile} + block_.first_row;
+  }
+  [[nodiscard]] TW_DEVICE SeenCells seen_cells() const {
+    if constexpr (!Config::kScattered) return {};
+    const CellMap& map = problem_.cells;
+    return map.seen_by(kCellRows, map.mask_of(block_.batch, block_.head), rows());
+  }
+  [[nodiscard]] TW_DEVICE Walk after(Walk walk) const {
+    walk.advance(seen_cells());
+    return walk;
+  }
+
   TW_DEVICE static int warp_row() {
     return static_cast<int>(threadIdx.x / kWarpSize) * Config::kWarpRows;
   }
@@ -154,12 +181,14 @@ class MmaForward {
   }
 
   [[nodiscard]] TW_DEVICE KeySource key_source(const View& view, int columns) const {
-    const Interval keys = Interval{walk_.first(), keys_.end} + sequence_.key_rows.begin;
+    const int origin = sequence_.key_rows.begin;
     const int head = problem_.kv_head_of(block_.head);
-    if constexpr (Config::kPaged) {
-      return {problem_, view, block_.batch, head, keys, columns};
+    if constexpr (Config::kScattered) {
+      KeySource source{problem_, view, block_.batch, head, origin, keys_, columns};
+      source.move_to(walk_.first());
+      return source;
     } else {
-      return {view, block_.batch, head, keys, columns};
+      return {view, block_.batch, head, Interval{walk_.first(), keys_.end} + origin, columns};
     }
   }
 
@@ -173,7 +202,8 @@ class MmaForward {
   const QueryBlock block_;
   const Sequence sequence_;
   const Interval keys_;
-  TileWalk<Config::kKeyTile, Order::kDescending> walk_;
+  Walk walk_;
+  Walk next_;
 
   State state_;
   AOperand query_[Config::kQueryInRegisters ? kHeadSteps : 1];
@@ -195,18 +225,19 @@ inline constexpr Stage kMmaForward{
 // The table entry of a kernel that takes MmaArguments.
 template <class Config, void (*kFunction)(MmaArguments)>
 constexpr Kernel mma_kernel(const char* name) {
-  return {.name = name,
-          .type = kDTypeOf<typename Config::Element>,
-          .features = kPrefill | kSameTypeCache | (Config::kPaged ? kPagedCache : 0),
-          .modifiers = general_if(Config::kModified),
-          .head_size = Config::kHeadSize,
-          .value_size = Config::kHeadSize,
-          .query_tile = Config::kQueryTile,
-          .key_tile = Config::kKeyTile,
-          .shared_bytes = sizeof(typename Config::Shared),
-          .blocks_per_sm = Config::kBlocksPerSm,
-          .teraflops = Config::kTeraflops,
-          .stages = kStagesOf<kMmaForward<Config, kFunction>>};
+  return {
+      .name = name,
+      .type = kDTypeOf<typename Config::Element>,
+      .features = kPrefill | kSameTypeCache | (Config::kScattered ? kPagedCache | kBlockMasks : 0),
+      .modifiers = general_if(Config::kModified),
+      .head_size = Config::kHeadSize,
+      .value_size = Config::kHeadSize,
+      .query_tile = Config::kQueryTile,
+      .key_tile = Config::kKeyTile,
+      .shared_bytes = sizeof(typename Config::Shared),
+      .blocks_per_sm = Config::kBlocksPerSm,
+      .teraflops = Config::kTeraflops,
+      .stages = kStagesOf<kMmaForward<Config, kFunction>>};
 }
 
 }  // namespace tw::cuda

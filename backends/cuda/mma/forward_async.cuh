@@ -31,13 +31,13 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     for (;; block.advance()) {
       block.qk_gemm();
       finish_copies<0>();  // V has landed, and no warp still reads K.
-      if (!block.is_last_tile()) start_copy(shared.k, keys);
+      if (!block.is_last_tile()) start_copy(shared.k, block.next(keys));
 
       block.softmax_step();
       block.pv_gemm();
       if (block.is_last_tile()) break;
       finish_copies<0>();  // K has landed, and no warp still reads V.
-      start_copy(shared.v, values);
+      start_copy(shared.v, block.next(values));
     }
   }
   block.write_output();

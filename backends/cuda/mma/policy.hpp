@@ -58,7 +58,7 @@ struct MmaBackwardShared {
   QueryTile d_out[kPolicy.stages];
   ScoreTile exchange[kPolicy.warps_per_key == 1 ? 1 : 2];  // dS, and P if warps share keys.
   Terms terms[kPolicy.stages];
-  KeyJob<kPolicy.query_tile, kKeys> job;
+  KeyJob<kPolicy.query_tile, kKeys, kPolicy.modified> job;
 };
 
 }  // namespace tw::cuda

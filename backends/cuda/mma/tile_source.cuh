@@ -67,28 +67,36 @@ class TileSeries : public TilePart<Tile, kThreads> {
     rows_left_ = Tile::kRows;  // Only the last tile can be short, so main loops test no row.
   }
 
- protected:
+ private:
   int rows_left_;
 };
 
-// The same for K or V, which may lie in pages.
+// Tiles of K or V in any order, which may lie in pages. Keys count from `origin`.
 template <class Tile, int kThreads>
-class CacheSeries : public TileSeries<Tile, kThreads> {
+class CacheTiles : public TilePart<Tile, kThreads> {
  public:
-  TW_DEVICE CacheSeries(const Problem& problem, const View& view, int batch, int head,
-                        Interval rows, int columns)
-      : TileSeries<Tile, kThreads>(view, batch, head, rows, columns),
+  TW_DEVICE CacheTiles(const Problem& problem, const View& view, int batch, int head, int origin,
+                       Interval used, int columns)
+      : TilePart<Tile, kThreads>(view, batch, head, origin, columns),
         problem_(problem),
         view_(view),
         batch_(batch),
-        first_key_(rows.begin) {
+        used_(used) {
     if (problem.is_paged())
       this->first_ = view.at<const typename Tile::Element>(0, head) + this->column();
   }
 
+  TW_DEVICE void move_to(int first_key) { first_key_ = first_key; }
+
   template <class Visit>
-  TW_DEVICE void take(Visit visit) {
-    if (!problem_.is_paged()) return TileSeries<Tile, kThreads>::take(visit);
+  TW_DEVICE void take(Visit visit) const {
+    const Interval used = used_ - (first_key_ + this->row());
+    const auto in_use = [&](int rows) TW_LAMBDA { return used.contains({rows, rows + 1}); };
+    if (!problem_.is_paged()) {
+      const auto* first = this->first_ + first_key_ * this->stride_;
+      return this->visit_chunks(visit, in_use,
+                                [&](int rows) TW_LAMBDA { return first + rows * this->stride_; });
+    }
     // All the look-ups come first, so that they wait for memory together.
     constexpr int kApart = CopyPattern<Tile, kThreads>::kRowsPerPass;
     Slot slots[Tile::kRows / kApart];
@@ -97,21 +105,18 @@ class CacheSeries : public TileSeries<Tile, kThreads> {
       const int key = smaller(first_key_ + this->row() + rows, problem_.keys - 1);
       slots[rows / kApart] = slot_of(problem_, batch_, 0, key);
     }
-    this->visit_chunks(
-        visit, [&](int rows) TW_LAMBDA { return rows < this->rows_left_; },
-        [&](int rows) TW_LAMBDA {
-          const Slot slot = slots[rows / kApart];
-          return this->first_ + slot.batch * view_.batch_stride + slot.row * view_.row_stride;
-        });
-    first_key_ -= Tile::kRows;
-    this->rows_left_ = Tile::kRows;
+    this->visit_chunks(visit, in_use, [&](int rows) TW_LAMBDA {
+      const Slot slot = slots[rows / kApart];
+      return this->first_ + slot.batch * view_.batch_stride + slot.row * view_.row_stride;
+    });
   }
 
  private:
   const Problem& problem_;
   const View& view_;
   int batch_;
-  int first_key_;
+  Interval used_;
+  int first_key_ = 0;
 };
 
 // A single tile, which may be cut at both ends. Rows count from `origin`.

@@ -22,8 +22,13 @@ TW_DEVICE void wait_for_count(const unsigned* counter, unsigned value) {
   }
 }
 
-TW_DEVICE void raise_count(unsigned* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+TW_DEVICE void raise_count(unsigned* counter, unsigned step = 1) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(step) : "memory");
+}
+
+// Sets a flag, and says whether this thread was the first to.
+TW_DEVICE bool claim_flag(unsigned* word, unsigned flag) {
+  return (atomicOr(word, flag) & flag) == 0;
 }
 
 }  // namespace tw::ptx

@@ -107,6 +107,8 @@ extern const Platform kCudaPlatform{.count = cuda::count_devices,
                                     .merge = cuda::launch_tasks,
                                     .append = cuda::launch_tasks,
                                     .clear = cuda::launch_tasks,
+                                    .build_mask = cuda::launch_tasks,
+                                    .count_mask = cuda::launch_tasks,
                                     .prepare = cuda::load_tasks};
 
 }  // namespace tw

@@ -34,7 +34,7 @@ void load_function(const void* function, int shared_bytes);
 // Loads those of a table's kernels that fit the device.
 void load_backend(KernelTable kernels, const Device& device);
 
-// The Platform's merge, append and clear, and its prepare.
+// The Platform's kernels of core/tasks, and its prepare.
 template <class Work>
 void launch_tasks(const Work& work, const Device& device, void* stream);
 void load_tasks(const Device& device);

@@ -1,6 +1,8 @@
-// The tasks of core/tasks/merge.hpp, append.hpp and unowned.hpp, one to a thread at a time.
+// The tasks of core/tasks, one to a thread at a time.
 
 #include "core/tasks/append.hpp"
+#include "core/tasks/build_mask.hpp"
+#include "core/tasks/count_mask.hpp"
 #include "core/tasks/merge.hpp"
 #include "core/tasks/unowned.hpp"
 #include "cuda/runtime/launch.cuh"
@@ -32,6 +34,8 @@ void launch_tasks(const Work& work, const Device& device, void* stream) {
 template void launch_tasks(const Merge&, const Device&, void*);
 template void launch_tasks(const Append&, const Device&, void*);
 template void launch_tasks(const Clearing&, const Device&, void*);
+template void launch_tasks(const MaskBuild&, const Device&, void*);
+template void launch_tasks(const MaskCount&, const Device&, void*);
 
 void load_tasks(const Device& device) {
   if (refuse_device(device, 75, kAnyNewer)) return;
@@ -39,6 +43,8 @@ void load_tasks(const Device& device) {
   load_kernel(task_kernel<Merge>);
   load_kernel(task_kernel<Append>);
   load_kernel(task_kernel<Clearing>);
+  load_kernel(task_kernel<MaskBuild>);
+  load_kernel(task_kernel<MaskCount>);
 }
 
 }  // namespace tw::cuda

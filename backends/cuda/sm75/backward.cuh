@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   cuda::MmaBackward<Config> block(arguments, shared);
 
-  if (!block.job().walk.rows.empty()) {
+  if (block.job().walk.count() > 0) {
     HeadTile at = block.job().walk.first();
     InFlight<decltype(block.keys())> keys;
     InFlight<decltype(block.keys())> values;

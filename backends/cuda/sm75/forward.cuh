@@ -38,14 +38,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     for (;; block.advance()) {
       block.qk_gemm();
       next.store(shared.v);
-      if (!block.is_last_tile()) next.request(keys);
+      if (!block.is_last_tile()) next.request(block.next(keys));
       __syncthreads();  // V has landed, and no warp still reads K.
 
       block.softmax_step();
       block.pv_gemm();
       if (block.is_last_tile()) break;
       next.store(shared.k);
-      next.request(values);
+      next.request(block.next(values));
       __syncthreads();  // K has landed, and no warp still reads V.
     }
   }

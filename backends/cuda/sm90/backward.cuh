@@ -136,7 +136,8 @@ constexpr Kernel backward(const char* name) {
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache,
+          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
+                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
           .modifiers = Config::kModifiers,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,

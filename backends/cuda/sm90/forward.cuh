@@ -51,15 +51,15 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 template <class Config>
 int choose_row_shift(const Problem& problem) {
   if (Config::kQueryTile % Config::kKeyTile == 0 || !may_be_even(problem)) return 0;
-  if (problem.window_right == kUnbounded || problem.batch_invariant) return 0;
+  if (problem.window_right == kUnbounded || problem.batch_invariant || problem.cells) return 0;
   const int rows = ceil_div(problem.queries, Config::kQueryTile) * Config::kQueryTile;
   return (rows - problem.queries) / kGroupRows * kGroupRows;
 }
 
 template <class Config>
 void launch_forward(const Problem& problem, const Launch& launch, const LaunchContext& context) {
-  const int box_keys =
-      problem.is_paged() ? std::gcd(problem.paging.page_size, Config::kKeyTile) : Config::kKeyTile;
+  constexpr int kRun = Config::kSparse ? kCellSide : Config::kKeyTile;  // Of consecutive keys.
+  const int box_keys = problem.is_paged() ? std::gcd(problem.paging.page_size, kRun) : kRun;
   const ForwardArguments arguments{
       .q = query_map(problem, problem.q, problem.type, problem.head_size, kGroupRows),
       .k = key_map(problem, problem.k, problem.head_size, box_keys),
@@ -94,7 +94,8 @@ constexpr Kernel forward(const char* name) {
   static_assert(sizeof(ForwardShared<Config>) <= kSharedLimit);
   return {.name = name,
           .type = kDTypeOf<Element>,
-          .features = kPrefill | kKeyMasks | kSameTypeCache | kPagedCache,
+          .features = kPrefill | kKeyMasks | kSameTypeCache | kPagedCache |
+                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
           .modifiers = kPolicy.modifiers,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,

@@ -13,6 +13,13 @@ constexpr Policy with(Policy policy, ModifierSet modifiers, int teraflops) {
   return policy;
 }
 
+// The same tiles, for block masks.
+template <class Policy>
+constexpr Policy sparse(Policy policy) {
+  policy.sparse = true;
+  return policy;
+}
+
 struct ForwardPolicy {
   int head_size;
   int value_size;
@@ -28,6 +35,7 @@ struct ForwardPolicy {
   Order order = Order::kDescending;
   bool speculates = false;  // Whether softmax skips the row max: see OnlineSoftmax::speculate.
   int bias_cells = 0;       // See bias_ring.cuh.
+  bool sparse = false;      // Whether it is for block masks: see forward/cell_reader.cuh.
   int teraflops;            // Its rough rate on an H100, by which the planner ranks it.
 };
 
@@ -86,6 +94,18 @@ inline constexpr ForwardPolicy d128_alibi = with(d128_modified, kAlibi, 640);
 inline constexpr ForwardPolicy d64_dropout = with(d64_modified, kDropout, 310);
 inline constexpr ForwardPolicy d128_dropout = with(d128_modified, kDropout, 490);
 
+inline constexpr ForwardPolicy d64_sparse = sparse(d64_plain);
+inline constexpr ForwardPolicy d128_sparse = sparse(d128_plain);
+inline constexpr ForwardPolicy d256_sparse = sparse(d256_plain);
+// Modifiers need a tile's keys to be consecutive, so here it is one cell.
+inline constexpr ForwardPolicy d64_sparse_modified{
+    .head_size = 64, .value_size = 64, .modifiers = kGeneral, .consumers = 3, .key_tile = 64,
+    .stages = 6, .q_stages = 2, .sparse = true, .teraflops = 180};
+inline constexpr ForwardPolicy d128_sparse_modified{
+    .head_size = 128, .value_size = 128, .modifiers = kGeneral, .consumers = 2, .key_tile = 64,
+    .stages = 4, .q_stages = 1, .q_in_registers = true, .sparse = true, .teraflops = 310};
+inline constexpr ForwardPolicy d256_sparse_modified = sparse(d256_modified);
+
 // For sequences of a few dozen tokens: see forward.cuh. Their rates are fitted to those.
 inline constexpr cuda::MmaForwardPolicy d64_tiny_plain{
     .head_size = 64, .warps = 2, .warp_rows = 16, .key_tile = 32, .q_in_registers = true,
@@ -133,7 +153,7 @@ inline constexpr ForwardPolicy d256_modified{
 struct ServingPolicy {
   int head_size;
   int value_size;
-  bool modified = false;  // Otherwise the only modifier that it takes is a softcap.
+  bool modified = false;  // Otherwise it takes only a softcap and a tree mask.
   int consumers = 2;      // Warpgroups, with 64 GQA-packed rows each.
   int key_tile;
   int stages;                   // Buffers for K, and as many for V.
@@ -216,7 +236,8 @@ struct BackwardPolicy {
   // Under kSeparateDq this also holds K there, and in the dQ kernel, dO.
   bool v_in_registers = false;
   ModifierSet modifiers = kPlain;
-  int bias_cells = 0;  // See bias_ring.cuh.
+  int bias_cells = 0;   // See bias_ring.cuh.
+  bool sparse = false;  // Whether it is for block masks.
   int teraflops;
 };
 
@@ -260,6 +281,13 @@ inline constexpr BackwardPolicy d256_softcap = with(d256_plain, kSoftcap, 500);
 inline constexpr BackwardPolicy d64_dropout = with(d64_short_plain, kDropout, 380);
 inline constexpr BackwardPolicy d64_modified = with(d64_short_plain, kGeneral, 280);
 inline constexpr BackwardPolicy d256_modified = with(d256_plain, kGeneral, 400);
+
+inline constexpr BackwardPolicy d64_sparse = sparse(d64_short_plain);
+inline constexpr BackwardPolicy d128_sparse = sparse(d128_plain);
+inline constexpr BackwardPolicy d256_sparse = sparse(d256_plain);
+inline constexpr BackwardPolicy d64_sparse_modified = sparse(d64_modified);
+inline constexpr BackwardPolicy d128_sparse_modified = sparse(d128_modified);
+inline constexpr BackwardPolicy d256_sparse_modified = sparse(d256_modified);
 
 }  // namespace backward_policies
 }  // namespace tw::sm90

@@ -59,7 +59,8 @@ constexpr Kernel serving(const char* name) {
   return {.name = name,
           .type = kDTypeOf<Element>,
           .features = kServing | kPagedCache | (Config::kFp8 ? kFp8Cache : kSameTypeCache),
-          .modifiers = kPolicy.modified ? kGeneral : ModifierSet{.optional = kSoftcapModifier},
+          .modifiers = kPolicy.modified ? kGeneral
+                                        : ModifierSet{.optional = kSoftcapModifier | kTreeModifier},
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,
           .query_tile = Config::kTileRows,

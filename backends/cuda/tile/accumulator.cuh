@@ -101,6 +101,19 @@ struct Accumulator {
     for_each_element(*this, [&](float& x, int, int) TW_LAMBDA { x *= factor; });
   }
 
+  // Some of the columns as an accumulator of their own. No register moves.
+  template <int kPart>
+  TW_DEVICE Accumulator<kBlocks, kPart> columns_from(int first) {
+    Accumulator<kBlocks, kPart> part;
+    for_each_element(part,
+                     [&](float& x, int r, int c) TW_LAMBDA { x = (*this)(r, first / 4 + c); });
+    return part;
+  }
+  template <int kPart>
+  TW_DEVICE void set_columns_from(int first, Accumulator<kBlocks, kPart>& part) {
+    for_each_element(part, [&](float x, int r, int c) TW_LAMBDA { (*this)(r, first / 4 + c) = x; });
+  }
+
   // Columns 16 step to 16 step + 15 of a block, rounded. With no shuffle at all, that is the A
   // operand of the next GEMM, and what stmatrix takes.
   template <class Element>

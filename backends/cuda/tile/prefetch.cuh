@@ -10,7 +10,8 @@ namespace tw::cuda {
 
 // Key tiles descend, so this is for the one below `at`. The lanes of a quad split each row.
 template <class Scores>
-TW_DEVICE void prefetch_entries(const TypedProblem<float>& problem, TileCoord at) {
+TW_DEVICE void prefetch_entries(const TypedProblem<float>& problem, TileCoord at,
+                                bool reads_mask = true) {
   constexpr int kWidth = 16 * Scores::kSteps;
   const int key = at.key - lane_column() - kWidth + lane_index() % 4 * (kWidth - 1) / 3;
   const auto prefetch = [&](const View& tensor, int entry_bytes) TW_LAMBDA {
@@ -27,7 +28,15 @@ TW_DEVICE void prefetch_entries(const TypedProblem<float>& problem, TileCoord at
   };
   if (TW_RARELY(problem.scales.modifiers & kBiasModifier))
     prefetch(problem.bias, problem.bias_type == DType::kFloat32 ? 4 : 2);
-  if (TW_RARELY(problem.scales.modifiers & kMaskModifier)) prefetch(problem.mask, 1);
+  if (TW_RARELY(problem.scales.modifiers & kMaskModifier) && reads_mask) prefetch(problem.mask, 1);
+}
+
+// One lane brings a block mask's pattern into L1, for the warps that are about to apply it.
+TW_DEVICE void prefetch_pattern(const CellMap& map, int cell, Axis axis) {
+  constexpr int kLinesOfASector = 32 / sizeof(std::uint64_t);
+  TW_UNROLL
+  for (int line = 0; line < kCellSide; line += kLinesOfASector)
+    ptx::prefetch_to_l1(&map.pattern(cell).lines[axis][line]);
 }
 
 }  // namespace tw::cuda

@@ -129,7 +129,7 @@ class Backward {
       *rows.row<RowTerms<Real>>(terms_, row) = RowTerms<Real>::template of<typename Scores::Math>(
           problem_, sequence, tile.batch, tile.head, row, dot, true);
     }
-    if constexpr (Tiles::kReducesDq) tiles_.preprocess_dq(rows);
+    if constexpr (Tiles::kReducesDq) tiles_.preprocess_dq(rows, keys_seen_by(sequence, rows));
   }
 
   TW_INLINE void compute_dkdv(KeyBlock block, QuerySplits splits = {}) {
@@ -148,6 +148,7 @@ class Backward {
       for (; !walk.done(); walk.advance()) {
         if (tiles_.interrupted()) return;
         const Block rows = rows_from(sequence, block.batch, head, walk.first());
+        if (cells_seen_by(rows).trim_begin(visible_part(sequence, rows, keys)).empty()) continue;
         tiles_.stage_rows(rows);
         if constexpr (Tiles::kReducesDq) tiles_.clear_dq();
         differentiate<GradientTarget::kOperands>(
@@ -155,7 +156,10 @@ class Backward {
               tiles_.dkdv_gemms(seen, weights, gradients);
               if constexpr (Tiles::kReducesDq) tiles_.dq_gemm(seen, gradients);
             });
-        if constexpr (Tiles::kReducesDq) tiles_.reduce_dq(sequence.keys_seen_by_any(rows.owned));
+        if constexpr (Tiles::kReducesDq) {
+          const Interval all = keys_seen_by(sequence, rows);
+          tiles_.reduce_dq(cells_seen_by(rows).trim_end({all.begin, keys.owned.begin}), all.end);
+        }
       }
     }
     Block result = keys;
@@ -202,6 +206,7 @@ class Backward {
           if (!walk.done()) tiles_.stage_keys(keys);
           for (; !walk.done(); walk.advance()) {
             const Block rows = rows_from(sequence, batch, head, walk.first());
+            if (cells_seen_by(rows).trim_begin(keys.live).empty()) continue;
             tiles_.stage_rows(rows);
             differentiate<GradientTarget::kBias>(
                 sequence, rows, keys, [&](Interval seen, Scores&, Scores& gradients) TW_LAMBDA {
@@ -246,20 +251,38 @@ class Backward {
  private:
   static constexpr int kQueryTile = Tiles::kQueryTile;
   static constexpr int kKeyTile = Tiles::kKeyTile;
+  static_assert(kCellSide % kKeyTile == 0, "a tile must not reach into an empty cell");
 
   TW_INLINE static Block rows_from(const Sequence& sequence, int batch, int head, int first) {
     return Block::of_rows(sequence, batch, head, {first, first + kQueryTile});
+  }
+
+  [[nodiscard]] TW_INLINE SeenCells cells_seen_by(const Block& rows) const {
+    const CellMap& map = problem_.cells;
+    return map.seen_by(kCellRows, map.mask_of(rows.batch, rows.head), rows.owned);
+  }
+
+  // From the first key that any of the rows may see, to the last.
+  [[nodiscard]] TW_INLINE Interval keys_seen_by(const Sequence& sequence, const Block& rows) const {
+    return cells_seen_by(rows).trim(sequence.keys_seen_by_any(rows.owned));
+  }
+
+  TW_INLINE static Interval visible_part(const Sequence& sequence, const Block& rows,
+                                         const Block& keys) {
+    return keys.live.within(sequence.keys_seen_by_any(rows.owned));
   }
 
   // Calls use(seen, P, dS) for each tile of the staged keys that the staged rows see.
   template <GradientTarget kTarget, class Use>
   TW_INLINE void differentiate(const Sequence& sequence, const Block& rows, const Block& keys,
                                Use use) {
-    const Interval visible = keys.live.within(sequence.keys_seen_by_any(rows.owned));
+    const SeenCells cells = cells_seen_by(rows);
+    const Interval visible = cells.trim(visible_part(sequence, rows, keys));
     const Interval whole_tile = Interval{0, kQueryTile} + rows.owned.begin;
     const int first_row = rows.owned.begin + tiles_.group();
     const FragmentTerms<Scores> terms(terms_, rows, first_row);
-    for (auto walk = TileWalk<kKeyTile>::over(visible, kKeyTile); !walk.done(); walk.advance()) {
+    for (auto walk = TileWalk<kKeyTile>::over(visible, kKeyTile); !walk.done();
+         walk.advance(cells)) {
       const Interval seen = visible.within(walk.span());
       const Interval span = tiles_.span_of(seen);
       const TileCoord at{rows.batch, rows.head, first_row, span.begin + tiles_.lane()};
@@ -268,6 +291,7 @@ class Backward {
       const auto mask = [&]() TW_LAMBDA {
         if (!sequence.rows_seeing_all(span).contains(whole_tile))
           mask_by_column(weights, sequence, at);
+        mask_by_cells(weights, problem_.cells, at);
       };
       differentiate_scores<Element, kGeneral, kTarget>(
           weights, gradients, terms, problem_, sequence.q_offset, at, mask, []() TW_LAMBDA {});

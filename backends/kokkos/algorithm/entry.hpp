@@ -7,7 +7,7 @@ namespace tw::kokkos {
 
 inline constexpr int kLargestHead = 576;
 
-inline constexpr Features kEveryCache = kSameTypeCache | kFp8Cache | kPagedCache;
+inline constexpr Features kEveryInput = kSameTypeCache | kFp8Cache | kPagedCache | kBlockMasks;
 
 // Returns use(Element{}) for the type of q.
 template <class Use>

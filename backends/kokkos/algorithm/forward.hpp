@@ -24,22 +24,38 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
   constexpr int kTilesPerPoll = 16;
 
   tiles.start(queries);
-  const Interval keys = sequence.keys_seen_by_any(queries.tokens_of(queries.owned));
+  const auto cells_seen_by = [&](Interval rows) TW_LAMBDA {
+    return problem.cells.seen_by(kCellRows, problem.cells.mask_of(queries.batch, queries.head),
+                                 rows);
+  };
+  const Interval tokens = queries.tokens_of(queries.owned);
+  const SeenCells cells = cells_seen_by(tokens);
+  const Interval keys = cells.trim(sequence.keys_seen_by_any(tokens));
   const Block cache =
       Block::of_cache(problem, sequence, queries.batch, problem.kv_head_of(queries.head), keys);
   [[maybe_unused]] const float k_scale = scale_of(problem.k_scale, cache.batch, cache.head);
   State states[Tiles::kMostBlocks];
   [[maybe_unused]] TwoLevelAccumulator<Scores> levels[Tiles::kMostBlocks];
 
+  [[maybe_unused]] int periods[Tiles::kMostBlocks] = {};  // Of each block's last tile, from 1.
+  int visited = 0;
+
   // Key tiles start at multiples of their size, so a row's bits do not depend on its query tile.
-  for (auto walk = TileWalk<kKeyTile>::over(keys, kKeyTile); !walk.done(); walk.advance()) {
-    if (walk.remaining() % kTilesPerPoll == 0 && tiles.interrupted()) return;
-    const Interval staged = keys.within(walk.span());
+  for (auto walk = TileWalk<kKeyTile>::over(keys, kKeyTile); !walk.done(); walk.advance(cells)) {
+    if (++visited % kTilesPerPoll == 0 && tiles.interrupted()) return;
+    const Interval staged = cells.trim(keys.within(walk.span()));
     tiles.stage(cache, staged);
     for (int block = 0; block < tiles.blocks(); ++block) {
       const Interval rows = tiles.rows_of(block);
-      const Interval seen = staged.within(sequence.keys_seen_by_any(rows));
+      const Interval seen =
+          cells_seen_by(rows).trim(staged.within(sequence.keys_seen_by_any(rows)));
       if (seen.empty()) continue;
+      if constexpr (kHasSecondLevel<Element>) {
+        const int period = 1 + walk.first() / (kKeyTile * Tiles::kTilesPerPromotion);
+        if (periods[block] != 0 && periods[block] != period)
+          levels[block].promote(tiles.output(block), tiles.second_level(block));
+        periods[block] = period;
+      }
 
       Scores scores = tiles.qk_gemm(block, seen);
       if constexpr (kTakesFloat8Cache<Element>) {
@@ -48,16 +64,11 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
       }
       const Tile tile = Tile::of(tiles.span_of(seen), sequence.keys_seen_by_all(rows));
       typename State::Update update;
-      states[block].softmax_step(scores, problem, sequence, tile,
-                                 tiles.coord(block, tile.span.begin), update);
+      states[block].template softmax_step</*kSparse=*/true>(
+          scores, problem, sequence, tile, tiles.coord(block, tile.span.begin), update);
       if (!update.rescales) for_each_row<Scores>([&](int r) TW_LAMBDA { update.rescale[r] = 1; });
       tiles.pv_gemm(block, seen, scores, update.rescale);
-
-      if constexpr (kHasSecondLevel<Element>) {
-        levels[block].rescale(update.rescale);
-        if (walk.span().end / kKeyTile % Tiles::kTilesPerPromotion == 0)
-          levels[block].promote(tiles.output(block), tiles.second_level(block));
-      }
+      if constexpr (kHasSecondLevel<Element>) levels[block].rescale(update.rescale);
     }
   }
 

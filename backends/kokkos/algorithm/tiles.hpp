@@ -91,8 +91,8 @@ concept BackwardTiles =
       tiles.clear_dq();
       tiles.dq_gemm(keys, scores);
       requires(Tiles::kReducesDq && requires {
-                tiles.preprocess_dq(block);
-                tiles.reduce_dq(keys);
+                tiles.preprocess_dq(block, keys);
+                tiles.reduce_dq(keys, keys.end);
               }) || (!Tiles::kReducesDq && requires { tiles.store_dq(); });
 
       // A tile of d_bias. Publishing puts it in team_tile, which the whole team can reach.

@@ -103,7 +103,7 @@ inline constexpr Kernel kCpuBackward{
     .name = Shape::kBackwardName,
     .pass = Pass::kBackward,
     .type = kDTypeOf<Element>,
-    .features = kPrefill | kEveryCache,
+    .features = kPrefill | kEveryInput,
     .modifiers = kGeneral,
     .head_size = kLargestHead,
     .value_size = kLargestHead,

@@ -54,7 +54,7 @@ inline constexpr Stage kCpuForwardLoop{.enqueue = run_forward<Element, Shape>};
 template <class Element, class Shape>
 inline constexpr Kernel kCpuForward{.name = Shape::kForwardName,
                                     .type = kDTypeOf<Element>,
-                                    .features = kPrefill | kEveryCache,
+                                    .features = kPrefill | kEveryInput,
                                     .modifiers = kGeneral,
                                     .head_size = kLargestHead,
                                     .value_size = kLargestHead,

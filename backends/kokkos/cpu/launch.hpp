@@ -21,8 +21,9 @@ inline bool is_plenty(std::int64_t tasks, int threads) {
 // The threads that one call may use.
 struct HostThreads {
   int count;
-  Interruption* interruption;  // Null if the call cannot be cancelled.
+  Interruption* interruption = nullptr;  // Null if the call cannot be cancelled.
 
+  explicit HostThreads(const Device& device) : count(host_concurrency(device.threads)) {}
   explicit HostThreads(const LaunchContext& context)
       : count(host_concurrency(context.device.threads)), interruption(context.interruption) {}
 

@@ -113,10 +113,13 @@ class SimdGradientTiles {
     store(problem_.d.v, keys, v_side_.size, v_side_.gradient, problem_.dropout_gain);
   }
 
-  // Before any block of keys has started. None will visit a tile that has no live row.
-  TW_INLINE void preprocess_dq(const Block& rows) const {
+  // Before any block of keys has started. None will visit a tile that sees no key.
+  TW_INLINE void preprocess_dq(const Block& rows, Interval seen) const {
     *rows.row<int>(dq_.semaphores, rows.owned.begin) = 0;
-    if (rows.live.empty()) store(problem_.d.q, rows, q_side_.size, d_q_, 0);
+    if (!seen.empty()) return;
+    Block empty = rows;
+    empty.live = {};
+    store(problem_.d.q, empty, q_side_.size, d_q_, 0);
   }
 
   TW_INLINE void clear_dq() const { d_q_.clear(rows_.owned.size()); }
@@ -125,12 +128,13 @@ class SimdGradientTiles {
     PvGemm::add_keys(d_q_, gradients, k_, line_of(keys), rows_.owned.size(), q_side_.size);
   }
 
-  // Adds this block's contribution to those of the blocks before it, among all the keys that the
-  // rows see. Blocks start in the order of their keys, so the one that is waited for is running.
-  TW_INLINE void reduce_dq(Interval all_keys) const {
+  // Adds this block's contribution to those of the earlier keys that the rows see. The last of
+  // all their keys is before `end`. Blocks start in the order of their keys, so the one that is
+  // waited for is running.
+  TW_INLINE void reduce_dq(Interval earlier_keys, int end) const {
     const std::atomic_ref semaphore(*rows_.row<int>(dq_.semaphores, rows_.owned.begin));
-    if (all_keys.begin < keys_.owned.begin) {
-      while (semaphore.load(std::memory_order_acquire) != keys_.owned.begin) {
+    if (!earlier_keys.empty()) {
+      while (semaphore.load(std::memory_order_acquire) < earlier_keys.end) {
         if (interrupted()) return;
         std::this_thread::yield();
       }
@@ -141,7 +145,7 @@ class SimdGradientTiles {
         for (int c = 0; c < q_side_.size; ++c) line[c] += earlier[c * stride];
       }
     }
-    if (all_keys.end <= keys_.owned.end)
+    if (end <= keys_.owned.end)
       return store(problem_.d.q, rows_, q_side_.size, d_q_, problem_.typed_scale);
     Moves::template store<Real>(dq_.accumulator, rows_, rows_.owned, q_side_.size, d_q_);
     semaphore.store(keys_.owned.end, std::memory_order_release);

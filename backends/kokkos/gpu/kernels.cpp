@@ -181,7 +181,7 @@ Kernel entry(const char* name, Features route, std::span<const Stage* const> sta
   using Tiles = typename Work::Tiles;
   return {.name = name,
           .type = kDTypeOf<typename Tiles::Element>,
-          .features = route | kEveryCache,
+          .features = route | kEveryInput,
           .modifiers = kGeneral,
           .head_size = kLargestHead,
           .value_size = kLargestHead,

@@ -61,12 +61,17 @@ class Operands:
     def _exact(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         problem = self.problem
         scores = torch.einsum("ihd,jd->hij", q, k) * problem.model.head_size**-0.5
-        behind = self._rows[:, None] - torch.arange(len(k), device=k.device)
+        keys = torch.arange(len(k), device=k.device)
+        behind = self._rows[:, None] - keys
         if "softcap" in problem.options:
             scores = SOFTCAP * torch.tanh(scores / SOFTCAP)
         if self.slopes is not None:
             scores = scores - self.slopes[self._heads, None, None] * behind.abs()
         if self.bias is not None:
             scores = scores + self.bias[self._heads, self._rows]
-        hidden = (behind.abs() >= (problem.window or len(k))) | (problem.causal & (behind < 0))
-        return torch.einsum("hij,jd->ihd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+        scores = scores.masked_fill(self.hidden(self._rows[:, None], keys), -torch.inf)
+        return torch.einsum("hij,jd->ihd", scores.softmax(-1), v)
+
+    def hidden(self, rows: Tensor, keys: Tensor) -> Tensor:
+        behind, problem = rows - keys, self.problem
+        return (behind.abs() >= (problem.window or len(keys))) | (problem.causal & (behind < 0))

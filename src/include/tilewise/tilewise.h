@@ -175,6 +175,18 @@ typedef struct tw_attention_args {
   tw_tensor q_scale;
   tw_tensor k_scale;
   tw_tensor v_scale;
+
+  /* From tw_block_mask_build, with the extents that it was built for. They are Sq and Sk. In a
+   * packed or paged batch they count from each sequence's start: the queries are at least the
+   * longest sequence's, and keys beyond the mask are hidden. Not with float8 on a GPU. */
+  tw_tensor block_mask;
+  int64_t block_mask_queries;
+  int64_t block_mask_keys;
+
+  /* For the draft tokens of speculative decoding: bool (T, T) or (B, T, T), with T at least the
+   * longest sequence's queries. Row i sees key q_offset + j if entry (i, j) is true. It hides no
+   * key before q_offset. */
+  tw_tensor tree_mask;
 } tw_attention_args;
 
 /* The table of options: every flag, and every field of tw_attention_args that is not required. The
@@ -216,7 +228,11 @@ typedef struct tw_attention_args {
   TENSOR(page_table, TW_INT32)                                       \
   TENSOR(q_scale, TW_FLOAT32)                                        \
   TENSOR(k_scale, TW_FLOAT32)                                        \
-  TENSOR(v_scale, TW_FLOAT32)
+  TENSOR(v_scale, TW_FLOAT32)                                        \
+  TENSOR(block_mask, TW_INT32)                                       \
+  NUMBER(block_mask_queries, int64_t)                                \
+  NUMBER(block_mask_keys, int64_t)                                   \
+  TENSOR(tree_mask, TW_BOOL)
 
 /* One row of that table, for bindings that cannot include this header. */
 typedef struct tw_option {
@@ -317,6 +333,65 @@ typedef struct tw_layout {
  * copies. */
 TW_API tw_status tw_attention_layout(const tw_context* context, const tw_attention_args* args,
                                      const tw_gradients* gradients, tw_layout* layout);
+
+/* ---- Block masks ---------------------------------------------------------------------------- */
+
+/* A block mask is any set of visible pairs, in a form that lets kernels skip the tiles that it
+ * hides. It is built once, in a buffer that the caller owns, and serves both passes of any number
+ * of calls. Its contents are opaque, and only the release that built them can read them.
+ *
+ * It keeps one pattern for each distinct block of 64 x 64 pairs that is partly visible. This gives
+ * N for a buffer of int32 (B, H, N) with room for B x H x `capacity` of them. A capacity of 0 gives
+ * the default, (queries + keys) / 16 + 16, which is enough for any sorted segment ids. */
+TW_API tw_status tw_block_mask_size(int64_t queries, int64_t keys, int64_t capacity, int64_t* n);
+
+typedef struct tw_block_mask_args {
+  size_t size;
+
+  /* int32 (B, H, N), contiguous and aligned to 8 bytes. Where B or H is 1, the mask serves every
+   * sequence or head. */
+  tw_tensor block_mask;
+  int64_t queries;
+  int64_t keys;
+  uint64_t flags; /* 0 or TW_CHECK_LENGTHS. */
+
+  /* The source is one of these four. */
+  tw_tensor mask; /* bool; broadcasts to (B, H, Sq, Sk). */
+
+  /* A query sees the keys that have its id. A negative id matches nothing. */
+  tw_tensor q_segments;  /* int32; broadcasts to (B, Sq). */
+  tw_tensor kv_segments; /* int32; broadcasts to (B, Sk). */
+
+  /* A query sees n intervals of keys, each without its end. They may be empty, or overlap. */
+  tw_tensor starts; /* int32; broadcasts to (B, H, Sq, n). */
+  tw_tensor ends;   /* Likewise. */
+
+  /* Each block of block_rows queries sees n blocks of block_keys keys. A negative index is no
+   * block. If `mask` is given too, it is (B, H, Sq, m x block_keys), and says which pairs are
+   * visible in the first m blocks of each list. */
+  tw_tensor blocks; /* int32; broadcasts to (B, H, ceil(Sq / block_rows), n). */
+  int64_t block_rows;
+  int64_t block_keys;
+
+  /* A source may come in strips of rows, in order and one to a call, so that it never exists whole.
+   * Sq above is then row_count. first_row is a multiple of 64, and of any block_rows. */
+  int64_t first_row;
+  int64_t row_count; /* 0: all the rows from first_row on. */
+} tw_block_mask_args;
+
+/* Fills the buffer. It needs no workspace, and on a GPU it only enqueues.
+ *
+ * If the patterns do not fit, the result is TW_WORKSPACE_TOO_SMALL on the CPU or with
+ * TW_CHECK_LENGTHS. Otherwise attention gives NaN in the rows that needed the missing ones. */
+TW_API tw_status tw_block_mask_build(tw_context* context, const tw_block_mask_args* args,
+                                     void* stream);
+
+/* Counts the visible pairs in each part of part_rows x part_keys, or gives -1 where a pattern is
+ * missing. `counts` is int64 (B, H, ceil(queries / part_rows), ceil(keys / part_keys)). Of `args`,
+ * it reads only block_mask, queries and keys. */
+TW_API tw_status tw_block_mask_count(tw_context* context, const tw_block_mask_args* args,
+                                     int64_t part_rows, int64_t part_keys, const tw_tensor* counts,
+                                     void* stream);
 
 /* ---- Appending to a cache ------------------------------------------------------------------- */
 

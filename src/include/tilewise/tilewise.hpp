@@ -162,6 +162,36 @@ struct AppendOptions {
   Tensor slot_mapping = {};  // With this, give {} for kv_lengths.
 };
 
+// The optional fields and flags of tw_block_mask_args.
+struct MaskSource {
+  Tensor mask;
+  Tensor q_segments, kv_segments;
+  Tensor starts, ends;
+  Tensor blocks;
+  std::int64_t block_rows = 0, block_keys = 0;
+  std::int64_t first_row = 0, row_count = 0;
+  bool check_lengths = false;
+};
+
+// A borrowed buffer of int32 (B, H, size(queries, keys)), and the extents of the mask in it.
+struct BlockMask {
+  Output buffer;
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+
+  static std::int64_t size(std::int64_t queries, std::int64_t keys, std::int64_t capacity = 0) {
+    std::int64_t n = 0;
+    detail::check(tw_block_mask_size(queries, keys, capacity, &n));
+    return n;
+  }
+
+  void add_to(Options& options) const {
+    options.block_mask = buffer;
+    options.block_mask_queries = queries;
+    options.block_mask_keys = keys;
+  }
+};
+
 // The fields of tw_gradients. The first four are required.
 struct Gradients {
   Tensor d_out;
@@ -300,6 +330,27 @@ class Context {
     args.v_scale = options.v_scale;
     args.slot_mapping = options.slot_mapping;
     detail::check(tw_cache_append(get(), &args, stream));
+  }
+
+  void build_block_mask(const BlockMask& mask, const MaskSource& source,
+                        void* stream = nullptr) const {
+    tw_block_mask_args args{};
+    args.size = sizeof args;
+    args.block_mask = mask.buffer;
+    args.queries = mask.queries;
+    args.keys = mask.keys;
+    if (source.check_lengths) args.flags = TW_CHECK_LENGTHS;
+    args.mask = source.mask;
+    args.q_segments = source.q_segments;
+    args.kv_segments = source.kv_segments;
+    args.starts = source.starts;
+    args.ends = source.ends;
+    args.blocks = source.blocks;
+    args.block_rows = source.block_rows;
+    args.block_keys = source.block_keys;
+    args.first_row = source.first_row;
+    args.row_count = source.row_count;
+    detail::check(tw_block_mask_build(get(), &args, stream));
   }
 
   // From the results for disjoint sets of keys, that for their union. whole.lse is optional.

@@ -27,6 +27,8 @@ from ._native.framework import Framework, Given
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from ._block_mask import BlockMask
+
 Array = TypeVar("Array")
 
 
@@ -46,6 +48,8 @@ class Keywords(TypedDict, total=False):
     sinks: Any
     bias: Any
     mask: Any
+    block_mask: BlockMask | None
+    tree_mask: Any
     dropout: float
     seed: Any
     deterministic: bool
@@ -104,6 +108,9 @@ def attention(
         sinks: (H,). An extra logit in each softmax denominator, with no value row.
         bias: Added to the scores. Has q's type or float32, and broadcasts to (B, H, Sq, Sk).
         mask: Boolean, and broadcasts likewise. True keeps the key.
+        block_mask: A `BlockMask`, whose empty tiles are skipped. A key must pass every rule.
+        tree_mask: For draft tokens: boolean (T, T) or (B, T, T), with T at least Sq. Row i sees the
+            key of query j if entry (i, j) is true. It hides no key before those of the queries.
         dropout: The probability of dropping a weight.
         seed: For dropout: an integer, or an int64 array on q's device. By default each call
             draws one; for tensors, from PyTorch's generator.

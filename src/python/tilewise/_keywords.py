@@ -24,6 +24,13 @@ _FLOAT32_MAX = (2 - 2**-23) * 2**127
 _RANGES = {"int32": (-(2**31), 2**31), "int64": (-(2**63), 2**63), "64 bits": (-(2**63), 2**64)}
 
 
+class BuiltMask:
+    """What attention needs of a BlockMask."""
+
+    def __init__(self, buffer: Any, queries: int, keys: int) -> None:
+        self.buffer, self.queries, self.keys = buffer, queries, keys
+
+
 def integer(framework: Framework, name: str, value: Any, width: str = "int64") -> Any:
     if framework.is_symbolic(value):
         return value
@@ -252,6 +259,14 @@ def _read_seed(framework: Framework, q: Any, name: str, seed: Any, given: Given)
         _read_bits(framework, q, name, seed, given)
 
 
+def _read_block_mask(framework: Framework, q: Any, name: str, mask: Any, given: Given) -> None:
+    if not isinstance(mask, BuiltMask):
+        kind = f"{type(mask).__module__}.{type(mask).__name__}"
+        raise TypeError(f"block_mask is a {kind}; expected a tilewise.BlockMask")
+    given["block_mask"] = array(framework, "block_mask's buffer", mask.buffer)
+    given["block_mask_queries"], given["block_mask_keys"] = mask.queries, mask.keys
+
+
 def _read_scale(framework: Framework, q: Any, name: str, value: Any, given: Given) -> None:
     given.update(read_scales(framework, q, **{name: value}))
 
@@ -273,6 +288,7 @@ _READERS_BY_TYPE: dict[str, Reader] = {
 _NOT_KEYWORDS = (
     *("lse", "window_left", "window_right", "q_offsets", "device_seed", "page_table"),
     *("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"),
+    *("block_mask_queries", "block_mask_keys"),
 )
 _READERS: dict[str, Reader] = {
     **{name: _READERS_BY_TYPE[x.type] for name, x in OPTIONS.items() if name not in _NOT_KEYWORDS},
@@ -281,6 +297,7 @@ _READERS: dict[str, Reader] = {
     "out_dtype": read_result_dtype,
     "dropout": _read_dropout,
     "seed": _read_seed,
+    "block_mask": _read_block_mask,
     **dict.fromkeys(("q_scale", "k_scale", "v_scale"), _read_scale),
 }
 DEFAULTS: dict[str, Any] = {

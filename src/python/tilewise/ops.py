@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from ._frameworks import torch_autograd, torch_tensors
 from ._native import append as native_append
+from ._native import block_mask as native_mask
 from ._native import call
 from ._native import merge as native_merge
 from ._native.abi import Unsupported
@@ -188,6 +189,50 @@ _define(
     f"append({_APPEND_SCHEMA}) -> ()",
     lambda *arguments: native_append.write(torch_tensors, _given(arguments, _APPEND_ARGUMENTS)),
     _fake_append,
+    backward=None,
+)
+
+
+_MASK_SOURCES = {
+    **dict.fromkeys(("mask", "q_segments", "kv_segments", "starts", "ends", "blocks"), "Tensor"),
+    **dict.fromkeys(("block_rows", "block_keys"), "SymInt"),
+}
+
+
+def build_block_mask(shape: Sequence[int], capacity: int | None, source: Given) -> Any:
+    return torch.ops.tilewise.block_mask.default(list(shape), capacity, **source)
+
+
+def _fake_block_mask(shape: Sequence[int], capacity: int | None, *source: Any) -> Any:
+    like = next(x for x in source if isinstance(x, Tensor))
+    return torch_tensors.empty(like, native_mask.buffer_shape(shape, capacity), "int32")
+
+
+def _block_mask(shape: Sequence[int], capacity: int | None, *source: Any) -> Any:
+    buffer = _fake_block_mask(shape, capacity, *source)
+    target = {"block_mask": buffer, "queries": shape[2], "keys": shape[3]}
+    native_mask.build(torch_tensors, target | _given(source, _MASK_SOURCES))
+    return buffer
+
+
+def count_block_mask(*arguments: Any) -> Any:
+    return torch.ops.tilewise.block_mask_count.default(*arguments)
+
+
+_define(
+    "block_mask(SymInt[] shape, SymInt? capacity, "
+    f"{', '.join(f'{kind}? {name}=None' for name, kind in _MASK_SOURCES.items())}) -> Tensor",
+    _block_mask,
+    _fake_block_mask,
+    backward=None,
+)
+_define(
+    "block_mask_count(Tensor block_mask, SymInt queries, SymInt keys, SymInt part_rows, "
+    "SymInt part_keys) -> Tensor",
+    functools.partial(native_mask.count, torch_tensors),
+    lambda buffer, *sizes: buffer.new_empty(
+        native_mask.counts_shape(buffer, *sizes), dtype=torch.int64
+    ),
     backward=None,
 )
 

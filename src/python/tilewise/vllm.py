@@ -1,7 +1,8 @@
 """A vLLM attention backend. Installing Tilewise registers it: pass attention_backend="TILEWISE".
 
 A step is one call of `attention_paged`, whatever mix of prefill and decoding it holds. Every length
-is read on the device, so vLLM may capture any batch in a CUDA graph.
+is read on the device, so vLLM may capture any batch in a CUDA graph. A request whose new tokens lie
+in a bidirectional span, such as an image, gets a further call with a block mask.
 """
 
 import dataclasses
@@ -21,8 +22,10 @@ from vllm.v1.attention.backend import (
 
 from ._append import append
 from ._attention import attention_paged, attention_varlen
+from ._block_mask import BlockMask
 from ._inspect import explain
 from ._native.abi import Unsupported
+from ._vllm_spans import SpanRequest, requests_in_spans
 
 __all__ = ["TilewiseBackend"]
 
@@ -39,6 +42,9 @@ class TilewiseMetadata:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool
+    spans: list[SpanRequest]
+    causal_lengths: Tensor | None
+    """With spans: each request's new tokens, or 0 if it is one of `spans`."""
 
 
 class TilewiseMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
@@ -46,6 +52,12 @@ class TilewiseMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
 
     def __init__(self, kv_cache_spec: Any, *arguments: Any, **keywords: Any) -> None:
         super().__init__(kv_cache_spec, *arguments, **keywords)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """Spans are found on the host, and lie in prompts alone."""
+        has_spans = vllm_config.model_config.is_mm_prefix_lm
+        return AttentionCGSupport.UNIFORM_BATCH if has_spans else cls._cudagraph_support
 
     def build(
         self,
@@ -58,6 +70,10 @@ class TilewiseMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             raise Unsupported(
                 "causal differs between requests; Tilewise takes one rule for a batch"
             )
+        spans = requests_in_spans(common) if common.causal else []
+        causal_lengths = common.query_start_loc.diff() if spans else None
+        for request in spans:
+            causal_lengths[request.index].zero_()  # type: ignore[index]
         return TilewiseMetadata(
             common.num_actual_tokens,
             common.max_query_len,
@@ -66,6 +82,8 @@ class TilewiseMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
             common.block_table_tensor,
             common.slot_mapping,
             common.causal,
+            spans,
+            causal_lengths,
         )
 
 
@@ -129,6 +147,8 @@ class TilewiseImpl(AttentionImpl):  # type: ignore[misc]
             attention_varlen(*operands, starts, starts, longest, longest, **options)
             return output
         k_pages, v_pages = self._pages(kv_cache)
+        spans = step.spans if step.spans and layer.use_mm_prefix else []
+        options |= self._scales(layer)
         attention_paged(
             query[tokens],
             k_pages,
@@ -138,9 +158,22 @@ class TilewiseImpl(AttentionImpl):  # type: ignore[misc]
             cu_seqlens_q=starts,
             max_seqlen_q=longest,
             causal=step.causal,
-            **self._scales(layer),
+            q_lengths=step.causal_lengths if spans else None,
             **options,
         )
+        for request in spans:
+            clamps = getattr(layer, "mm_prefix_clamp_sliding_window", False)
+            own = slice(request.index, request.index + 1)
+            options |= {"window": None, "out": output[None, request.tokens]}
+            attention_paged(
+                query[None, request.tokens],
+                k_pages,
+                v_pages,
+                step.block_table[own],
+                step.seq_lens[own],
+                block_mask=request.mask(self.window[0], clamps, query.device),
+                **options,
+            )
         return output
 
     def do_kv_cache_update(
@@ -166,7 +199,7 @@ class TilewiseImpl(AttentionImpl):  # type: ignore[misc]
 
 
 class TilewiseBackend(AttentionBackend):  # type: ignore[misc]
-    """vLLM refuses whatever this does not declare, such as latent attention and image spans."""
+    """vLLM refuses whatever this does not declare, such as latent attention."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8_CACHES]
@@ -209,16 +242,30 @@ class TilewiseBackend(AttentionBackend):  # type: ignore[misc]
         return True
 
     @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
 
     @classmethod
     def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
+        cls,
+        head_size: int,
+        dtype: torch.dtype,
+        kv_cache_dtype: str | None,
+        block_size: int | None,
+        use_mla: bool,
+        has_sink: bool,
+        use_sparse: bool,
+        use_mm_prefix: bool,
+        *others: Any,
     ) -> str | None:
         """Asks the library itself, since the answer depends on the card and on the build."""
         stored = torch.float8_e4m3fn if kv_cache_dtype in _FP8_CACHES else dtype
         q = torch.empty(1, 1, 1, head_size, dtype=dtype, device=current_platform.device_type)
         pages = torch.empty_like(q, dtype=stored)
-        plan = explain(q, pages, pages, page_table=[[0]], kv_lengths=[1])
+        mask = BlockMask.from_mask(q.new_ones(1, 1, dtype=torch.bool)) if use_mm_prefix else None
+        plan = explain(q, pages, pages, page_table=[[0]], kv_lengths=[1], block_mask=mask)
         return None if plan.backend else "; ".join(f"{x}: {y}" for x, y in plan.reasons.items())

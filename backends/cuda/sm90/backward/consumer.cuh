@@ -5,8 +5,7 @@
 // sums over both warpgroups' keys. For that they exchange dS, and each takes half of the GEMM.
 #pragma once
 
-#include "cuda/key_mask/apply.cuh"
-#include "cuda/sm90/backward/state.cuh"
+#include "cuda/sm90/backward/row_cursor.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
@@ -82,9 +81,8 @@ class BackwardGroup {
     });
   }
 
-  // The rows that see all of this warpgroup's keys.
-  [[nodiscard]] TW_DEVICE Interval unmasked_rows(const Job& job) const {
-    return cuda::uniform(job.unmasked_rows(group_key(), kGroupRows));
+  [[nodiscard]] TW_DEVICE RowCursor<Config> rows_of(const Job& job) const {
+    return {shared_, job, group_};
   }
 
   TW_DEVICE void wait_for_keys_and_values() {
@@ -117,8 +115,9 @@ class BackwardGroup {
 
   // The caller declares the two accumulators in a function of their own. Declared in its main loop,
   // nvcc would carry them from one tile to the next, and run out of registers.
-  TW_DEVICE Terms issue_s_and_dp(Scores& scores, Scores& gradients) {
+  TW_DEVICE Terms issue_s_and_dp(Scores& scores, Scores& gradients, RowCursor<Config>& rows) {
     const int stage = current_.rows.stage;
+    rows.rows_have_landed(stage);
     issue_nt(scores.tile, shared_.keys[key_slot_.stage], group_key(), shared_.rows[stage].q);
     const Terms terms(shared_.terms[stage].from(cuda::lane_column()));
     if constexpr (Config::kValuesInRegisters) {
@@ -132,23 +131,22 @@ class BackwardGroup {
 
   // Leaves P and dS in registers, and stores what the other warpgroup needs of them.
   TW_DEVICE void differentiate(Scores& scores, Scores& gradients, const Terms& terms,
-                               const Job& job, HeadTile tile, Interval unmasked) {
+                               const Job& job, const RowCursor<Config>& rows) {
     ptx::wgmma_wait<1>();
     ptx::pin(scores.tile.blocks[0]);
 
-    const Interval rows = Interval{0, kRows} + tile.first_row;
-    const TileCoord at{job.batch, tile.head, rows.begin + cuda::lane_column(),
+    const auto coord = [&]() TW_LAMBDA {
+      return TileCoord{job.batch, rows.tile().head, rows.tile().first_row + cuda::lane_column(),
                        job.first_key + group_key() + warp_row() + cuda::lane_row()};
+    };
+    const TileCoord at = coord();
     const auto mask = [&]() TW_LAMBDA {
       finish_softcap<Config>(gradients.tile.blocks[0]);
       if constexpr (Config::kBiasCells > 0) {
         shared_.bias.template add_to<kBackwardConsumers>(scores, problem_, at, cuda::lane_column(),
                                                          warp_row() + cuda::lane_row(), bias_slot_);
       }
-      if (TW_RARELY(!unmasked.contains(rows))) {
-        mask_by_column(scores, job.sequence, at);
-        if (!job.holes.empty()) cuda::apply_key_mask(scores, problem_, at);
-      }
+      rows.mask(scores, problem_, [&]() TW_LAMBDA { return Config::kSparse ? coord() : at; });
     };
     const auto wait_for_dp = [&]() TW_LAMBDA {
       ptx::pin(scores.tile.blocks[0]);
@@ -156,7 +154,8 @@ class BackwardGroup {
       ptx::pin(gradients.tile.blocks[0]);
     };
     differentiate_scores<Element, Config::kModifiers>(scores, gradients, terms, problem_,
-                                                      job.sequence.q_offset, at, mask, wait_for_dp);
+                                                      job.sequence.q_offset, at, mask, wait_for_dp,
+                                                      rows.skipped_modifiers(problem_));
 
     if (TW_RARELY(sums_keys()))
       for_each_element(gradients, [&](float ds, int, int c) TW_LAMBDA { key_sums_[c] += ds; });

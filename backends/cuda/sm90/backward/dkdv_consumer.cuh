@@ -9,8 +9,7 @@
 // It goes times the derivative of any softcap, and negated where dropout has dropped it.
 #pragma once
 
-#include "cuda/key_mask/apply.cuh"
-#include "cuda/sm90/backward/state.cuh"
+#include "cuda/sm90/backward/row_cursor.cuh"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/tile/epilogue.cuh"
 
@@ -67,7 +66,7 @@ class DkDvConsumer {
 
   template <bool kTakesDv, class Gradient>
   TW_DEVICE void main_loop(Gradient& gradient, const Job& job, int tiles) {
-    const Interval unmasked = cuda::uniform(job.unmasked_rows(0, kGroupRows));
+    RowCursor<Config> rows(shared_, job, 0);
     const PipelineState<2> held{kTakesDv ? 1 : 0, key_phase_};  // K, or V.
     auto& first = kTakesDv ? shared_.row_pipeline : shared_.d_out_pipeline;
     auto& second = kTakesDv ? shared_.d_out_pipeline : shared_.row_pipeline;
@@ -78,10 +77,11 @@ class DkDvConsumer {
       __syncwarp();
       shared_.key_pipeline.release(held);
     }
-    for (HeadTile tile = job.walk.first(); tiles > 0; --tiles, tile = job.walk.after(tile)) {
+    for (; tiles > 0; --tiles, rows.advance()) {
       const auto& [q, d_out] = shared_.rows[slot_.stage];
       Scores scores;
       first.wait(slot_);
+      if constexpr (kTakesDv) rows.rows_have_landed(slot_.stage);
       if constexpr (kHoldsInRegisters) {
         issue_nt(scores.tile, own, pick<kTakesDv>(q, d_out));
       } else {
@@ -95,7 +95,7 @@ class DkDvConsumer {
 
       const Terms terms{shared_.terms[slot_.stage].from(cuda::lane_column())};
       if constexpr (kTakesDv) {
-        produce_p(scores, terms, job, tile, unmasked);
+        produce_p(scores, terms, job, rows);
       } else {
         consume_p(scores, terms);
       }
@@ -119,25 +119,22 @@ class DkDvConsumer {
   }
 
   [[nodiscard]] TW_DEVICE bool drops() const {
-    constexpr ModifierSet kCompiled = Config::kModifiers;
-    return (kCompiled.narrow(problem_.scales.modifiers) & kDropoutModifier) != 0;
+    return ModifierSet{Config::kModifiers}.drops(problem_.scales.modifiers);
   }
 
-  TW_DEVICE void produce_p(Scores& scores, const Terms& terms, const Job& job, HeadTile tile,
-                           Interval unmasked) {
+  TW_DEVICE void produce_p(Scores& scores, const Terms& terms, const Job& job,
+                           const RowCursor<Config>& rows) {
+    const HeadTile tile = rows.tile();
     const TileCoord at{job.batch, tile.head, tile.first_row + cuda::lane_column(),
                        job.first_key + warp_row() + cuda::lane_row()};
     const auto mask = [&]() TW_LAMBDA {
-      if (TW_RARELY(!unmasked.contains(Interval{0, kRows} + tile.first_row))) {
-        mask_by_column(scores, job.sequence, at);
-        if (!job.holes.empty()) cuda::apply_key_mask(scores, problem_, at);
-      }
+      rows.mask(scores, problem_, [&]() TW_LAMBDA { return at; });
     };
     Scores factors;
     for_each_element(factors, [](float& factor, int, int) TW_LAMBDA { factor = 1; });
     differentiate_scores<Element, Config::kModifiers.without(kDropoutModifier)>(
         scores, factors, ShiftsAlone{terms}, problem_, job.sequence.q_offset, at, mask,
-        []() TW_LAMBDA {});
+        []() TW_LAMBDA {}, rows.skipped_modifiers(problem_));
     if (TW_RARELY(drops())) {
       for_each_element(scores, [&](float& weight, int r, int c) TW_LAMBDA {
         const bool kept = is_kept(terms.dropout_state(r), at.key + Scores::column_offset(c),

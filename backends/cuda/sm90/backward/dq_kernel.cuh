@@ -33,6 +33,13 @@ struct DqJob : QueryBlock {
 };
 
 template <class Config>
+TW_DEVICE SeenCells cells_seen_by_dq(const Problem& problem, QueryBlock tile) {
+  if constexpr (!Config::kSparse) return {};
+  return problem.cells.seen_by(kCellRows, problem.cells.mask_of(tile.batch, tile.head),
+                               Interval{0, kDqJobRows} + tile.first_row);
+}
+
+template <class Config>
 struct DqShared {
   static constexpr int kKeySlots = Config::kHeadSize > 192 ? 3 : 5;
   using Job = DqJob<Config::kKeyTile>;
@@ -81,7 +88,8 @@ class DqProducer {
     PipelineState<DqShared<Config>::kKeySlots> slot;
     const auto load_keys = [&](const Job& job) TW_LAMBDA {
       const int kv_head = problem_.kv_head_of(job.head);
-      for (auto walk = job.walk; !walk.done(); walk.advance()) {
+      const SeenCells cells = cells_seen_by_dq<Config>(problem_, job);
+      for (auto walk = job.walk; !walk.done(); walk.advance(cells)) {
         const int key = walk.first();
         const ptx::BoxCorner at{0, job.sequence.key_rows.begin + key, kv_head, job.batch};
         const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
@@ -105,7 +113,9 @@ class DqProducer {
       if (tile.first_row >= sequence.query_rows.size()) continue;
       const Interval holes = arguments_.pass.workspace.kept_keys().trim(sequence, tile.batch);
       const Interval rows = Interval{0, kDqJobRows} + tile.first_row;
-      job = {tile, key_tiles<Config::kKeyTile>(sequence, rows, Config::kKeyTile), sequence, holes};
+      const Interval keys =
+          cells_seen_by_dq<Config>(problem_, tile).trim(sequence.keys_seen_by_any(rows));
+      job = {tile, TileWalk<Config::kKeyTile>::over(keys, Config::kKeyTile), sequence, holes};
       return true;
     }
     return false;
@@ -155,7 +165,7 @@ class DqConsumer {
       const int row = job.first_row + group_row_ + warp_row() + cuda::lane_row();
       const Terms terms = terms_of(job, row);
       d_queries_ = {};
-      const auto walk = job.walk.through([](int value) TW_LAMBDA { return cuda::uniform(value); });
+      const auto walk = job.walk.through(Uniform{});
       if (!walk.done()) main_loop(job, walk, terms, row);
       d_queries_.scale(problem_.typed_scale);
       cuda::store_rows<Element>(
@@ -172,6 +182,10 @@ class DqConsumer {
   using KeySlot = PipelineState<DqShared<Config>::kKeySlots>;
 
   using Terms = cuda::HeldTerms<Scores>;
+
+  struct Uniform {
+    TW_DEVICE int operator()(int value) const { return cuda::uniform(value); }
+  };
 
   [[nodiscard]] TW_DEVICE Terms terms_of(const Job& job, int row) const {
     const Interval owned = job.sequence.query_rows;
@@ -194,7 +208,12 @@ class DqConsumer {
         cuda::uniform(cuda::clear_of(job.holes, job.sequence.keys_seen_by_all(rows)));
     const PipelineState<2> d_out{0, row_phase_};
     const PipelineState<2> q{1, row_phase_};
-    for (const int tiles = walk.remaining(); !walk.done(); walk.advance()) {
+    const auto advance = [&]() TW_LAMBDA {
+      walk.advance(cells_seen_by_dq<Config>(problem_, job));
+      if constexpr (Config::kSparse) walk = walk.through(Uniform{});
+    };
+    for (const int tiles = walk.remaining(); !walk.done(); advance()) {
+      const int cell = cell_of(job, rows.begin, walk.first());
       const bool last = walk.is_last();
       const KeySlot v = next_slot();
       const KeySlot k = next_slot();
@@ -212,7 +231,7 @@ class DqConsumer {
       if constexpr (Config::kValuesInRegisters) {
         if (walk.remaining() == tiles) load_operand(d_out_, shared_.d_out, group_row_);
       }
-      if (TW_RARELY(walk.span().within(seen).empty())) {
+      if (TW_RARELY(walk.span().within(seen).empty() || cell == kEmptyCell)) {
         release_values();
         await(q, k);
         if (last) shared_.row_pipeline.release(q);
@@ -239,15 +258,24 @@ class DqConsumer {
       const auto mask = [&]() TW_LAMBDA {
         finish_softcap<Config>(gradients.blocks[0]);
         cuda::mask_tile(scores, problem_, job.sequence, job.holes, walk.tile(unmasked), at);
+        if (TW_RARELY(cell != kFullCell && problem_.cells.has_patterns()))
+          mask_by_cell(scores, problem_.cells, cell, at);
       };
       differentiate_scores<Element, Config::kModifiers>(
-          scores, gradients, terms, problem_, job.sequence.q_offset, at, mask, []() TW_LAMBDA {});
+          scores, gradients, terms, problem_, job.sequence.q_offset, at, mask, []() TW_LAMBDA {},
+          Config::kSparse && problem_.cells.is_summary() && cell == kFullCell ? kMaskModifier : 0);
       ptx::Matrices rounded[Scores::kSteps];
       round_into<Element>(rounded, gradients);
       gemm_nn(d_queries_, rounded, shared_.keys[k.stage]);
       shared_.key_pipeline.release(k);
     }
     row_phase_ ^= 1;
+  }
+
+  [[nodiscard]] TW_DEVICE int cell_of(const Job& job, int row, int key) const {
+    if constexpr (!Config::kSparse) return kFullCell;
+    const CellMap& map = problem_.cells;
+    return cuda::uniform(map.cell_at(map.mask_of(job.batch, job.head), row, key));
   }
 
   TW_DEVICE KeySlot next_slot() {

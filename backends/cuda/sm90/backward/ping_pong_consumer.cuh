@@ -30,37 +30,33 @@ class PingPongConsumer {
   static constexpr bool kReadsAhead = Group::kReadsAhead;
 
   TW_DEVICE void main_loop(const Job& job, int tiles) {
-    const Interval unmasked = group_.unmasked_rows(job);
-    // The walk is copied to uniform registers where there are some to spare.
-    const decltype(job.walk) walk{cuda::uniform(job.walk.heads), job.walk.rows};
-    HeadTile tile = job.walk.first();
-    if constexpr (kReadsAhead) tile = {walk.heads.begin, cuda::uniform(tile.first_row)};
+    auto rows = group_.rows_of(job);
     group_.wait_for_keys_and_values();
     if constexpr (kReadsAhead) group_.wait_for_rows();
 
     for (int left = tiles; left > 0; --left) {
       if constexpr (!kReadsAhead) group_.wait_for_rows();
-      score_gemms(job, tile, unmasked);
-      if constexpr (kReadsAhead) tile = walk.after(tile);
+      score_gemms(job, rows);
+      if constexpr (kReadsAhead) rows.advance();
       if (left == 1) group_.release_values();
       if (left < tiles) {
         gradient_gemms<true>(job, left - 1);
       } else {
         gradient_gemms<false>(job, left - 1);
       }
-      if constexpr (!kReadsAhead) tile = job.walk.after(tile);
+      if constexpr (!kReadsAhead) rows.advance();
     }
     group_.last_dq(job);
     group_.release_keys();
   }
 
-  TW_DEVICE void score_gemms(const Job& job, HeadTile tile, Interval unmasked) {
+  TW_DEVICE void score_gemms(const Job& job, RowCursor<Config>& rows) {
     typename Group::Scores scores;
     typename Group::Scores gradients;
     ping_pong_.wait();
-    const auto terms = group_.issue_s_and_dp(scores, gradients);
+    const auto terms = group_.issue_s_and_dp(scores, gradients, rows);
     ping_pong_.pass();
-    group_.differentiate(scores, gradients, terms, job, tile, unmasked);
+    group_.differentiate(scores, gradients, terms, job, rows);
   }
 
   // This tile's dK and dV, and the previous tile's dQ. Passing the ping-pong barrier shows that the

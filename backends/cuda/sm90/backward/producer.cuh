@@ -6,6 +6,7 @@
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/sm90/backward/clean_loader.cuh"
 #include "cuda/sm90/backward/state.cuh"
+#include "cuda/tile/prefetch.cuh"
 
 namespace tw::sm90 {
 
@@ -31,6 +32,8 @@ class BackwardProducer {
  private:
   using Job = typename Config::Job;
   using Terms = typename Config::Terms;
+  using Turn = cuda::Turn;
+  using Early = LongTiles<kCellColumns, Config::kKeyTile>;
 
   // This kernel starts while the preprocess runs. Under kSeparateDq, the dQ kernel has waited.
   TW_DEVICE static void await_preprocess() {
@@ -46,16 +49,63 @@ class BackwardProducer {
         slot.advance();
       });
     };
-    JobClaims claims(workspace_.next_key_block(), arguments_.scheduler.size());
+    const Early early = long_tiles();
+    JobClaims claims(workspace_.next_key_block(), early.size() + arguments_.scheduler.size());
     const auto claim = [&](Job& job) TW_LAMBDA {
       for (unsigned index = 0; claims.take<Config::kReducesDq>(index);) {
-        job = Job::of(arguments_.pass, arguments_.scheduler[index]);
+        KeyBlock block;
+        if (!find_block(early, index, block)) continue;
+        job = Job::of(arguments_.pass, block);
         // A packed sequence may be given more tiles than it has.
         if (job.first_key < job.sequence.key_rows.size()) return true;
       }
       return false;
     };
     shared_.jobs.lead(claim, load_tiles);
+  }
+
+  // Deterministic sums need the key tiles to start in order. And where the heads of a group differ,
+  // a job has no one mask to say how long it is.
+  [[nodiscard]] TW_DEVICE Early long_tiles() const {
+    if (!Config::kSparse || (Config::kReducesDq && problem_.deterministic)) return {};
+    const int heads = problem_.kv_heads * arguments_.pass.splits.count();
+    const bool has_own_mask = problem_.group_size() == 1 && heads == problem_.heads;
+    if (problem_.cells.differs_by_head() && !has_own_mask) return {};
+    if (arguments_.scheduler.size() == gridDim.x) return {};
+    return {problem_.cells, problem_.batch, heads};
+  }
+
+  // False if another index has this tile. Each split of a head counts as a head of its own.
+  TW_DEVICE bool find_block(const Early& early, unsigned index, KeyBlock& block) const {
+    if (index >= early.size()) {
+      block = arguments_.scheduler[index - early.size()];
+      return !early.contains(problem_.cells, {block.batch, block.kv_head, block.first_key});
+    }
+    typename Early::Place place;
+    const bool is_own = early.find(problem_.cells, index, place);
+    const int splits = arguments_.pass.splits.count();
+    block = {place.batch, place.head / splits, place.first, place.head % splits};
+    return is_own;
+  }
+
+  // A lane looks up each consumer's cell, and brings its pattern into L1. The stage is not yet
+  // empty, so the result is posted by the function that this returns.
+  TW_DEVICE auto look_up_cells(const Job& job, HeadTile tile) const {
+    constexpr int kCells = Config::kKeyTile / kCellSide;
+    const CellMap& map = problem_.cells;
+    const int nth = cuda::lane_index() % kCells;
+    const int cell = map.cell_at(map.mask_of(job.batch, tile.head), tile.first_row,
+                                 job.first_key + nth * kCellSide);
+    const bool is_cut = !job.unmasked_rows(nth * kCellSide, kCellSide)
+                             .contains(Interval{0, kCellSide} + tile.first_row);
+    return [&map, nth, cell, is_cut](RowCells<kCells>& posted) TW_LAMBDA {
+      if (cuda::lane_index() < kCells) {
+        posted.entries[nth] = cell;
+        posted.masked[nth] = is_cut || cell != kFullCell ? 1 : 0;
+        if (map.has_pattern(cell)) cuda::prefetch_pattern(map, cell, kCellColumns);
+      }
+      __syncwarp();
+    };
   }
 
   TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, HeadTile tile,
@@ -76,12 +126,22 @@ class BackwardProducer {
       ptx::bulk_load(ptx::shared_address(&shared_.terms[slot.stage]),
                      workspace_.terms(job.place(tile)).shifts, Terms::kBytes, landed);
     };
+    const auto acquire = [&]() TW_LAMBDA -> ptx::MBarrier& {
+      if constexpr (Config::kSparse) {
+        const auto post = look_up_cells(job, tile);
+        shared_.row_pipeline.acquire(slot);
+        post(shared_.cells[slot.stage]);
+        return shared_.row_pipeline.full[slot.stage];
+      } else {
+        return shared_.row_pipeline.acquire(slot);
+      }
+    };
     if constexpr (kTogether) {
-      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q, d_out);
+      loader.load(start, rows, acquire(), q, d_out);
     } else {
       loader.load_tile(d_out, arguments_.d_out, at, rows, shared_.d_out_pipeline.acquire(slot),
                        ptx::L2Policy::kNormal);
-      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q);
+      loader.load(start, rows, acquire(), q);
     }
   }
 
@@ -91,16 +151,16 @@ class BackwardProducer {
     PipelineState<Config::kKeySlots> slot;
     typename Config::Bias::Slot bias_slot;
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
-      if (job.walk.rows.empty()) return;
+      if (Config::kSparse ? job.walk.count() == 0 : job.walk.rows.empty()) return;
       const ptx::BoxCorner at{0, job.sequence.key_rows.begin + job.first_key, job.kv_head,
                               job.batch};
       if (ptx::elect_one()) {
         prefetch_tile<typename Config::ValueTile>(arguments_.v, at);
         prefetch_tile<typename Config::KeyTile>(arguments_.k, at);
       }
+      const Interval live = job.live_keys(problem_);
       const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
-        loader.load_tile(tile, map, at,
-                         {job.sequence.keys - job.first_key, problem_.packed_keys.rows - at.row},
+        loader.load_tile(tile, map, at, {live - job.first_key, problem_.packed_keys.rows - at.row},
                          shared_.key_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
         slot.advance();
       };
@@ -146,25 +206,45 @@ class BackwardProducer {
     const int rows = smaller(job.sequence.query_rows.size() - tile.first_row, Config::kQueryTile);
     const int bytes = ceil_div(rows, cuda::kStripRows) * kStripBytes;
     const std::uint32_t staged = ptx::shared_address(&shared_.rows[slot.stage]);
-    const unsigned rank = job.rank(tile);
     unsigned* semaphore = workspace_.semaphore(job.place(tile));
-    if (rank > 0) {
-      ptx::wait_for_count(semaphore, problem_.deterministic ? rank : 1);
-      ptx::fence_async_global();
-    }
-    shared_.d_q_staged[slot.stage].wait(slot.phase);
+    const Turn turn = await_turn(job, tile, semaphore, slot);
     ptx::fence_async_proxy();  // One fence here spares the consumers theirs.
-    if (rank == 0) {
+    if (turn.after == 0) {
       ptx::bulk_store(workspace_.dq_accumulator(job.place(tile)), staged, bytes);
     } else {
       ptx::bulk_add(workspace_.dq_accumulator(job.place(tile)), staged, bytes);
     }
     ptx::tma_drain_stores();
     shared_.row_pipeline.empty[slot.stage].arrive();
-    if (rank == 0 || problem_.deterministic || arguments_.pass.contributions != 0) {
+    if (turn.after == 0 || problem_.deterministic || arguments_.pass.contributions != 0) {
       ptx::tma_complete_stores();
-      ptx::raise_count(semaphore);
+      ptx::raise_count(semaphore, turn.step);
     }
+  }
+
+  // Also waits for the contribution to be staged. Under a block mask key tiles start in any order,
+  // so the first is whichever sets a flag in the semaphore. It does so only once it has nothing
+  // more to wait for, or two blocks could each hold a tile that the other needs.
+  TW_DEVICE Turn await_turn(const Job& job, HeadTile tile, unsigned* semaphore,
+                            PipelineState<Config::kStages> slot) const {
+    constexpr unsigned kClaimed = 1U << 31;
+    const auto await = [&](unsigned count) TW_LAMBDA {
+      ptx::wait_for_count(semaphore, count);
+      ptx::fence_async_global();
+    };
+    if (Config::kSparse && !problem_.deterministic) {
+      const bool is_stored = ptx::read_count(semaphore) > kClaimed;
+      if (is_stored) ptx::fence_async_global();
+      shared_.d_q_staged[slot.stage].wait(slot.phase);
+      if (is_stored) return {1, 1};
+      if (ptx::claim_flag(semaphore, kClaimed)) return {0, 1};
+      await(kClaimed + 1);
+      return {1, 1};
+    }
+    const Turn turn = job.turn(problem_, tile);
+    if (turn.after > 0) await(problem_.deterministic ? turn.after : 1);
+    shared_.d_q_staged[slot.stage].wait(slot.phase);
+    return turn;
   }
 
   template <class Body>

@@ -31,16 +31,14 @@ class StaggeredConsumer {
   static_assert(Config::kStages >= 4);
 
   TW_DEVICE void main_loop(const Job& job, int tiles) {
-    const Interval unmasked = group_.unmasked_rows(job);
-    const decltype(job.walk) walk{cuda::uniform(job.walk.heads), job.walk.rows};
-    HeadTile tile{walk.heads.begin, cuda::uniform(job.walk.first().first_row)};
+    auto rows = group_.rows_of(job);
     group_.wait_for_keys_and_values();
     group_.wait_for_rows();
 
     ping_pong_.wait();
     for (int left = tiles; left > 0; --left) {
-      score_gemms(job, tile, unmasked);
-      tile = walk.after(tile);
+      score_gemms(job, rows);
+      rows.advance();
       if (left == 1) group_.release_values();
       if (left < tiles) {
         gradient_gemms<true>(job, left - 1);
@@ -53,12 +51,12 @@ class StaggeredConsumer {
     group_.release_keys();
   }
 
-  TW_DEVICE void score_gemms(const Job& job, HeadTile tile, Interval unmasked) {
+  TW_DEVICE void score_gemms(const Job& job, RowCursor<Config>& rows) {
     typename Group::Scores scores;
     typename Group::Scores gradients;
-    const auto terms = group_.issue_s_and_dp(scores, gradients);
+    const auto terms = group_.issue_s_and_dp(scores, gradients, rows);
     ping_pong_.pass();
-    group_.differentiate(scores, gradients, terms, job, tile, unmasked);
+    group_.differentiate(scores, gradients, terms, job, rows);
   }
 
   // This tile's dK and dV, and the previous tile's dQ. Passing the ping-pong barrier shows that the

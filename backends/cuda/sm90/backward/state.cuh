@@ -30,6 +30,7 @@ struct BackwardConfig {
   static constexpr int kKeySlots = kPolicy.key_slots;
   static constexpr bool kValuesInRegisters = kPolicy.v_in_registers;
   static constexpr int kBiasCells = kPolicy.bias_cells;
+  static constexpr bool kSparse = kPolicy.sparse;
 
   static constexpr bool kReducesDq = kSchedule != BackwardSchedule::kSeparateDq;
   static constexpr cuda::DqReduction kDqReduction =
@@ -47,7 +48,7 @@ struct BackwardConfig {
   using ScoreTile =
       cuda::SharedTile<std::conditional_t<kReducesDq, Element, float>, kKeyTile, kQueryTile>;
   using Terms = cuda::TermTile<kQueryTile, kMayDrop>;
-  using Job = cuda::KeyJob<kQueryTile, kKeyTile>;
+  using Job = cuda::KeyJob<kQueryTile, kKeyTile, kSparse>;
   using Bias = BiasRing<Element, kBiasCells, 1>;
 
   static_assert(kModifiers.stages_bias == (kBiasCells > 0) &&
@@ -60,6 +61,13 @@ template <class Config, int kCount>
 TW_DEVICE void finish_softcap(float (&gradients)[kCount]) {
   if constexpr (Config::kModifiers.may_have(kSoftcapModifier)) ptx::pin(gradients);
 }
+
+// Under a block mask, the cells where a query tile meets each 64 of a job's keys.
+template <int kCells>
+struct RowCells {
+  int entries[kCells];
+  int masked[kCells];  // Not 0 if the cell is not full, or is cut by a length or a window.
+};
 
 struct BackwardArguments {
   CUtensorMap q, k, v, d_out;
@@ -85,6 +93,7 @@ struct BackwardShared {
   typename Config::Terms terms[Config::kStages];
   typename Config::Bias bias;
   HeadTile tiles[Config::kStages];  // Whose rows each stage holds.
+  RowCells<Config::kKeyTile / kCellSide> cells[Config::kSparse ? Config::kStages : 1];
   JobRing<typename Config::Job> jobs;
 
   Pipeline<Config::kKeySlots> key_pipeline;

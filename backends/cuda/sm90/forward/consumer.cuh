@@ -13,7 +13,7 @@
 // the job before, and runs that job's epilogue where another step would rescale O.
 #pragma once
 
-#include "cuda/key_mask/apply.cuh"
+#include "cuda/sm90/forward/key_cursor.cuh"
 #include "cuda/sm90/forward/pv_gemm.cuh"
 #include "cuda/sm90/forward/qk_gemm.cuh"
 #include "cuda/tile/prefetch.cuh"
@@ -27,6 +27,7 @@ class Consumer {
       : problem_(arguments.problem),
         shared_(shared),
         ping_pong_{group},
+        walk_(shared, group),
         qk_(shared, group),
         pv_(shared),
         epilogue_(arguments.problem, shared, group) {
@@ -60,7 +61,7 @@ class Consumer {
   // ---- The schedule ----
 
   TW_DEVICE void first_step() {
-    qk_.wait_for_keys();
+    wait_for_keys();
     ping_pong_.wait();
     qk_.issue(scores_);
     ping_pong_.pass();
@@ -73,7 +74,7 @@ class Consumer {
     issue_both_gemms<kMiddle>();
     const ScoreScales<float> scales = scales_of(job_slot_);
     collect_scores<1>(/*first_tile=*/false);
-    softmax_and_rescale(scales, walk_.tile(unmasked_));
+    softmax_and_rescale<kMiddle>(scales);
   }
 
   // The exponentials leave most issue slots free. With all of the epilogue's branches before them,
@@ -110,6 +111,7 @@ class Consumer {
     constexpr bool kHasInteriorLoop =
         Config::kFp8 ||
         (kModifiers.is_plain() ? Config::kConsumers == 4 : !kModifiers.is_general());
+    static_assert(!kHasInteriorLoop || !Config::kSparse, "a CellCursor cannot look ahead");
     for (;; middle_step()) {
       if constexpr (kHasInteriorLoop) interior_steps();
       if (walk_.done()) return;
@@ -122,25 +124,30 @@ class Consumer {
         (kModifiers.is_general() ? kSoftcap : kModifiers.without(kDropoutModifier)).narrow(0);
     const ScoreScales<float> scales = scales_of(job_slot_);
     if (Config::kFp8 && cuda::uniform(static_cast<int>(scales.modifiers)) != kUsual) return;
-    while (!walk_.done() && unmasked_.contains(walk_.span())) {
+    while (!walk_.done() && walk_.is_interior()) {
       issue_both_gemms<kInterior>();
       collect_scores<1>(/*first_tile=*/false);
-      softmax_and_rescale(scales.with_modifiers(kUsual), Tile{});
+      softmax_and_rescale<kInterior>(scales.with_modifiers(kUsual));
     }
   }
 
   // ---- The parts of a step ----
 
+  TW_DEVICE void wait_for_keys() {
+    qk_.wait_for_keys();
+    walk_.keys_have_landed();
+  }
+
   template <Step kStep>
   TW_DEVICE void issue_both_gemms() {
     constexpr bool kMayPromote = Config::kFp8 && kStep != kBetweenJobs;
     if constexpr (kMayPromote && !kHasSpareRegisters) pv_.promote_if_due(epilogue_, job_slot_);
-    qk_.wait_for_keys();
+    wait_for_keys();
     ping_pong_.wait();
     qk_.issue(scores_);
     // P V cannot start until Q K ends, so the work between the two is free.
     if constexpr (kModifiers.is_general() && kStep != kInterior) {
-      if (!walk_.is_last()) cuda::prefetch_entries<Scores>(problem_, coord(job()));
+      if (!walk_.is_last()) cuda::prefetch_entries<Scores>(problem_, coord(job()), reads_mask());
     }
     if constexpr (kMayPromote && kHasSpareRegisters) pv_.promote_if_due(epilogue_, job_slot_);
     pv_.issue();
@@ -152,14 +159,21 @@ class Consumer {
     qk_.template collect<kLaterGemms>(scores_, first_tile, walk_.is_last());
   }
 
-  TW_DEVICE void to_logits(const ScoreScales<float>& scales, Tile tile) {
+  // Where a boolean mask has a summary, that shows which tiles it leaves whole.
+  [[nodiscard]] TW_DEVICE bool reads_mask() const {
+    return !(Config::kSparse && problem_.cells.is_summary() && walk_.is_interior());
+  }
+
+  template <Step kStep>
+  TW_DEVICE void to_logits(ScoreScales<float> scales) {
+    if (kModifiers.is_general() && !reads_mask()) scales.modifiers &= ~kMaskModifier;
     const TileCoord at = coord(job());
     State::to_logits(scores_, problem_, scales, job().sequence, Tile{}, at);
     if constexpr (Config::kBiasCells > 0) {
       shared_.bias.template add_to<Config::kConsumers>(
           scores_, problem_, at, warp_row() + cuda::lane_row(), cuda::lane_column(), bias_slot_);
     }
-    cuda::mask_tile(scores_, problem_, job().sequence, job().holes, tile, at);
+    if constexpr (kStep != kInterior) walk_.mask(scores_, problem_, job(), at);
   }
 
   TW_DEVICE void set_p(Scores& weights) {
@@ -173,7 +187,7 @@ class Consumer {
     pv_.set_accumulates(false);
     Update update;
     if (drops()) dropout_ = {problem_.dropout, coord(job())};
-    to_logits(scales, walk_.tile(unmasked_));
+    to_logits<kBetweenJobs>(scales);
     state_.template update_max<true>(scores_, scales, update);
     return update;
   }
@@ -186,9 +200,10 @@ class Consumer {
   }
 
   // For every later tile. P V still reads the last P, so it must end before the next is written.
-  TW_DEVICE void softmax_and_rescale(const ScoreScales<float>& scales, Tile tile) {
+  template <Step kStep>
+  TW_DEVICE void softmax_and_rescale(const ScoreScales<float>& scales) {
     Update update;
-    to_logits(scales, tile);
+    to_logits<kStep>(scales);
     if constexpr (Config::kSpeculates) {
       pv_.collect();
       state_.speculate(scores_, scales, update, [&](Scores& p) TW_LAMBDA { set_p(p); });
@@ -220,11 +235,9 @@ class Consumer {
 
   TW_DEVICE bool take_job() {
     shared_.job_pipeline.wait(job_slot_);
-    walk_ = job().walk.through([](int value) TW_LAMBDA { return cuda::uniform(value); });
+    walk_.start(job());
     if (walk_.done()) return false;
-    const int first_row = job().first_row(ping_pong_.group, problem_);
-    unmasked_ = cuda::uniform(cuda::clear_of(
-        job().holes, job().sequence.keys_seen_by_all({first_row, first_row + kGroupRows})));
+    walk_.set_rows(job(), job().first_row(ping_pong_.group, problem_));
     qk_.wait_for_queries();
     return true;
   }
@@ -238,8 +251,7 @@ class Consumer {
   }
 
   [[nodiscard]] TW_DEVICE bool drops() const {
-    constexpr ModifierSet kCompiled = Config::kModifiers;
-    return (kCompiled.narrow(problem_.scales.modifiers) & kDropoutModifier) != 0;
+    return ModifierSet{kModifiers}.drops(problem_.scales.modifiers);
   }
 
   [[nodiscard]] TW_DEVICE TileCoord coord(const Job& of) const {
@@ -254,8 +266,7 @@ class Consumer {
 
   JobSlot job_slot_;
   typename Config::Bias::Slot bias_slot_;
-  typename Config::Walk walk_;
-  Interval unmasked_;  // The keys that all 64 rows see.
+  KeyCursor<Config> walk_;
 
   QkGemm<Config> qk_;
   Scores scores_;

@@ -5,6 +5,7 @@
 
 #include "core/tasks/unowned.hpp"
 #include "cuda/sm90/forward/cache_reader.cuh"
+#include "cuda/sm90/forward/cell_reader.cuh"
 
 namespace tw::sm90 {
 
@@ -16,8 +17,13 @@ class Producer {
 
   TW_DEVICE void run(int warp) {
     if (warp == 0) load_queries();
-    if (warp == 1) load_keys();
-    if (warp == 2) load_values();
+    if constexpr (Config::kSparse) {
+      if (warp == 1) load_key_cells();
+      if (warp == 2) load_value_cells();
+    } else {
+      if (warp == 1) load_keys();
+      if (warp == 2) load_values();
+    }
     if (warp == 3) store_outputs();
   }
 
@@ -67,13 +73,25 @@ class Producer {
     const QueryScheduler<unsigned>& scheduler = arguments_.scheduler;
     const SequenceRun* list = arguments_.queue.list;
     if (list != nullptr) ptx::wait_for_previous_grid();
-    for (; index < scheduler.size(); index = claim_after(index)) {
+    const Problem& problem = arguments_.problem;
+    LongTiles<kCellRows, Config::kQueryTile> early;
+    if (Config::kSparse && arguments_.queue.counter != nullptr)
+      early = {problem.cells, problem.batch, problem.heads};
+    for (; index < early.size(); index = claim_after(index)) {
+      typename decltype(early)::Place place;
+      const bool is_own = early.find(problem.cells, index, place);
+      tile = {place.batch, place.head, place.first};
+      if (is_own && !scheduler.is_idle(problem, tile)) return true;
+    }
+    for (; index - early.size() < scheduler.size(); index = claim_after(index)) {
+      const unsigned nth = index - early.size();
       const SequenceRun run =
-          list != nullptr ? list[scheduler.tile_of_head(index)] : scheduler.run_of(index);
+          list != nullptr ? list[scheduler.tile_of_head(nth)] : scheduler.run_of(nth);
       if (run.tiles == 0) break;
-      tile = scheduler.block_in(run, index);
+      tile = scheduler.block_in(run, nth);
       tile.first_row -= arguments_.row_shift;
-      if (!scheduler.is_idle(arguments_.problem, tile)) return true;
+      if (early.contains(problem.cells, {tile.batch, tile.head, tile.first_row})) continue;
+      if (!scheduler.is_idle(problem, tile)) return true;
     }
     return false;
   }
@@ -84,9 +102,17 @@ class Producer {
     Sequence sequence = arguments_.scheduler.sequence(problem, batch);
     if (arguments_.kept_keys.entries() != nullptr) ptx::wait_for_previous_grid();
     const Interval holes = arguments_.kept_keys.trim(sequence, batch);
-    const auto walk = key_tiles<Config::kKeyTile, Config::kOrder>(
-        sequence, {larger(first_row, 0), first_row + Config::kQueryTile},
-        problem.is_paged() ? arguments_.box_keys : 1);
+    const Interval rows{larger(first_row, 0), first_row + Config::kQueryTile};
+    auto walk = key_tiles<Config::kKeyTile, Config::kOrder>(
+        sequence, rows, problem.is_paged() ? arguments_.box_keys : 1);
+    if constexpr (Config::kSparse) {
+      const int part =
+          cells_seen_by<Config>(problem, tile)
+              .count(sequence.keys_seen_by_any(rows), cuda::lane_index(), cuda::kWarpSize);
+      const int cells =
+          cuda::across_lanes<cuda::kWarpSize>(part, [](int a, int b) TW_LAMBDA { return a + b; });
+      walk = Config::Walk::over({0, cells * kCellSide});
+    }
     return {.walk = walk.done() ? Config::Walk::single(problem.keys + 1) : walk,
             .batch = batch,
             .head = head,
@@ -158,6 +184,41 @@ class Producer {
           zero_rows(shared_.v[slot.stage], {larger(live.end, 0), Config::kKeyTile});
           full.warp_arrive();
         }
+      }
+    });
+  }
+
+  // The same two under a block mask. Finding a job takes more trips to memory, so the next one is
+  // asked for sooner.
+  TW_DEVICE void load_key_cells() {
+    PipelineState<Config::kStages> slot;
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
+      CellReader<Config> cells(arguments_, job);
+      const int asking = smaller(job.walk.remaining(), 8 / Config::kCells);
+      for (int left = job.walk.remaining(); left > 0; --left, slot.advance()) {
+        if (left == asking) shared_.job_wanted.warp_arrive();
+        cells.advance();
+        cells.describe(shared_.cell_tiles[slot.stage + Config::kStages * slot.phase]);
+        cells.load(shared_.k[slot.stage], arguments_.k, shared_.k_pipeline.acquire(slot));
+      }
+    });
+  }
+
+  TW_DEVICE void load_value_cells() {
+    PipelineState<Config::kStages> slot;
+    std::uint32_t ragged_parity = 0;
+    shared_.for_each_job([&](const Job& job) TW_LAMBDA {
+      CellReader<Config> cells(arguments_, job);
+      for (int left = job.walk.remaining(); left > 0; --left, slot.advance()) {
+        cells.advance();
+        const bool ragged = cells.is_ragged();
+        ptx::MBarrier& full = shared_.v_pipeline.acquire(slot);
+        cells.load(shared_.v[slot.stage], arguments_.v, ragged ? shared_.ragged_v_landed : full);
+        if (!ragged) continue;
+        shared_.ragged_v_landed.wait(ragged_parity);
+        ragged_parity ^= 1;
+        cells.zero_foreign_rows(shared_.v[slot.stage]);
+        full.warp_arrive();
       }
     });
   }

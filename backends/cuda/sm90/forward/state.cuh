@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/cache.hpp"
+#include "core/cell_walks.hpp"
 #include "core/forward.hpp"
 #include "core/scheduler.hpp"
 #include "cuda/key_mask/kept_keys.hpp"
@@ -17,7 +18,8 @@
 namespace tw::sm90 {
 
 // One query tile, and the walk over its key tiles. That always has a tile, so that no warp needs a
-// second path: a query tile that sees nothing visits one past the end of K.
+// second path: a query tile that sees nothing visits one past the end of K. Under a block mask the
+// walk only counts the tiles.
 template <class Walk>
 struct ForwardJob {
   Walk walk;  // An empty walk says that there are no more jobs.
@@ -33,6 +35,19 @@ struct ForwardJob {
     const int row = tile_row + group * kGroupRows;
     return row < 0 ? problem.queries : row;
   }
+};
+
+// Why a consumer must mask a cell.
+inline constexpr unsigned kCutByInterval = 1;
+inline constexpr unsigned kCutByPattern = 2;
+inline constexpr int kMaskingBits = 2;
+
+// A key tile under a block mask.
+template <int kConsumers, int kCells>
+struct PostedCells {
+  int keys[kCells];               // The first of each cell.
+  int cells[kConsumers][kCells];  // Each consumer's entries in the table.
+  unsigned masked[kConsumers];    // kMaskingBits for each cell.
 };
 
 template <class ElementType, const ForwardPolicy& kPolicy>
@@ -55,11 +70,13 @@ struct ForwardConfig {
   static constexpr bool kQueryInRegisters = kPolicy.q_in_registers;
   static constexpr int kOutputBuffers = kPolicy.one_output_buffer ? 1 : kConsumers;
   static constexpr Order kOrder = kPolicy.order;
+  static constexpr bool kSparse = kPolicy.sparse;
+  static constexpr int kCells = kKeyTile / kCellSide;
 
   static constexpr int kGroups = 1 + kConsumers + (kFp8 ? 1 : 0);
   static constexpr int kThreads = kGroups * kGroupThreads;
   static constexpr int kProducerRegisters = [] {
-    if (kGroups == 3) return kBiasCells > 0 ? 40 : 24;
+    if (kGroups == 3) return kBiasCells > 0 || kSparse ? 40 : 24;
     return kFp8 ? 24 : 32;
   }();
   static constexpr int kTransposerRegisters = smaller(kKeyTile, kValueSize) > 64 ? 40 : 24;
@@ -78,7 +95,10 @@ struct ForwardConfig {
   using Walk = TileWalk<kKeyTile, kOrder>;
   using Job = ForwardJob<Walk>;
   using Bias = BiasRing<Element, kBiasCells, 2>;
+  using CellTile = PostedCells<kConsumers, kCells>;
 
+  static_assert(!kSparse || kKeyTile == kCellSide ||
+                (kKeyTile == 2 * kCellSide && kModifiers.is_plain()));
   static_assert(!kFp8 || kOutputBuffers == kConsumers, "TwoLevelAccumulator lives in that buffer");
   static_assert(kModifiers.stages_bias == (kBiasCells > 0) &&
                 (kBiasCells == 0 || kKeyTile == kBiasCellSide));
@@ -123,6 +143,8 @@ struct ForwardShared {
   typename Config::OutputTile out[Config::kOutputBuffers];
   typename Config::Bias bias;
   Job jobs[kJobStages];
+  // A consumer reads these after it has released K, so there are two for each stage.
+  typename Config::CellTile cell_tiles[Config::kSparse ? 2 * Config::kStages : 1];
   JobScales scales[Config::kFp8 ? kJobStages : 1];
 
   Pipeline<kJobStages> job_pipeline;

@@ -73,7 +73,7 @@ class ServingConsumer {
     const ScoreScales<float>& scales = problem_.scales;
     if constexpr (Config::kModified) {
       main_loop(scales);
-    } else if (TW_RARELY(scales.modifiers != 0)) {
+    } else if (TW_RARELY(scales.modifiers & kSoftcapModifier)) {
       main_loop(scales.with_modifiers(kSoftcapModifier));
     } else {
       main_loop(scales.with_modifiers(0));
@@ -157,6 +157,11 @@ class ServingConsumer {
         RowState<Element, cuda::RowOf<Scores>, true>::to_logits(row, problem_, scales,
                                                                 job().sequence, tile, at);
       });
+      if (!Config::kModified && TW_RARELY(tile.masks_end && problem_.tree_mask)) {
+        for_each_row_apart([&](auto& row, TileCoord at) TW_LAMBDA {
+          mask_by_tree(row, problem_, job().sequence.q_offset, at);
+        });
+      }
     }
     Update update;
     softmax_.template update_max<kFirstTile>(scores_, scale, update);
@@ -176,7 +181,7 @@ class ServingConsumer {
 
   // Plain scores leave the factors of an fp8 cache to the multiply-add before each exponential.
   TW_DEVICE static bool defers_factors(const ScoreScales<float>& scales) {
-    return Config::kFp8 && !Config::kModified && scales.modifiers == 0;
+    return Config::kFp8 && !Config::kModified && (scales.modifiers & kSoftcapModifier) == 0;
   }
 
   // Beyond these limits, P is all ones or is only the row's maximum.
@@ -226,6 +231,8 @@ class ServingConsumer {
     const Interval rows = Interval{0, kGroupRows} + ping_pong_.group * kGroupRows;
     unmasked_ =
         cuda::uniform(job().sequence.keys_seen_by_all(job().tokens_of(arguments_.group, rows)));
+    if (TW_RARELY(problem_.tree_mask))
+      unmasked_.end = smaller(unmasked_.end, cuda::uniform(job().sequence.q_offset));
     queries_.take(job());
     softmax_ = Softmax({-kInfinity<float>, 0});
     output_ = {};

@@ -17,6 +17,10 @@ def runs_directly(*arrays: Any) -> bool:
     return True
 
 
+def may_synchronise(array: Any) -> bool:
+    return True
+
+
 def autocast(q: Any, k: Any, v: Any, bias: Any, paged: bool = False) -> tuple[Any, Any, Any, Any]:
     return q, k, v, bias
 

@@ -71,6 +71,10 @@ def is_eager(*arrays: Any) -> bool:
     return True
 
 
+def may_synchronise(array: Any) -> bool:
+    return is_eager(array) and not (array.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def needs_gradient(array: Any) -> bool:
     return bool(array.requires_grad) and torch.is_grad_enabled()
 

@@ -120,6 +120,17 @@ class AppendArgs(ctypes.Structure):
     )
 
 
+class BlockMaskArgs(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("block_mask", Tensor),
+        *((name, c_int64) for name in ("queries", "keys")),
+        ("flags", c_uint64),
+        *((x, Tensor) for x in ("mask", "q_segments", "kv_segments", "starts", "ends", "blocks")),
+        *((name, c_int64) for name in ("block_rows", "block_keys", "first_row", "row_count")),
+    )
+
+
 class MergeArgs(ctypes.Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -171,6 +182,7 @@ def tensor_offsets(owner: type[ctypes.Structure]) -> dict[str, int]:
 
 def _declare_functions() -> None:
     args, gradients, merge, plan = map(POINTER, (Args, Gradients, MergeArgs, Plan))
+    mask, parts = POINTER(BlockMaskArgs), (c_int64, c_int64, POINTER(Tensor))
     workspace_and_stream = c_void_p, c_size_t, c_void_p
     for name, result, *parameters in (
         ("tw_last_error", c_char_p),
@@ -185,6 +197,9 @@ def _declare_functions() -> None:
         ("tw_attention_backward", c_int32, c_void_p, args, gradients, *workspace_and_stream),
         ("tw_attention_launch", c_int32, c_void_p, args, gradients, c_int64, POINTER(Launch)),
         ("tw_attention_layout", c_int32, c_void_p, args, gradients, POINTER(Layout)),
+        ("tw_block_mask_size", c_int32, c_int64, c_int64, c_int64, POINTER(c_int64)),
+        ("tw_block_mask_build", c_int32, c_void_p, mask, c_void_p),
+        ("tw_block_mask_count", c_int32, c_void_p, mask, *parts, c_void_p),
         ("tw_cache_append", c_int32, c_void_p, POINTER(AppendArgs), c_void_p),
         ("tw_merge", c_int32, c_void_p, merge, c_void_p),
         ("tw_merge_backward", c_int32, c_void_p, merge, POINTER(MergeGradients), c_void_p),

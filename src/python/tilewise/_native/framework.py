@@ -24,6 +24,9 @@ class Framework(Protocol):
     def runs_directly(self, *arrays: Any) -> bool:
         """False if the framework has to record, trace or transform the call. Skips any None."""
 
+    def may_synchronise(self, array: Any) -> bool:
+        """False while a graph is traced, or captured on the array's device."""
+
     def autocast(
         self, q: Any, k: Any, v: Any, bias: Any, paged: bool = False
     ) -> tuple[Any, Any, Any, Any]: ...

@@ -188,7 +188,7 @@ def _goes_to_pytorch(
         fallback.warn_once(reason)
         return True
     has_holes = visibility.real_keys is not None and visibility.kv_lengths is None
-    modified = has_holes or visibility.pairs is not None
+    modified = has_holes or visibility.is_irregular()
     modified = modified or bias is not None or "softcap" in options or "dropout" in options
     return fallback.is_needed(q, k, v, modified, bias, options.get("sinks"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from .._block_mask import from_strips
+from .._native.block_mask import CELL
+from .._pytorch.mask_mods import rows_in_a_strip
 from ._tracing import Conditions, trace
 from ._visibility import Visibility
 
@@ -168,12 +172,14 @@ def make_mask(
             aligned = isinstance(q_offset, int) and q_offset == kv_offset and q_length == kv_length
             visibility = _express(conditions, batch_size, queries, keys, aligned)
     if visibility is None:
-        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        visibility = Visibility(
-            pairs=masking_utils.sdpa_mask(
+
+        def evaluate(first: int, rows: int) -> Any:
+            sizes = batch_size, rows, kv_length, q_offset + first, kv_offset
+            return masking_utils.sdpa_mask(
                 *sizes, mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
             )
-        )
+
+        visibility = _evaluated(evaluate, zero, shape, may_synchronise)
 
     if attention_mask is not None:
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -202,6 +208,24 @@ def make_mask(
             real[:, unseen:] = real[:, unseen - 1, None]  # A static cache's free slots.
         visibility = visibility.summarised()
     return LazyMask(zero, shape, *visibility)
+
+
+def _evaluated(
+    evaluate: Callable[[int, int], Tensor], like: Tensor, shape: Any, may_synchronise: bool
+) -> Visibility:
+    """A mask such as an image overlay, from evaluate(first row, rows). A decoding step's booleans
+    are few, and in a graph there is no knowing how many patterns a block mask would need."""
+    batch_size, _, q_length, kv_length = shape
+    if not may_synchronise or q_length < CELL:
+        return Visibility(pairs=evaluate(0, q_length))
+
+    def strips() -> Iterator[dict[str, Any]]:
+        height = rows_in_a_strip(batch_size, kv_length)
+        for first in range(0, q_length, height):
+            rows = min(height, q_length - first)
+            yield {"mask": evaluate(first, rows), "first_row": first, "row_count": rows}
+
+    return Visibility(blocks=from_strips(like, shape, strips).buffer)
 
 
 def _known(mask_function: Any) -> Visibility | None:

@@ -81,7 +81,7 @@ def warn_of_unmarked_documents(
     if "positions checked" in memo or not isinstance(positions, Tensor) or is_tracing(positions):
         return
     memo["positions checked"] = True
-    if visibility.cu_seqlens is not None or visibility.pairs is not None or visibility.right != 0:
+    if visibility.cu_seqlens is not None or visibility.is_irregular() or visibility.right != 0:
         return
     batch_size, _, length, _ = q.shape
     if positions.shape not in ((1, length), (batch_size, length)):

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from .._block_mask import BlockMask
+from .._native.block_mask import default_capacity
+
 
 class Visibility(NamedTuple):
     """A key is visible if every field that is not None allows it. Indices are those of the
@@ -23,8 +26,10 @@ class Visibility(NamedTuple):
     """(B, Sk), false at padding."""
     cu_seqlens: Tensor | None = None
     """The documents of self-attention. They cover the batch, and none spans two rows of it."""
+    blocks: Tensor | None = None
+    """The buffer of a BlockMask for Sq and Sk: whatever the fields above cannot express."""
     pairs: Tensor | None = None
-    """Boolean, and broadcasts to (B, H, Sq, Sk): whatever the other fields cannot express."""
+    """The same as booleans that broadcast to (B, H, Sq, Sk), where no BlockMask was built."""
 
     # What `summarised` derives from the fields above.
     kv_starts: Tensor | None = None
@@ -36,7 +41,10 @@ class Visibility(NamedTuple):
         return self.left is None and self.right is None and self.is_only_a_window()
 
     def is_only_a_window(self) -> bool:
-        return self.real_keys is None and self.cu_seqlens is None and self.pairs is None
+        return self.real_keys is None and self.cu_seqlens is None and not self.is_irregular()
+
+    def is_irregular(self) -> bool:
+        return self.blocks is not None or self.pairs is not None
 
     def restricted_to(self, pairs: Tensor) -> Visibility:
         return self._replace(pairs=pairs if self.pairs is None else self.pairs & pairs)
@@ -84,6 +92,8 @@ class Visibility(NamedTuple):
                 visible = visible & (key >= position - self.left)
             if self.right is not None:
                 visible = visible & (key <= position + self.right)
+        if self.blocks is not None:
+            visible = visible & BlockMask(self.blocks, q_length, kv_length).dense()
         explicit = self._explicit_mask(batch_size, q_length, with_padding=True)
         visible = visible if explicit is None else visible & explicit
         return visible.expand(batch_size, -1, q_length, kv_length)
@@ -91,7 +101,7 @@ class Visibility(NamedTuple):
     def fits_varlen(self) -> bool:
         """Whether `attention_varlen`, which takes no mask, can express it."""
         has_holes = self.real_keys is not None and self.kv_lengths is None
-        return self.cu_seqlens is not None and self.pairs is None and not has_holes
+        return self.cu_seqlens is not None and not self.is_irregular() and not has_holes
 
     def varlen_options(self) -> dict[str, Any]:
         options = self._window_options(0)
@@ -107,7 +117,17 @@ class Visibility(NamedTuple):
         by_lengths = self.kv_lengths is not None and self.cu_seqlens is None
         if by_lengths:
             options.update(kv_starts=self.kv_starts, kv_lengths=self.kv_lengths)
-        mask = self._explicit_mask(batch_size, q_length, with_padding=not by_lengths)
+        rest = self
+        if self.blocks is not None:
+            options["block_mask"] = BlockMask(self.blocks, q_length, kv_length)
+        elif self.cu_seqlens is not None:
+            # Documents are sorted segments, so they fit, and building need not wait to see.
+            options["block_mask"] = BlockMask.from_segments(
+                _documents(self.cu_seqlens, batch_size, q_length),
+                capacity=default_capacity(q_length, kv_length),
+            )
+            rest = self._replace(cu_seqlens=None)
+        mask = rest._explicit_mask(batch_size, q_length, with_padding=not by_lengths)
         if mask is not None:
             options["mask"] = mask
         return options
@@ -130,11 +150,16 @@ class Visibility(NamedTuple):
             real = self.real_keys[:, None, None, :]
             mask = real if mask is None else mask & real
         if self.cu_seqlens is not None:
-            tokens = torch.arange(batch_size * q_length, device=self.cu_seqlens.device)
-            document = torch.bucketize(tokens, self.cu_seqlens, right=True).view(batch_size, 1, -1)
+            document = _documents(self.cu_seqlens, batch_size, q_length)[:, None]
             together = document[..., None] == document[..., None, :]
             mask = together if mask is None else mask & together
         return mask
+
+
+def _documents(cu_seqlens: Tensor, batch_size: int, length: int) -> Tensor:
+    """Each token's document, as (B, S)."""
+    tokens = torch.arange(batch_size * length, device=cu_seqlens.device)
+    return torch.bucketize(tokens, cu_seqlens, right=True, out_int32=True).view(batch_size, length)
 
 
 def row_boundaries(batch_size: int, length: int, device: Any) -> Tensor:

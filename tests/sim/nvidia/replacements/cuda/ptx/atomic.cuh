@@ -1,6 +1,8 @@
 // Stands in for backends/cuda/ptx/atomic.cuh: the same functions, on the model.
 #pragma once
 
+#include <utility>
+
 #include "cuda/ptx/shared.cuh"
 
 namespace tw::ptx {
@@ -11,6 +13,10 @@ inline unsigned read_count(const unsigned* counter) { return *counter; }
 
 using sim::nvidia::wait_for_count;
 
-inline void raise_count(unsigned* counter) { ++*counter; }
+inline void raise_count(unsigned* counter, unsigned step = 1) { *counter += step; }
+
+inline bool claim_flag(unsigned* word, unsigned flag) {
+  return (std::exchange(*word, *word | flag) & flag) == 0;
+}
 
 }  // namespace tw::ptx
