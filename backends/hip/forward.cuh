@@ -79,7 +79,7 @@ void forward_kernel(const ForwardArguments arguments) {
   const Sequence& sequence = job.sequence;
   const auto cells = [&]() TW_LAMBDA {
     if constexpr (!Config::kModified) return SeenCells{};
-    const CellMap& map = isa::reread(arguments).problem.cells;
+    const CellMap& map = problem.cells;
     return map.seen_by(kCellRows, map.mask_of(job.batch, job.coord(0).head),
                        job.queries(0, kQueryTile));
   };

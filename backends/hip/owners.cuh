@@ -86,7 +86,7 @@ class QueryOwner {
   [[nodiscard]] TW_DEVICE bool has_gradient() const { return !row_.sees_nothing(); }
 
   [[nodiscard]] TW_DEVICE SeenCells cells_seen(int /*kv_head*/) const {
-    const CellMap& map = isa::reread(arguments_).problem.cells;
+    const CellMap& map = arguments_.problem.cells;
     return map.seen_by(kCellRows, map.mask_of(block.batch, block.head),
                        Interval{0, kOwnedTile} + block.first);
   }
@@ -102,7 +102,7 @@ class QueryOwner {
     const auto mask = [&]() TW_LAMBDA {
       mask_by_row(scores, sequence_, Tile::of(tile, sequence_.keys_seen_by_all(block.wave_block())),
                   at);
-      if constexpr (kModified) mask_by_cells(scores, isa::reread(arguments_).problem.cells, at);
+      if constexpr (kModified) mask_by_cells(scores, arguments_.problem.cells, at);
     };
     differentiate_scores<Element, general_if(kModified)>(scores, gradients, row_,
                                                          arguments_.problem, sequence_.q_offset, at,
@@ -200,7 +200,7 @@ class KeyOwner {
       if (TW_RARELY(!sequence_.rows_seeing_all(block.wave_block()).contains(tile))) {
         mask_by_column(scores, sequence_, at);
       }
-      if constexpr (kModified) mask_by_cells(scores, isa::reread(arguments_).problem.cells, at);
+      if constexpr (kModified) mask_by_cells(scores, arguments_.problem.cells, at);
     };
     differentiate_scores<Element, general_if(kModified)>(scores, gradients, terms,
                                                          arguments_.problem, sequence_.q_offset, at,
@@ -211,7 +211,7 @@ class KeyOwner {
 
  private:
   [[nodiscard]] TW_DEVICE SeenCells cells_seen(int head, Interval keys) const {
-    const CellMap& map = isa::reread(arguments_).problem.cells;
+    const CellMap& map = arguments_.problem.cells;
     return map.seen_by(kCellColumns, map.mask_of(block.batch, head), keys);
   }
 

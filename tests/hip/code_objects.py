@@ -59,6 +59,7 @@ def _name(symbol: str) -> str:
     if not found:
         raise ValueError(f"{symbol} is not named as one of Tilewise's kernels")
     parts = ["hip", found[1]]
+    parts += ["build_mask"] * ("MaskBuild" in symbol)
     parts += [TARGETS[int(target)] for target in re.findall(r"6TargetE(\d)", symbol)]
     parts += [name for element, name in ELEMENTS.items() if element in symbol]
     return "_".join(parts + re.findall(r"d\d+_[a-z_]+", symbol))

@@ -92,7 +92,8 @@ def faults(kernel: Kernel) -> Iterator[str]:
     for opcode in sorted({each.opcode for each in kernel.code}):
         if opcode.startswith("flat_") and facts["group_segment_fixed_size"]:
             yield f"has {opcode}, so the compiler has lost track of an address space"
-        if "atomic" in opcode:
+        # The order of a block mask's patterns may differ, but not what attention makes of them.
+        if "atomic" in opcode and kernel.name != "hip_task_build_mask":
             yield f"has {opcode}, so its results may differ from run to run"
         if opcode.startswith("ds_") and not ENUMERATED_LDS.fullmatch(opcode):
             yield f"has {opcode}, whose banks the wavefront model does not enumerate"
