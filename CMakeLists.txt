@@ -7,6 +7,7 @@ include(Backends)
 include(Kernels)
 
 add_library(tilewise SHARED
+  backends/kokkos/backend.cpp
   src/plan/backend.cpp
   src/plan/backward.cpp
   src/plan/choice.cpp
@@ -44,6 +45,10 @@ set_target_properties(tilewise PROPERTIES
 add_subdirectory(backends/cuda)
 add_subdirectory(backends/hip)
 add_subdirectory(backends/kokkos)
+foreach(vendor CUDA HIP)
+  get_property(launcher GLOBAL PROPERTY TILEWISE_${vendor}_LAUNCHER)
+  target_link_libraries(tilewise PRIVATE ${launcher})
+endforeach()
 
 get_property(TILEWISE_BACKENDS GLOBAL PROPERTY TILEWISE_BACKENDS)
 tilewise_report_backends()

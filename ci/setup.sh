@@ -21,8 +21,9 @@ if is_exhaustive; then
 else
   # Catch2's filter, for a run of the conformance suite that repeats the schedule of another run.
   conformance_sample=('[sample]')
-  # For the models and for AMD: every tile policy in fp16 and fp8, and bf16 at one head size.
-  sampled_kernels='_f16_|_bf16_d128|_e4m3_'
+  # For the models and for AMD: every tile policy in fp16 and fp8, bf16 at one head size, and the
+  # common algorithm's split fp32.
+  sampled_kernels='_f16_|_bf16_d128|_e4m3_|_f32_matrix'
 fi
 
 # Announces a step, with the time that the script and its finished children have taken so far.

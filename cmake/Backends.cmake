@@ -4,11 +4,12 @@ set(tilewise_CUDA_backends sm90 sm80 sm75)
 set(tilewise_HIP_backends hip)
 set(tilewise_KOKKOS_backends kokkos)
 
-# Defines TILEWISE_HAS_<NAME> for dispatch.cpp alone, so that ccache can share every other object
+# Defines TILEWISE_HAS_<NAME> for the two files that ask, so that ccache can share every other object
 # between presets.
 function(tilewise_announce name)
   string(TOUPPER ${name} upper)
-  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/runtime/dispatch.cpp TARGET_DIRECTORY tilewise
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/runtime/dispatch.cpp
+    ${PROJECT_SOURCE_DIR}/backends/kokkos/backend.cpp TARGET_DIRECTORY tilewise
     APPEND PROPERTY COMPILE_DEFINITIONS TILEWISE_HAS_${upper})
 endfunction()
 
@@ -59,6 +60,7 @@ function(tilewise_report_backends)
     endif()
     if(reason)
       list(JOIN tilewise_${toolchain}_backends ", " names)
+      string(REPLACE kokkos "kokkos on the CPU" names "${names}")
       string(APPEND omissions "\n  Left out ${names}: ${reason}")
       foreach(backend IN LISTS tilewise_${toolchain}_backends)
         string(APPEND cases "  if (backend == \"${backend}\") return R\"why(${reason})why\";\n")

@@ -98,3 +98,68 @@ KernelTable kernels() {
 ]])
   target_sources(tilewise_${backend} PRIVATE ${generated}/${backend}_table.cpp)
 endfunction()
+
+# Instantiates the common algorithm for a vendor's GPUs, and writes the table, <vendor>_kernels().
+# Each type and kind of core is a translation unit, named like kokkos_f32_matrix.
+#
+#   LAUNCHER  The namespace of the Launcher: the vendor's, or kokkos.
+#   F64       The target that compiles fp64, and the table.
+#   MATRIX    The target that compiles the other types for matrix cores, if any does.
+#   ORDINARY  Likewise, for ordinary cores.
+#   ONLY      A regex for the names of the units to keep.
+function(tilewise_generate_common_kernels vendor extension)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "LAUNCHER;F64;MATRIX;ORDINARY;ONLY" "")
+  set(generated ${CMAKE_CURRENT_BINARY_DIR}/${arg_F64})
+  set(launcher ${vendor}/common/launcher.cuh)
+  if(arg_LAUNCHER STREQUAL kokkos)
+    set(launcher kokkos/gpu/launcher.cuh)
+  endif()
+  set(types f16 bf16 f32 f64)
+  set(elements Half BFloat16 float double)
+  set(declarations "")
+  set(cases "")
+  foreach(type element IN ZIP_LISTS types elements)
+    foreach(cores Matrix Ordinary)
+      string(TOLOWER kokkos_${type}_${cores} unit)
+      string(TOUPPER ${cores} keyword)
+      set(target ${arg_${keyword}})
+      if(unit STREQUAL kokkos_f64_ordinary)
+        set(target ${arg_F64})
+      endif()
+      if(NOT target OR unit STREQUAL kokkos_f64_matrix OR NOT unit MATCHES "${arg_ONLY}")
+        continue()
+      endif()
+      set(includes "#include \"${launcher}\"\n#include \"kokkos/gpu/table.hpp\"\n")
+      set(form on_ordinary_cores)
+      if(cores STREQUAL Matrix)
+        string(APPEND includes "#include \"${vendor}/common/matrix_unit.cuh\"\n")
+        set(form on_matrix_cores<MatrixUnit>)
+      endif()
+      file(CONFIGURE OUTPUT ${generated}/${unit}.${extension} @ONLY CONTENT [[
+@includes@
+namespace tw::@vendor@ {
+struct @unit@_tag;
+KernelTable @unit@() {
+  return kokkos::GpuTable<@arg_LAUNCHER@::Launcher<@unit@_tag>, @element@>::@form@();
+}
+}
+]])
+      target_sources(${target} PRIVATE ${generated}/${unit}.${extension})
+      string(APPEND declarations "KernelTable ${unit}();\n")
+      string(APPEND cases "  if (type == kDTypeOf<${element}> && cores == Cores::k${cores}) "
+        "return ${vendor}::${unit}();\n")
+    endforeach()
+  endforeach()
+  file(CONFIGURE OUTPUT ${generated}/table.cpp @ONLY CONTENT [=[
+#include "core/numbers.hpp"
+#include "kokkos/gpu/kernels.hpp"
+
+namespace tw::@vendor@ {
+@declarations@}
+
+tw::KernelTable tw::kokkos::@vendor@_kernels([[maybe_unused]] DType type, [[maybe_unused]] Cores cores) {
+@cases@  return {};
+}
+]=])
+  target_sources(${arg_F64} PRIVATE ${generated}/table.cpp)
+endfunction()

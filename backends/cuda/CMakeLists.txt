@@ -77,3 +77,19 @@ tilewise_add_cuda_backend(sm90
   GENCODE arch=compute_90a,code=sm_90a)
 tilewise_add_cuda_backend(sm80 SOURCES sm80/backend.cpp GENCODE ${sm80_codes})
 tilewise_add_cuda_backend(sm75 SOURCES sm75/backend.cpp GENCODE ${sm75_codes})
+
+# The common algorithm, for a build whose Kokkos has no CUDA. It has matrix cores from Ampere on.
+set(matrix_codes ${shared_codes})
+list(FILTER matrix_codes EXCLUDE REGEX sm_75)
+set(f64_codes ${shared_codes})
+set(ordinary_codes ${sm75_codes})
+foreach(part f64 matrix ordinary)
+  add_library(tilewise_cuda_${part} OBJECT EXCLUDE_FROM_ALL common/launcher.cuh)
+  set_target_properties(tilewise_cuda_${part} PROPERTIES LINKER_LANGUAGE CXX)
+  tilewise_compile_for(tilewise_cuda_${part} ${${part}_codes})
+  target_link_libraries(tilewise_cuda_${part} PRIVATE tilewise_internal CUDA::cudart_static)
+  set_property(GLOBAL APPEND PROPERTY TILEWISE_CUDA_LAUNCHER tilewise_cuda_${part})
+endforeach()
+target_sources(tilewise_cuda_f64 PRIVATE common/launcher.cpp)
+tilewise_generate_common_kernels(cuda cu LAUNCHER cuda ONLY "${TILEWISE_KERNELS}"
+  F64 tilewise_cuda_f64 MATRIX tilewise_cuda_matrix ORDINARY tilewise_cuda_ordinary)

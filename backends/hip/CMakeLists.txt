@@ -2,10 +2,6 @@ if(NOT TILEWISE_HIP)
   return()
 endif()
 
-# Set before the search, which would otherwise pick the architectures of this machine's cards.
-set(supported gfx90a gfx942 gfx1100 gfx1201)
-set(CMAKE_HIP_ARCHITECTURES "${supported}" CACHE STRING "The AMD architectures to compile for")
-
 # An ordinary ROCm install need not be on PATH.
 if(NOT CMAKE_HIP_COMPILER AND NOT DEFINED ENV{HIPCXX})
   find_program(CMAKE_HIP_COMPILER clang++
@@ -21,16 +17,26 @@ if(NOT CMAKE_HIP_COMPILER)
 endif()
 tilewise_skip_unless(HIP CMAKE_HIP_COMPILER)
 
-set(architecture_numbers "")
+# A compiler that knows gfx950 also has generic targets, whose code runs on a whole family.
+execute_process(COMMAND ${CMAKE_HIP_COMPILER} --target=amdgcn-amd-amdhsa -mcpu=gfx950 -nogpulib
+  -fsyntax-only -x c /dev/null RESULT_VARIABLE is_older OUTPUT_QUIET ERROR_QUIET)
+if(is_older)
+  set(usual gfx90a gfx942 gfx1100 gfx1201)
+else()
+  set(usual gfx90a gfx942 gfx950 gfx11-generic gfx12-generic)
+endif()
+set(CMAKE_HIP_ARCHITECTURES "${usual}" CACHE STRING "The AMD architectures to compile for")
+
+set(targets "")
 foreach(architecture IN LISTS CMAKE_HIP_ARCHITECTURES)
-  string(REGEX REPLACE ":.*" "" chip ${architecture})  # Features may follow, as in gfx90a:xnack-.
-  if(NOT chip IN_LIST supported)
-    message(FATAL_ERROR "CMAKE_HIP_ARCHITECTURES has ${architecture}; expected some of ${supported}")
+  string(REGEX REPLACE ":.*" "" target ${architecture})  # Features may follow, as in gfx90a:xnack-.
+  if(NOT target MATCHES "^gfx(90a|942|950|11[05][0-9]|120[0-9]|1[12]-generic)$")
+    message(FATAL_ERROR "CMAKE_HIP_ARCHITECTURES has ${architecture}; expected some of gfx90a, "
+      "gfx942, gfx950, gfx11-generic, gfx12-generic and the chips of those two families")
   endif()
-  string(REPLACE gfx 0x number ${chip})
-  list(APPEND architecture_numbers ${number})
+  list(APPEND targets "\"${target}\"")
 endforeach()
-list(JOIN architecture_numbers "," architecture_numbers)
+list(JOIN targets "," targets)
 
 enable_language(HIP)
 set(CMAKE_HIP_STANDARD 20)
@@ -46,7 +52,7 @@ target_include_directories(tilewise_hip_runtime SYSTEM INTERFACE ${TILEWISE_HIP_
 target_compile_definitions(tilewise_hip_runtime INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(tilewise_hip_runtime INTERFACE ${TILEWISE_HIP_LIBRARY})
 
-add_library(tilewise_hip OBJECT backend.cpp platform.cpp
+add_library(tilewise_hip OBJECT backend.cpp chips.cpp platform.cpp
   bias_gradient.hip combine.hip sink_gradient.hip split_q_sum.hip tasks.hip)
 tilewise_generate_kernels(hip hip hip)
 
@@ -68,14 +74,22 @@ foreach(unit RANGE 5)
   endif()
 endforeach()
 
-set_source_files_properties(backend.cpp PROPERTIES
-  COMPILE_DEFINITIONS TILEWISE_HIP_ARCHITECTURES=${architecture_numbers})
-# -mcumode keeps an RDNA workgroup on one compute unit, so a barrier need not invalidate a cache.
-target_compile_options(tilewise_hip PRIVATE
-  "$<$<COMPILE_LANGUAGE:HIP>:-O3;-mcumode;-Wall;-Wextra;-Wshadow>"
-  "$<$<COMPILE_LANGUAGE:HIP>:-Wno-missing-field-initializers>"
-  "$<$<AND:$<COMPILE_LANGUAGE:HIP>,$<BOOL:${TILEWISE_STRICT}>>:-Werror>")
-target_link_libraries(tilewise_hip PRIVATE tilewise_hip_runtime)
+# The common algorithm, for a build whose Kokkos has no HIP.
+add_library(tilewise_hip_common OBJECT EXCLUDE_FROM_ALL common/launcher.cpp)
+tilewise_generate_common_kernels(hip hip LAUNCHER hip ONLY "${TILEWISE_KERNELS}"
+  F64 tilewise_hip_common MATRIX tilewise_hip_common)
+target_link_libraries(tilewise_hip_common PRIVATE tilewise_internal)
+set_property(GLOBAL PROPERTY TILEWISE_HIP_LAUNCHER tilewise_hip_common)
+
+set_source_files_properties(chips.cpp PROPERTIES COMPILE_DEFINITIONS TILEWISE_HIP_TARGETS=${targets})
+foreach(target tilewise_hip tilewise_hip_common)
+  # -mcumode keeps an RDNA workgroup on one compute unit, so a barrier need not invalidate a cache.
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:HIP>:-O3;-mcumode;-Wall;-Wextra;-Wshadow>"
+    "$<$<COMPILE_LANGUAGE:HIP>:-Wno-missing-field-initializers>"
+    "$<$<AND:$<COMPILE_LANGUAGE:HIP>,$<BOOL:${TILEWISE_STRICT}>>:-Werror>")
+  target_link_libraries(${target} PRIVATE tilewise_hip_runtime)
+endforeach()
 tilewise_add_backend(hip)
 
 # CMake assumes that the loader searches any folder that a compiler does, which ROCm's need not be.

@@ -2,9 +2,6 @@
 
 #include "plan/backend.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "hip/platform.hpp"
 #include "plan/error.hpp"
 
@@ -14,18 +11,6 @@ namespace hip {
 KernelTable kernels();
 
 namespace {
-
-// Such as 0x90a. Unlike PTX, AMD's machine code runs on no later chip.
-constexpr std::array kArchitectures{TILEWISE_HIP_ARCHITECTURES};
-
-std::optional<Refusal> refuse_device(const Device& device) {
-  if (device.type != DeviceType::kHip) return Refusal{"needs an AMD GPU"};
-  if (std::ranges::count(kArchitectures, device.architecture) != 0) return std::nullopt;
-  std::string built;
-  for (const int architecture : kArchitectures) built += text(" gfx", std::hex, architecture);
-  return Refusal{
-      text(device.name, " is gfx", std::hex, device.architecture, "; this build is for", built)};
-}
 
 std::optional<Refusal> refuse(const Problem& problem, const Device& device) {
   if (auto refusal = refuse_device(device)) return refusal;

@@ -16,14 +16,14 @@
 
 namespace tw::hip::isa {
 
-#if defined(__gfx90a__) || defined(__gfx942__) || !defined(__HIP_DEVICE_COMPILE__)
+#if defined(__GFX9__) || !defined(__HIP_DEVICE_COMPILE__)
 inline constexpr Family kFamily = Family::kCdna;
-#elif defined(__gfx1100__)
+#elif defined(__GFX11__)
 inline constexpr Family kFamily = Family::kRdna3;
-#elif defined(__gfx1201__)
+#elif defined(__GFX12__)
 inline constexpr Family kFamily = Family::kRdna4;
 #else
-#error "Tilewise's HIP kernels are for gfx90a, gfx942, gfx1100 and gfx1201"
+#error "Tilewise's HIP kernels are for CDNA 2 to 4, RDNA 3 and RDNA 4"
 #endif
 
 // What HIP's runtime knows a kernel by.
@@ -60,7 +60,7 @@ TW_DEVICE T opaque(T value) {
 // that only MFMA computes on. This holds it there on both sides of this point.
 template <int kElements>
 TW_DEVICE void pin_accumulator(float (&accumulator)[kElements]) {
-#if defined(__gfx90a__) || defined(__gfx942__)
+#ifdef __GFX9__
   Vector<float, kElements> block;
   __builtin_memcpy(&block, accumulator, sizeof block);
   asm volatile("" : "+a"(block));

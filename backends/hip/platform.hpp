@@ -3,9 +3,12 @@
 
 #include <cstdint>
 
-#include "plan/kernel.hpp"
+#include "plan/backend.hpp"
 
 namespace tw::hip {
+
+// Unless this build has machine code for the device.
+std::optional<Refusal> refuse_device(const Device& device);
 
 // Makes a device current, then puts back the one that the thread had.
 class DeviceScope {

@@ -42,9 +42,7 @@ constexpr std::array kBackends{
 #ifdef TILEWISE_HAS_HIP
     &kHipBackend,
 #endif
-#ifdef TILEWISE_HAS_KOKKOS
     &kKokkosBackend,
-#endif
 };
 
 template <class Work>
@@ -112,13 +110,7 @@ Choice choose_backend(const char* name, const Problem& problem, const Device& de
     reasons.append(any ? "\n  " : "").append(backend->name).append(": ");
     reasons.append(std::get<Refusal>(verdict).reason);
   }
-  if (any) {
-#ifndef TILEWISE_HAS_KOKKOS
-    reasons += text("\n  kokkos: not in this build (", why_left_out("kokkos"),
-                    "); the CPU, and fp32 or fp64 on a GPU, need Kokkos");
-#endif
-    throw Fault(Failure::kUnsupported, "no backend takes this problem:" + reasons);
-  }
+  if (any) throw Fault(Failure::kUnsupported, "no backend takes this problem:" + reasons);
   if (!reasons.empty()) throw Fault(Failure::kUnsupported, reasons);
   const std::string_view wanted = name;
   if (std::ranges::count(kKnownBackends, wanted) == 0) {

@@ -32,7 +32,7 @@ void check_views() {
 
   tilewise::Options options;
   options.causal = true;
-  options.lse = tilewise::tensor(Space(), lse);
+  options.lse = lse;
   tilewise::attention(Space(), typename decltype(q)::const_type(q), k, v, out, options);
 
   // q is 0, so row i averages values 0 to i.
@@ -55,8 +55,7 @@ void check_views() {
     d_out(1, i, 3, 5) = 1;
     k(1, i, 1, 2) = static_cast<T>(i);
   }
-  const auto tensor = [](const View& view) { return tilewise::tensor(Space(), view); };
-  const tilewise::Gradients gradients{tensor(d_out), tensor(d_q), tensor(d_k), tensor(d_v)};
+  const tilewise::Gradients gradients{d_out, d_q, d_k, d_v};
   tilewise::attention_backward(Space(), q, k, v, out, gradients, options);
 
   // Key i has weight 1 / (row + 1) from row i on. dQ is the scaled covariance of k and v.
@@ -95,9 +94,32 @@ void check_paged_views() {
   tilewise::Options options;
   options.scale = 0;
   options.page_table = append.page_table;
-  options.kv_lengths = tilewise::tensor(Space(), lengths);
+  options.kv_lengths = lengths;
   tilewise::attention(Space(), tokens, k_pages, v_pages, out, options);
   CHECK(std::abs(out(0, 1, 0, 6) - 10) < 1e-5);
+}
+
+// Two documents of 70 and 30 tokens, in which every key has the same score.
+void check_masked_views() {
+  const Kokkos::View<float****, Space> zeros("zeros", 1, 100, 1, 8);
+  const Kokkos::View<float****, Space> v("v", 1, 100, 1, 8);
+  const Kokkos::View<float****, Space> out("out", 1, 100, 1, 8);
+  const Kokkos::View<int**, Space> documents("documents", 1, 100);
+  const Kokkos::View<int***, Space> buffer("buffer", 1, 1, tilewise::BlockMask::size(100, 100));
+  const Kokkos::View<bool*, Space> kept("kept", 100);
+  for (int j = 0; j < 100; ++j) {
+    v(0, j, 0, 0) = static_cast<float>(j);
+    documents(0, j) = j < 70 ? 0 : 1;
+    kept(j) = j < 80;
+  }
+  const tilewise::BlockMask mask{buffer, 100, 100};
+  tilewise::build_block_mask(Space(), mask, {.q_segments = documents, .kv_segments = documents});
+  tilewise::Options options;
+  mask.add_to(options);
+  options.mask = kept;
+  tilewise::attention(Space(), zeros, zeros, v, out, options);
+  CHECK(std::abs(out(0, 69, 0, 0) - 34.5) < 1e-4);
+  CHECK(std::abs(out(0, 70, 0, 0) - 74.5) < 1e-4);
 }
 
 }  // namespace
@@ -107,6 +129,7 @@ TEST_CASE("Views of any layout, while the program's Kokkos runs and after it has
   check_views<float, Kokkos::LayoutRight>();
   check_views<double, Kokkos::LayoutLeft>();
   check_paged_views();
+  check_masked_views();
   CHECK(Kokkos::is_initialized());
   Kokkos::finalize();
 

@@ -14,7 +14,7 @@ target_link_libraries(tilewise_conformance PRIVATE tilewise_test_main)
 set_target_properties(tilewise_conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 tilewise_test_program(conformance $<TARGET_OBJECTS:tilewise_conformance>)
 
-foreach(target sm90 sm80 sm80.99k sm75 hip kokkos.cuda kokkos.hip)
+foreach(target sm90 sm80 sm80.99k sm75 hip kokkos.cuda kokkos.turing kokkos.hip)
   add_test(NAME conformance.${target} COMMAND test_conformance ${target})
   set_tests_properties(conformance.${target} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu TIMEOUT 900)
 endforeach()

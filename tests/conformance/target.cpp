@@ -19,42 +19,27 @@ constexpr int kSkipped = 77;
 
 // The support table of docs/backends.md.
 const std::vector<Target>& targets() {
-  static const std::vector<Target> all{
-      {"kokkos",
-       "kokkos",
-       tilewise::cpu(),
-       0,
-       {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64},
-       false},
-      {"sm90", "sm90", tilewise::cuda(), 0, {TW_FLOAT16, TW_BFLOAT16}, true},
-      {"sm80", "sm80", tilewise::cuda(), 163 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true},
-      {"sm80.99k", "sm80", tilewise::cuda(), 99 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true},
-      {"sm75", "sm75", tilewise::cuda(), 64 * 1024, {TW_FLOAT16}, true},
-      {"sm90.model", "sm90", tilewise::cuda(), 0, {TW_FLOAT16, TW_BFLOAT16}, true, true},
-      {"sm80.model", "sm80", tilewise::cuda(), 163 * 1024, {TW_FLOAT16, TW_BFLOAT16}, true, true},
-      {"sm80.99k.model",
-       "sm80",
-       tilewise::cuda(),
-       99 * 1024,
-       {TW_FLOAT16, TW_BFLOAT16},
-       true,
-       true},
-      {"sm75.model", "sm75", tilewise::cuda(), 64 * 1024, {TW_FLOAT16}, true, true},
-      {"hip", "hip", tilewise::hip(), 0, {TW_FLOAT16, TW_BFLOAT16}, true},
-      {"hip.model", "hip", tilewise::hip(), 0, {TW_FLOAT16, TW_BFLOAT16}, true, true},
-      {"kokkos.hip",
-       "kokkos",
-       tilewise::hip(),
-       0,
-       {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64},
-       false},
-      {"kokkos.cuda",
-       "kokkos",
-       tilewise::cuda(),
-       0,
-       {TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64},
-       false},
-  };
+  constexpr int kKiB = 1024;
+  const std::vector<tw_dtype> narrow{TW_FLOAT16, TW_BFLOAT16};
+  const std::vector<tw_dtype> every{TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64};
+  static const std::vector<Target> all = [&] {
+    std::vector<Target> real{{"sm90", "sm90", tilewise::cuda(), 0, narrow, true},
+                             {"sm80", "sm80", tilewise::cuda(), 163 * kKiB, narrow, true},
+                             {"sm80.99k", "sm80", tilewise::cuda(), 99 * kKiB, narrow, true},
+                             {"sm75", "sm75", tilewise::cuda(), 64 * kKiB, {TW_FLOAT16}, true},
+                             {"hip", "hip", tilewise::hip(), 0, narrow, true},
+                             {"kokkos.cuda", "kokkos", tilewise::cuda(), 0, every, false},
+                             {"kokkos.turing", "kokkos", tilewise::cuda(), 64 * kKiB, every, false},
+                             {"kokkos.hip", "kokkos", tilewise::hip(), 0, every, false}};
+    std::vector<Target> result{{"kokkos", "kokkos", tilewise::cpu(), 0, every, false}};
+    for (Target& each : real) {
+      result.push_back(each);
+      each.name += ".model";
+      each.modelled = true;
+      result.push_back(each);
+    }
+    return result;
+  }();
   return all;
 }
 
@@ -68,7 +53,9 @@ std::string_view environment(const char* name) {
 // Empty if the target can run here.
 std::string obstacle() {
   try {
-    support::Attention probe({.type = target().supported_types.back(), .head_size = 128});
+    support::Attention probe(
+        {.type = target().modelled ? TW_FLOAT16 : target().supported_types.back(),
+         .head_size = 128});
     probe.upload(context(), target().device, target().backend);
     const std::string_view isa = environment("TILEWISE_CPU_ISA");
     if (!target().on_gpu() && !probe.plan().kernel.ends_with(isa))
@@ -86,7 +73,7 @@ bool is_required(std::string_view obstacle) {
   if (support::best_device().type == TW_CPU) return true;
   if (tw_device_count(target().device.type) == 0) return false;
   constexpr std::array kExcuses{"needs compute capability", "not in this build",
-                                "left this build without", "GPU-enabled Kokkos"};
+                                "left this build without"};
   return std::ranges::none_of(kExcuses, [&](const char* excuse) {
     return obstacle.find(excuse) != std::string_view::npos;
   });
@@ -118,7 +105,6 @@ class MarginLog {
   std::map<std::string, std::pair<double, std::string>> worst_;
 } margin_log;
 
-// A simulator is built with every kernel in fp16 and fp8, and with only some in bf16.
 // gfx90a computes attention over inputs whose subnormals are 0: see docs/amd.md.
 void flush_subnormals_as_the_chip_would(support::Attention& attention) {
   const std::string name = context().device_name();
@@ -132,6 +118,7 @@ void flush_subnormals_as_the_chip_would(support::Attention& attention) {
   }
 }
 
+// A model is built with every kernel in fp16, sm90's in fp8, and only some in other types.
 void upload_or_skip(support::Attention& attention) {
   flush_subnormals_as_the_chip_would(attention);
   try {
@@ -139,8 +126,9 @@ void upload_or_skip(support::Attention& attention) {
   } catch (const tilewise::Error& error) {
     const bool left_out =
         std::string_view(error.what()).find("left this build without") != std::string_view::npos;
-    if (left_out && target().modelled && attention.spec.type == TW_BFLOAT16)
-      SKIP("TILEWISE_KERNELS left out some bf16 kernels");
+    const tw_dtype type = attention.spec.type;
+    const bool is_sampled = type == TW_FLOAT16 || (type == TW_FLOAT8_E4M3 && target().tuned);
+    if (left_out && target().modelled && !is_sampled) SKIP("TILEWISE_KERNELS left out this kernel");
     throw;
   }
 }
@@ -171,7 +159,8 @@ bool Target::covers(const support::Case& spec) const {
   const int largest = std::max(spec.head_size, spec.value_size);
   const std::string_view kind = backend;
   const bool fp8_queries = spec.type == TW_FLOAT8_E4M3;
-  if (fp8_queries ? kind != "sm90" : std::ranges::count(supported_types, spec.type) == 0)
+  const bool takes_fp8_queries = kind == "sm90" || (kind == "kokkos" && on_gpu());
+  if (fp8_queries ? !takes_fp8_queries : std::ranges::count(supported_types, spec.type) == 0)
     return false;
   if (spec.fp8_cache && (kind == "sm75" || kind == "hip")) return false;
   if (tuned && !spec.block_mask.empty() && spec.kv_type() == TW_FLOAT8_E4M3) return false;

@@ -1,6 +1,7 @@
 // The backend under test, and what the contract says it must take.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "support/oracle.hpp"
@@ -8,7 +9,7 @@
 namespace conformance {
 
 struct Target {
-  const char* name;
+  std::string name;
   const char* backend;
   tilewise::Device device;
   int shared_memory_limit;
@@ -34,7 +35,7 @@ void* stream();
 tw_dtype each_type();
 
 // Runs the problem (both passes, if it has `backward`), fetches its outputs and checks the bytes
-// around them. Skips the test if a simulator was built without its bf16 kernel.
+// around them. Skips the test if a simulator was built without its kernel.
 void run(support::Attention& attention);
 
 // The same, then checks the result against the oracle.

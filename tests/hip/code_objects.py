@@ -11,6 +11,7 @@ from pathlib import Path
 BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 ELEMENTS = {"4Half": "f16", "8BFloat16": "bf16"}
 TARGETS = ("dq", "dkdv", "dk", "dv")  # In the order of Target, in backends/hip/backward.cuh.
+STAGES = ("preprocess", "dkdv", "sum", "dq", "bias", "sinks")  # Likewise, of BackwardStage.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def code_objects(library: bytes) -> Iterator[tuple[str, bytes]]:
         for _ in range(entries):
             offset, size, length = struct.unpack_from("<QQQ", library, at)
             at += 24 + length
-            if target := re.search(rb"gfx\w+", library[at - length : at]):
+            if target := re.search(rb"gfx[\w-]+", library[at - length : at]):
                 start = bundle.start() + offset
                 yield target[0].decode(), library[start : start + size]
 
@@ -58,6 +59,9 @@ def _name(symbol: str) -> str:
     found = re.search(r"\d([a-z_]+)_kernel", symbol)
     if not found:
         raise ValueError(f"{symbol} is not named as one of Tilewise's kernels")
+    if unit := re.search(r"(kokkos_\w+?)_tag\w*?\d([A-Z][a-z]+)Work", symbol):
+        stages = re.findall(r"BackwardStageE(\d)", symbol)
+        return "_".join([unit[1], unit[2].lower(), *(STAGES[int(stage)] for stage in stages)])
     parts = ["hip", found[1]]
     parts += ["build_mask"] * ("MaskBuild" in symbol)
     parts += [TARGETS[int(target)] for target in re.findall(r"6TargetE(\d)", symbol)]
@@ -78,4 +82,4 @@ def _instructions(listing: str) -> list[Instruction]:
 
 
 def _llvm(tool: str, *arguments: str) -> str:
-    return subprocess.check_output([f"llvm-{tool}-19", *arguments], text=True)
+    return subprocess.check_output([f"llvm-{tool}-22", *arguments], text=True)

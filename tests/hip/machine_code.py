@@ -23,6 +23,7 @@ ENUMERATED_LDS = re.compile(
 
 # The kernels whose main loop streams tiles through LDS. The others are short helpers.
 TILED = ("hip_forward", "hip_backward")
+ON_MATRIX_CORES = re.compile(r"_matrix_(forward|decode|backward_(dkdv|dq))")
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class Chip:
 CHIPS = {
     "gfx90a": Chip("v_mfma", simds=4, registers=512, granule=8),
     "gfx942": Chip("v_mfma", simds=4, registers=512, granule=8),
-    "gfx1100": Chip("v_wmma", simds=2, registers=1536, granule=24),
-    "gfx1201": Chip("v_wmma", simds=2, registers=1536, granule=24),
+    "gfx950": Chip("v_mfma", simds=4, registers=512, granule=8),
+    # As the largest chips of these two families have them.
+    "gfx11-generic": Chip("v_wmma", simds=2, registers=1536, granule=24),
+    "gfx12-generic": Chip("v_wmma", simds=2, registers=1536, granule=24),
 }
 
 
@@ -89,13 +92,21 @@ def faults(kernel: Kernel) -> Iterator[str]:
         for spill in ("private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count"):
             if facts[spill]:
                 yield f"spills: {spill} is {facts[spill]}"
-    for opcode in sorted({each.opcode for each in kernel.code}):
+    opcodes = sorted({each.opcode for each in kernel.code})
+    matrix = CHIPS[kernel.architecture].matrix
+    if ON_MATRIX_CORES.search(kernel.name) and not any(x.startswith(matrix) for x in opcodes):
+        yield f"has no {matrix}"
+    for opcode in opcodes:
         if opcode.startswith("flat_") and facts["group_segment_fixed_size"]:
             yield f"has {opcode}, so the compiler has lost track of an address space"
         # The order of a block mask's patterns may differ, but not what attention makes of them.
         if "atomic" in opcode and kernel.name != "hip_task_build_mask":
             yield f"has {opcode}, so its results may differ from run to run"
-        if opcode.startswith("ds_") and not ENUMERATED_LDS.fullmatch(opcode):
+        if (
+            opcode.startswith("ds_")
+            and kernel.name.startswith("hip_")
+            and not ENUMERATED_LDS.fullmatch(opcode)
+        ):
             yield f"has {opcode}, whose banks the wavefront model does not enumerate"
 
 
@@ -122,7 +133,7 @@ def main(library: Path, output: Path) -> int:
         problems += [f"{name} is missing for {chip}" for chip in CHIPS if chip not in built]
 
     rows = []
-    print(f"{'':46}registers   spills      LDS    waves   matrix    other")
+    print(f"{'':52}registers   spills      LDS    waves   matrix    other")
     for kernel in kernels:
         found = list(faults(kernel))
         if kernel.name.startswith(TILED):
@@ -130,7 +141,7 @@ def main(library: Path, output: Path) -> int:
             found += loop_faults(kernel, loop)
             rows.append(figures(kernel, loop))
             numbers = "".join(f"{n:9}" for n in rows[-1].values() if isinstance(n, int))
-            print(f"{kernel.architecture:8}{kernel.name:38}{numbers}")
+            print(f"{kernel.architecture:14}{kernel.name:38}{numbers}")
         problems += [f"{kernel.name} for {kernel.architecture} {fault}" for fault in found]
     output.write_text(json.dumps(rows, indent=1) + "\n")
     for problem in problems:

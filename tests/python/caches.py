@@ -19,12 +19,6 @@ def quantised(x, scale):
     return stored, stored.double() * scale
 
 
-def attends_to_fp8(device):
-    """Skips the test on a card that the support table gives no fp8 cache."""
-    if device != "cpu" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
-        pytest.skip("this card takes no fp8 cache")
-
-
 class Pages:
     """Dense keys and values, dealt out in a random order. Unused slots hold NaN, and unused entries
     of the table -1."""

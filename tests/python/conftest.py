@@ -29,8 +29,8 @@ def gpu_backend(request):
 
 @pytest.fixture
 def fp8_queries():
-    if "sm90" not in GPU_BACKENDS:
-        pytest.skip("needs sm90")
+    if not GPU_BACKENDS:
+        without_gpu()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

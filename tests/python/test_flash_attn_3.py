@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from caches import FP8, Pages, attends_to_fp8, normal, quantised
+from caches import FP8, Pages, normal, quantised
 from rotary import rotated
 from unfused import assert_close, assert_same_function, leaves, unfused
 
@@ -66,7 +66,6 @@ def test_seqused_shortens_packed_and_dense_sequences(device, packed):
 
 
 def test_descales_multiply_an_fp8_cache_and_divide_its_new_tokens(device):
-    attends_to_fp8(device)
     q, k, v = normal((B, 1, H, 64), *[(B, 32, 2, 64)] * 2, device=device)
     descales = torch.tensor([0.5, 2.0], device=device)[:, None, None] * torch.ones_like(
         q[..., 0, :2, 0]

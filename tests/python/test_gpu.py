@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from caches import FP8, Pages, attends_to_fp8, normal, quantised
+from caches import FP8, Pages, normal, quantised
+from handover import never_hands_over
 from unfused import assert_close, unfused
 
 import tilewise
@@ -57,7 +58,6 @@ def test_a_graph_of_a_decoding_step_follows_the_lengths(gpu_backend, cache_dtype
     q, k, v, *dense = normal(*shapes, device="cuda")
     stored, scales = dense, {}
     if cache_dtype == FP8:
-        attends_to_fp8("cuda")
         if gpu_backend == "sm75":
             pytest.skip("sm75 takes no fp8")
         stored, dense = zip(*(quantised(x, 0.25) for x in dense), strict=True)
@@ -130,3 +130,14 @@ def test_a_million_tokens_need_no_extra_memory(gpu_backend):
     assert torch.cuda.max_memory_allocated() - before - out.nbytes < 0.01 * 4 * out.nbytes
     weights = (k[0, -256:, 0].double() @ q[0, -1, 0].double() / 128**0.5).softmax(0)
     assert (out[0, -1, 0] - weights @ v[0, -256:, 0].double()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("head_size", [7, 64, 320, 576])
+def test_sdpa_hands_nothing_over_for_its_type_or_head_size(gpu_backend, dtype, head_size):
+    inputs = [x.to(dtype).requires_grad_() for x in operands(150, 200, 2, head_size)]
+    with never_hands_over():
+        out = tilewise.sdpa(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
+        out.square().sum().backward()
+    assert_close(out, unfused(*inputs))
+    assert all(x.grad.isfinite().all() and x.grad.any() for x in inputs)

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from caches import FP8, Pages, attends_to_fp8, normal
+from caches import FP8, Pages, normal
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 from unfused import assert_close, assert_same_function, leaves, unfused
@@ -61,7 +61,6 @@ def test_opcheck_on_a_paged_cache(device):
     ("device", "quantised"), [("cpu", "kv"), ("cuda", "kv"), ("cuda", "qkv")], indirect=["device"]
 )
 def test_opcheck_on_fp8(device, quantised, request):
-    attends_to_fp8(device)
     if "q" in quantised:
         request.getfixturevalue("fp8_queries")
     inputs = normal(*[(2, 9, 2, 64)] * 3, device=device)
@@ -78,7 +77,6 @@ def test_opcheck_on_fp8(device, quantised, request):
 def test_a_compiled_step_appends_and_attends(device, cache_dtype, backend):
     scales = {}
     if cache_dtype == FP8:
-        attends_to_fp8(device)
         scales = {"k_scale": 0.5, "v_scale": torch.full((2,), 0.25, device=device)}
 
     def step(q, k, v, k_pages, v_pages, table, lengths):

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from caches import FP8, Pages, attends_to_fp8, normal, quantised
+from caches import FP8, Pages, normal, quantised
 from unfused import assert_close, unfused
 
 import tilewise
@@ -81,7 +81,6 @@ def each_form(q, k, v, **options):
 @pytest.mark.parametrize("queries", [1, 40])
 def test_an_fp8_cache(any_layout_device, dtype, queries):
     device = any_layout_device
-    attends_to_fp8(device)
     q, k, v = normal((2, queries, H, D), *[(2, 80, HK, D)] * 2, device=device, dtype=dtype)
     k_scale = torch.rand(2, HK, device=device) / 50 + 0.02
     (k8, k), (v8, v) = quantised(k, k_scale), quantised(v, 0.03)
@@ -204,7 +203,6 @@ def test_explain_takes_every_form(device):
     assert tilewise.explain(q[0], k[0], k[0], **queries, **keys).kernel
     assert tilewise.explain(q, k, k, **pages).kernel
     assert tilewise.explain(q[0], k, k, **queries, **pages).kernel
-    attends_to_fp8(device)
     assert tilewise.explain(q, k.to(FP8), k.to(FP8), k_scale=2).kernel
 
 

@@ -25,14 +25,15 @@ set(tilewise_sim_kernel_options -O1 -g1 -march=x86-64-v3 -fno-strict-aliasing
   -fsanitize=address,alignment --param=asan-stack=0 -fno-sanitize-recover=all
   -Wno-psabi -Wno-maybe-uninitialized -Wno-unknown-pragmas)
 
-# These two files list the backends and devices that a build has, so each model compiles its own.
-set(tilewise_sim_registries ${root}/src/runtime/dispatch.cpp ${root}/tests/support/device.cpp)
+# These files list the backends and devices that a build has, so each model compiles its own.
+set(tilewise_sim_registries
+  ${root}/src/runtime/dispatch.cpp ${root}/backends/kokkos/backend.cpp ${root}/tests/support/device.cpp)
 
 # Links the conformance suite with a model's object libraries.
 function(tilewise_sim_program name)
   add_executable(${name}
     $<TARGET_OBJECTS:tilewise_conformance> $<TARGET_OBJECTS:tilewise_test_main>
-    $<FILTER:$<TARGET_OBJECTS:tilewise>,EXCLUDE,dispatch>
+    $<FILTER:$<TARGET_OBJECTS:tilewise>,EXCLUDE,dispatch|kokkos/backend>
     $<FILTER:$<TARGET_OBJECTS:tilewise_support>,EXCLUDE,/device[.]cpp>)
   target_link_libraries(${name} PRIVATE tilewise_sim ${ARGN} Catch2::Catch2)
   target_link_options(${name} PRIVATE -fsanitize=address,undefined)

@@ -7,6 +7,7 @@
 #include "plan/error.hpp"
 #include "plan/kernel.hpp"
 #include "runtime/dispatch.hpp"
+#include "unit/calls.hpp"
 #include "unit/plans.hpp"
 
 namespace {
@@ -124,14 +125,24 @@ TEST_CASE("sm90's softcap kernel gets no other option") {
   CHECK(verdict() == "accepted by sm90_forward_f16_d128_modified");
 }
 
+TEST_CASE("No card refuses a valid call") {
+  const Card card = GENERATE(from_range(kCards));
+  const DType type = GENERATE(DType::kFloat8E4M3, DType::kFloat16, DType::kBFloat16,
+                              DType::kFloat32, DType::kFloat64);
+  for (const tw::Problem& problem : every_kind_of_call(type)) {
+    INFO(card.device.name << ": " << tw::text(type) << " at head size " << problem.head_size);
+    CHECK(refusal_of("auto", problem, card.device).starts_with("accepted"));
+  }
+}
+
 TEST_CASE("A refusal gives its cause") {
   const auto mentions = [](const std::string& message, const char* part) {
     return message.find(part) != std::string::npos;
   };
-  CHECK(mentions(refusal_of("auto", problem_of(DType::kBFloat16, 64), kT4.device),
+  CHECK(mentions(refusal_of("sm75", problem_of(DType::kBFloat16, 64), kT4.device),
                  "sm75: q is bfloat16"));
-  CHECK(mentions(refusal_of("auto", problem_of(DType::kFloat32, 64), kH100.device),
-                 "GPU-enabled Kokkos"));
+  CHECK(mentions(refusal_of("auto", problem_of(DType::kFloat32, 600), kH100.device),
+                 "kokkos: q has head size 600"));
   CHECK(mentions(refusal_of("sm90", problem_of(DType::kFloat16, 100), kH100.device),
                  "q has head size 100"));
   tw::Device small = kH100.device;

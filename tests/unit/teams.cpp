@@ -7,9 +7,9 @@
 
 #include "catch.hpp"
 #include "kokkos/algorithm/decode.hpp"
-#include "kokkos/gpu/backward_stages.hpp"
 #include "kokkos/gpu/register_gradient_tiles.hpp"
 #include "kokkos/gpu/register_tiles.hpp"
+#include "kokkos/gpu/work.hpp"
 #include "plan/routing.hpp"
 #include "unit/passes.hpp"
 
@@ -27,7 +27,9 @@ struct Team {
 
   Shared* shared;
   int rank;
+  int in_league = 0;
 
+  [[nodiscard]] int league_rank() const { return in_league; }
   [[nodiscard]] int team_rank() const { return rank; }
   void team_barrier() const { shared->barrier.arrive_and_wait(); }
 };
@@ -112,22 +114,22 @@ void run_forward(const tw::Problem& problem) {
 template <class Element>
 void run_backward(const tw::Problem& problem) {
   using Tiles = tw::kokkos::RegisterGradientTiles<Element, Team, Lanes>;
-  using Stages = tw::kokkos::BackwardStages<Tiles>;
+  using enum tw::kokkos::BackwardStage;
   // Only grouped heads are split, so that the cases take both ways of writing dK and dV.
   const tw::QuerySplits splits =
       problem.group_size() == 1
           ? tw::QuerySplits{}
           : tw::QuerySplits{problem.group_size(), tw::ceil_div(problem.queries, Tiles::kQueryTile),
                             1, Tiles::kQueryTile};
-  std::vector<unsigned char> workspace(Stages::workspace_bytes(problem, splits), 0xFF);
+  const tw::Launch launch{.workers = 1, .query_splits = splits};
+  std::vector<unsigned char> workspace(
+      tw::kokkos::BackwardWork<Tiles, kDkDv>::workspace_bytes(problem, launch), 0xFF);
   const auto run_stage = [&]<tw::kokkos::BackwardStage kStage> {
-    const Stages stages(kStage, problem, splits, workspace.data(), 1);
+    const tw::kokkos::BackwardWork<Tiles, kStage> work(problem, launch, workspace.data());
     run_team<Tiles>([&](auto& scratch) {
-      for (unsigned rank = 0; rank < Stages::teams(kStage, problem, splits); ++rank)
-        stages.template run<kStage>(team, rank, scratch);
+      for (; team.in_league < work.teams(problem, launch); ++team.in_league) work(team, scratch);
     });
   };
-  using enum tw::kokkos::BackwardStage;
   run_stage.template operator()<kPreprocess>();
   run_stage.template operator()<kDkDv>();
   run_stage.template operator()<kSum>();

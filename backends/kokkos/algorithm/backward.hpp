@@ -16,6 +16,7 @@
 #include <cstddef>
 
 #include "core/backward.hpp"
+#include "core/cell_walks.hpp"
 #include "core/scheduler.hpp"
 #include "kokkos/algorithm/tiles.hpp"
 
@@ -67,6 +68,35 @@ struct FragmentTerms {
   [[nodiscard]] TW_INLINE std::uint64_t dropout_state(int r) const { return states[r]; }
 };
 
+// A transposed fragment has too many rows for that. Its shifts are read ahead of the GEMMs, which
+// also brings the rest near.
+template <class Scores>
+  requires Scores::kTransposed
+struct FragmentTerms<Scores> {
+  using Real = typename Scores::Real;
+
+  const RowTerms<Real>* first;
+  int count;
+  PerRow<Scores> shifts;
+
+  TW_INLINE FragmentTerms(const View& terms, const Block& rows, int first_row)
+      : first(rows.row<const RowTerms<Real>>(terms, first_row)), count(rows.live.end - first_row) {
+    for_each_row<Scores>([&](int r) TW_LAMBDA { shifts[r] = read(r, &RowTerms<Real>::shift); });
+  }
+
+  [[nodiscard]] TW_INLINE Real shift(int r) const { return shifts[r]; }
+  [[nodiscard]] TW_INLINE Real delta(int r) const { return read(r, &RowTerms<Real>::delta); }
+  [[nodiscard]] TW_INLINE std::uint64_t dropout_state(int r) const {
+    return read(r, &RowTerms<Real>::dropout_state);
+  }
+
+  template <class T>
+  [[nodiscard]] TW_INLINE T read(int r, T RowTerms<Real>::* term) const {
+    return Scores::row_offset(r) < count ? first[Scores::row_offset(r)].*term
+                                         : RowTerms<Real>{}.*term;
+  }
+};
+
 // How d_bias is divided into tiles. An axis that it sums over is a single tile.
 class BiasTiling {
  public:
@@ -106,7 +136,7 @@ inline std::int64_t count_jobs(BackwardStage stage, const Problem& problem, int 
   }
 }
 
-template <BackwardTiles Tiles>
+template <GradientTiles Tiles>
 class Backward {
  public:
   using Element = typename Tiles::Element;
@@ -117,7 +147,9 @@ class Backward {
   TW_INLINE Backward(Tiles& tiles, const TypedProblem<Real>& problem, const View& terms)
       : tiles_(tiles), problem_(problem), terms_(terms) {}
 
-  TW_INLINE void preprocess(QueryBlock tile) {
+  TW_INLINE void preprocess(QueryBlock tile)
+    requires SummingTiles<Tiles>
+  {
     const Sequence sequence = Sequence::of(problem_, tile.batch);
     const Block rows = rows_from(sequence, tile.batch, tile.head, tile.first_row);
     if (rows.owned.empty()) return;
@@ -132,16 +164,22 @@ class Backward {
     if constexpr (Tiles::kReducesDq) tiles_.preprocess_dq(rows, keys_seen_by(sequence, rows));
   }
 
-  TW_INLINE void compute_dkdv(KeyBlock block, QuerySplits splits = {}) {
+  TW_INLINE void compute_dkdv(KeyBlock block, QuerySplits splits = {})
+    requires DkDvTiles<Tiles>
+  {
     const Sequence sequence = Sequence::of(problem_, block.batch);
-    const Block keys = Block::of_keys(sequence, block.batch, block.kv_head,
-                                      Interval{0, tiles_.block_keys()} + block.first_key);
+    const Interval span = Interval{0, tiles_.block_keys()} + block.first_key;
+    Block keys = Block::of_keys(sequence, block.batch, block.kv_head, span);
     if (keys.owned.empty()) return;
-    tiles_.stage_keys(keys);
-    tiles_.clear_dkdv();
     const Interval heads = splits.heads_of(problem_, block.kv_head, block.split);
     const Interval visited =
         sequence.rows_seeing_any(keys.live).within(splits.rows_of(block.split));
+    if constexpr (kKeyTile > kCellSide) {  // One of a tile's two cells may be empty for every row.
+      const SparseGroupWalk<kQueryTile> walk(problem_.cells, block.batch, span, {heads, visited});
+      keys.live = keys.live.within(walk.live_keys(problem_.cells, block.batch, span));
+    }
+    tiles_.stage_keys(keys);
+    tiles_.clear_dkdv();
     for (int head = heads.begin; head < heads.end; ++head) {
       // Last rows first: under a causal mask, that is where all the blocks of a head can start.
       auto walk = TileWalk<kQueryTile, Order::kDescending>::over(visited, kQueryTile);
@@ -167,7 +205,9 @@ class Backward {
     tiles_.store_dkdv(result);
   }
 
-  TW_INLINE void compute_dq(QueryBlock tile) {
+  TW_INLINE void compute_dq(QueryBlock tile)
+    requires DqTiles<Tiles>
+  {
     const Sequence sequence = Sequence::of(problem_, tile.batch);
     const Block rows = rows_from(sequence, tile.batch, tile.head, tile.first_row);
     if (rows.owned.empty()) return;
@@ -183,7 +223,9 @@ class Backward {
   }
 
   // `at` is from a BiasTiling.
-  TW_INLINE void compute_d_bias(TileCoord at) {
+  TW_INLINE void compute_d_bias(TileCoord at)
+    requires SummingTiles<Tiles>
+  {
     const ScoreShape& shape = problem_.d.bias_shape;
     const auto sources = [](int extent, int first, int count, int all) TW_LAMBDA {
       return extent == 1 ? Interval{0, all} : Interval{first, smaller(first + count, all)};
@@ -233,7 +275,9 @@ class Backward {
     });
   }
 
-  TW_INLINE void compute_d_sink(int head) {
+  TW_INLINE void compute_d_sink(int head)
+    requires SummingTiles<Tiles>
+  {
     double sum = 0;
     for (int batch = tiles_.group(); batch < problem_.batch; batch += Tiles::kGroups) {
       const Interval rows = rows_owned(problem_.packed_queries, batch, problem_.queries);
@@ -251,7 +295,6 @@ class Backward {
  private:
   static constexpr int kQueryTile = Tiles::kQueryTile;
   static constexpr int kKeyTile = Tiles::kKeyTile;
-  static_assert(kCellSide % kKeyTile == 0, "a tile must not reach into an empty cell");
 
   TW_INLINE static Block rows_from(const Sequence& sequence, int batch, int head, int first) {
     return Block::of_rows(sequence, batch, head, {first, first + kQueryTile});
@@ -279,15 +322,16 @@ class Backward {
     const SeenCells cells = cells_seen_by(rows);
     const Interval visible = cells.trim(visible_part(sequence, rows, keys));
     const Interval whole_tile = Interval{0, kQueryTile} + rows.owned.begin;
-    const int first_row = rows.owned.begin + tiles_.group();
+    const int first_row = rows.owned.begin + tiles_.first_score().row;
     const FragmentTerms<Scores> terms(terms_, rows, first_row);
     for (auto walk = TileWalk<kKeyTile>::over(visible, kKeyTile); !walk.done();
          walk.advance(cells)) {
       const Interval seen = visible.within(walk.span());
       const Interval span = tiles_.span_of(seen);
-      const TileCoord at{rows.batch, rows.head, first_row, span.begin + tiles_.lane()};
-      Scores weights = tiles_.qk_gemm(seen);
-      Scores gradients = tiles_.dp_gemm(seen);
+      const TileCoord at{rows.batch, rows.head, first_row, span.begin + tiles_.first_score().key};
+      ScorePair<Scores> pair = tiles_.score_gemms(seen);
+      Scores& weights = pair.scores;
+      Scores& gradients = pair.gradients;
       const auto mask = [&]() TW_LAMBDA {
         if (!sequence.rows_seeing_all(span).contains(whole_tile))
           mask_by_column(weights, sequence, at);

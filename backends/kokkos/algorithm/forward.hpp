@@ -33,7 +33,8 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
   const Interval keys = cells.trim(sequence.keys_seen_by_any(tokens));
   const Block cache =
       Block::of_cache(problem, sequence, queries.batch, problem.kv_head_of(queries.head), keys);
-  [[maybe_unused]] const float k_scale = scale_of(problem.k_scale, cache.batch, cache.head);
+  [[maybe_unused]] const float fp8_scale = scale_of(problem.q_scale, cache.batch, cache.head) *
+                                           scale_of(problem.k_scale, cache.batch, cache.head);
   State states[Tiles::kMostBlocks];
   [[maybe_unused]] TwoLevelAccumulator<Scores> levels[Tiles::kMostBlocks];
 
@@ -59,8 +60,8 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
 
       Scores scores = tiles.qk_gemm(block, seen);
       if constexpr (kTakesFloat8Cache<Element>) {
-        if (TW_RARELY(problem.k_scale))
-          for_each_element(scores, [&](float& score, int, int) TW_LAMBDA { score *= k_scale; });
+        if (TW_RARELY(fp8_scale != 1))
+          for_each_element(scores, [&](float& score, int, int) TW_LAMBDA { score *= fp8_scale; });
       }
       const Tile tile = Tile::of(tiles.span_of(seen), sequence.keys_seen_by_all(rows));
       typename State::Update update;

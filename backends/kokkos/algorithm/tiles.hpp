@@ -58,42 +58,68 @@ concept ForwardTiles =
       tiles.store(block, destination);
     };
 
-// For backward.hpp. A team is kGroups groups of kLanes threads; on a CPU, one of one. In a score
-// tile, a thread's first row is group() and its first key is lane().
+struct ScorePlace {
+  int row;
+  int key;
+};
+
+template <class Scores>
+struct ScorePair {
+  Scores scores;     // S = Q K
+  Scores gradients;  // dP = dO V
+};
+
+// For backward.hpp. Every stage that recomputes P and dS needs this much.
 template <class Tiles>
-concept BackwardTiles =
-    TilesBase<Tiles> && requires(Tiles tiles, Block block, Interval keys,
-                                 typename Tiles::Scores scores, typename Tiles::Real (*term)(int)) {
-      { Tiles::kQueryTile } -> std::convertible_to<int>;
+concept GradientTiles = TilesBase<Tiles> && requires(Tiles tiles, Block block, Interval keys) {
+  { Tiles::kQueryTile } -> std::convertible_to<int>;
+  // Where this thread's first score lies in a tile.
+  { tiles.first_score() } -> std::same_as<ScorePlace>;
+  // These make K and V, and a query tile's Q and dO, the operands of the GEMMs.
+  tiles.stage_keys(block);
+  tiles.stage_rows(block);
+  {
+    tiles.score_gemms(keys)
+  } -> std::same_as<ScorePair<typename Tiles::Scores>>;  // Of span_of(keys).
+};
+
+// dV += P dO and dK += dS Q. With kReducesDq, each block of keys also takes dQ += dS K, and adds
+// its contribution to those of the others.
+template <class Tiles>
+concept DkDvTiles = GradientTiles<Tiles> && requires(Tiles tiles, Block block, Interval keys,
+                                                     typename Tiles::Scores scores) {
+  // How many keys a team owns: a multiple of kKeyTile.
+  { tiles.block_keys() } -> std::same_as<int>;
+  tiles.clear_dkdv();
+  tiles.dkdv_gemms(keys, scores, scores);
+  tiles.store_dkdv(block);
+  requires !Tiles::kReducesDq || requires {
+    tiles.preprocess_dq(block, keys);
+    tiles.reduce_dq(keys, keys.end);
+  };
+};
+
+// Otherwise a team computes a whole tile of dQ, in a stage of its own.
+template <class Tiles>
+concept DqTiles =
+    GradientTiles<Tiles> && requires(Tiles tiles, Interval keys, typename Tiles::Scores scores) {
+      tiles.clear_dq();
+      tiles.dq_gemm(keys, scores);
+      tiles.store_dq();
+    };
+
+// For the stages that sum across a team: the preprocess, d_bias and d_sinks. A team is kGroups
+// groups of kLanes threads; on a CPU, one of one.
+template <class Tiles>
+concept SummingTiles =
+    GradientTiles<Tiles> && requires(Tiles tiles, Interval keys, typename Tiles::Scores scores,
+                                     typename Tiles::Real (*term)(int)) {
       { Tiles::kGroups* Tiles::kLanes } -> std::convertible_to<int>;
       { tiles.group() } -> std::same_as<int>;
       { tiles.lane() } -> std::same_as<int>;
       tiles.barrier();
       // The sum of term(i) for i below a count, in every thread of a group.
       { tiles.sum_in_group(1, term) } -> std::same_as<typename Tiles::Real>;
-
-      // How many keys a team owns: a multiple of kKeyTile.
-      { tiles.block_keys() } -> std::same_as<int>;
-      // These make K and V, and a query tile's Q and dO, the operands of the GEMMs.
-      tiles.stage_keys(block);
-      tiles.stage_rows(block);
-      // S = Q K and dP = dO V, for span_of(keys).
-      { tiles.qk_gemm(keys) } -> std::same_as<typename Tiles::Scores>;
-      { tiles.dp_gemm(keys) } -> std::same_as<typename Tiles::Scores>;
-
-      // dV += P dO and dK += dS Q.
-      tiles.clear_dkdv();
-      tiles.dkdv_gemms(keys, scores, scores);
-      tiles.store_dkdv(block);
-
-      // dQ += dS K. With kReducesDq, each block of keys adds its contribution to those of the
-      // others. Without, a team computes a whole tile of dQ in a stage of its own.
-      tiles.clear_dq();
-      tiles.dq_gemm(keys, scores);
-      requires(Tiles::kReducesDq && requires {
-                tiles.preprocess_dq(block, keys);
-                tiles.reduce_dq(keys, keys.end);
-              }) || (!Tiles::kReducesDq && requires { tiles.store_dq(); });
 
       // A tile of d_bias. Publishing puts it in team_tile, which the whole team can reach.
       tiles.clear_d_bias();

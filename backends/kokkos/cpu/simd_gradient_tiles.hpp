@@ -1,4 +1,4 @@
-// The BackwardTiles for a CPU core, which is a team of one.
+// The tiles of every backward stage for a CPU core, which is a team of one.
 //
 // A block of keys stays in the core's cache with its dK and dV, while tiles of rows pass by. As in
 // the forward pass, scores are transposed, so that a vector's lanes are rows. P' and dS' are then
@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "core/backward.hpp"
+#include "kokkos/algorithm/tiles.hpp"
 #include "kokkos/cpu/launch.hpp"
 #include "kokkos/cpu/score_gemm.hpp"
 #include "kokkos/cpu/weight_gemms.hpp"
@@ -55,6 +56,7 @@ class SimdGradientTiles {
   [[nodiscard]] TW_INLINE int block_keys() const { return block_keys_; }
   [[nodiscard]] TW_INLINE static int group() { return 0; }
   [[nodiscard]] TW_INLINE static int lane() { return 0; }
+  [[nodiscard]] TW_INLINE static ScorePlace first_score() { return {0, 0}; }
   TW_INLINE static void barrier() {}
   [[nodiscard]] TW_INLINE bool interrupted() const { return threads_.interrupted(); }
 
@@ -91,8 +93,9 @@ class SimdGradientTiles {
   [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) {
     return in_whole_steps<PvGemm::kKeyStep>(keys);
   }
-  [[nodiscard]] TW_INLINE Scores qk_gemm(Interval keys) const { return dot(q_side_, keys); }
-  [[nodiscard]] TW_INLINE Scores dp_gemm(Interval keys) const { return dot(v_side_, keys); }
+  [[nodiscard]] TW_INLINE ScorePair<Scores> score_gemms(Interval keys) const {
+    return {dot(q_side_, keys), dot(v_side_, keys)};
+  }
 
   TW_INLINE void clear_dkdv() const {
     q_side_.gradient.clear(span_of(keys_.owned).size());

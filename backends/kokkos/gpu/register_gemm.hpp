@@ -1,5 +1,5 @@
-// The register-tiled GEMMs for GPUs: a team of many threads, each with a tile of the result in
-// its registers.
+// The register-tiled GEMMs of a GPU's ordinary cores: a team of many threads, each with a tile of
+// the result in its registers.
 //
 // The team is kGroups groups of kLanes threads. A group shares a few rows, and its lanes split
 // their columns. Kokkos grants a team just under 40 KB of fast scratch, too little for even one
@@ -10,16 +10,9 @@
 #include <type_traits>
 
 #include "core/fragment.hpp"
-#include "core/math.hpp"
-#include "kokkos/algorithm/block.hpp"
+#include "kokkos/gpu/operand.hpp"
 
 namespace tw::kokkos {
-
-// A GPU has its own exponential, within two ulps.
-template <class Real>
-struct GpuMath : ExactMath<Real> {
-  TW_INLINE static Real exp2(Real x) { return std::exp2(x); }
-};
 
 // Lanes gives kLanes, and exchange(x, bit): the x of the lane whose index differs in that bit.
 // A group is at most 16 wide, so it never matters whether a warp has 32 threads or 64.
@@ -49,14 +42,6 @@ struct RegisterTile {
     for (int bit = 1; bit < Lanes::kLanes; bit *= 2) x += Lanes::exchange(x, bit);
     return x;
   }
-};
-
-// A whole tile of a tensor's rows, from `first` on. Those that are not live read as zeros.
-struct Operand {
-  const View& tensor;
-  Block block;
-  int first;
-  bool is_float8 = false;  // Otherwise it has q's type.
 };
 
 // Each thread holds kRows by kKeys scores, and kRows rows of an output that is kWidth wide.

@@ -1,5 +1,5 @@
-// The BackwardTiles for a GPU. Each thread has tiles of P and dS in its registers, and of
-// whichever gradients its stage computes.
+// The tiles of every backward stage, for a GPU's ordinary cores. Each thread has tiles of P and dS
+// in its registers, and of whichever gradients its stage computes.
 //
 // Tiles of scores are square, so the GEMMs for dK and dV are the one for dQ with its weights
 // transposed on their way through the scratch. Teams cannot safely wait for each other here, so dQ
@@ -7,11 +7,11 @@
 #pragma once
 
 #include "core/backward.hpp"
+#include "kokkos/algorithm/tiles.hpp"
 #include "kokkos/gpu/register_gemm.hpp"
 
 namespace tw::kokkos {
 
-// A team computes kWidth columns of each gradient; wider heads take several teams.
 template <class ElementType, class Team, class Lanes>
 class RegisterGradientTiles {
  public:
@@ -34,6 +34,7 @@ class RegisterGradientTiles {
   static constexpr int kQueryTile = Gemm::kQueryTile;
   static constexpr int kKeyTile = Gemm::kKeyTile;
   static constexpr int kWidth = kPanels * kPanel;
+  static constexpr int kTeamsPerSm = 1;
   static constexpr bool kReducesDq = false;
 
   TW_INLINE RegisterGradientTiles(const Team& team, const TypedProblem<Real>& problem,
@@ -44,6 +45,7 @@ class RegisterGradientTiles {
   [[nodiscard]] TW_INLINE static int block_keys() { return kKeyTile; }
   [[nodiscard]] TW_INLINE int group() const { return gemm_.group(); }
   [[nodiscard]] TW_INLINE int lane() const { return gemm_.lane(); }
+  [[nodiscard]] TW_INLINE ScorePlace first_score() const { return {group(), lane()}; }
   TW_INLINE void barrier() const { gemm_.barrier(); }
 
   // The sum of term(i) for i < count.
@@ -59,12 +61,9 @@ class RegisterGradientTiles {
 
   [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) { return Gemm::span_of(keys); }
 
-  [[nodiscard]] TW_INLINE Scores qk_gemm(Interval keys) const {
-    return gemm_.dot(rows_of(problem_.q), keys_of(problem_.k, keys), problem_.head_size);
-  }
-
-  [[nodiscard]] TW_INLINE Scores dp_gemm(Interval keys) const {
-    return gemm_.dot(rows_of(problem_.d.out), keys_of(problem_.v, keys), problem_.value_size);
+  [[nodiscard]] TW_INLINE ScorePair<Scores> score_gemms(Interval keys) const {
+    return {gemm_.dot(rows_of(problem_.q), keys_of(problem_.k, keys), problem_.head_size),
+            gemm_.dot(rows_of(problem_.d.out), keys_of(problem_.v, keys), problem_.value_size)};
   }
 
   TW_INLINE void clear_dkdv() { d_k_ = d_v_ = {}; }

@@ -1,5 +1,5 @@
-// The ForwardTiles for a GPU. Each thread has a tile of the scores and of the output in its
-// registers, and nothing stays in the scratch from one GEMM to the next.
+// The ForwardTiles for a GPU's ordinary cores. Each thread has a tile of the scores and of the
+// output in its registers, and nothing stays in the scratch from one GEMM to the next.
 #pragma once
 
 #include "core/forward.hpp"
@@ -7,14 +7,15 @@
 
 namespace tw::kokkos {
 
-// A team computes kWidth columns of the output; wider values take several teams. For decoding
-// kRows is 1, which lets each group of threads have a head of its own.
-template <class ElementType, class Team, class Lanes, int kGroups, int kWidth,
+// For decoding kRows is 1, which lets each group of threads have a head of its own.
+template <class ElementType, class Team, class Lanes, int kGroups, int kColumns,
           int kRows = 32 / sizeof(RealOf<ElementType>)>
 class RegisterTiles {
  public:
   using Element = ElementType;
   using Real = RealOf<Element>;
+  static constexpr int kWidth = kColumns;
+  static constexpr int kTeamsPerSm = 2;
   using Gemm = RegisterGemm<Element, Team, Lanes, kGroups, kRows, 4, kWidth>;
   using Scores = typename Gemm::Scores;
   using Scratch = typename Gemm::Scratch;
@@ -53,8 +54,8 @@ class RegisterTiles {
   [[nodiscard]] TW_INLINE static Interval span_of(Interval keys) { return Gemm::span_of(keys); }
 
   [[nodiscard]] TW_INLINE Scores qk_gemm(int /*block*/, Interval keys) const {
-    return gemm_.dot({problem_.q, rows_, rows_.owned.begin}, cached(problem_.k, keys),
-                     problem_.head_size);
+    return gemm_.dot({problem_.q, rows_, rows_.owned.begin, problem_.type == DType::kFloat8E4M3},
+                     cached(problem_.k, keys), problem_.head_size);
   }
 
   TW_INLINE void pv_gemm(int /*block*/, Interval keys, Scores& weights,

@@ -4,7 +4,11 @@
 //   tilewise::attention_backward(space, q, k, v, out, gradients, options);
 //   tilewise::cache_append(space, k, v, k_cache, v_cache, kv_lengths, append_options);
 //
-// Like a Kokkos kernel, a call is ordered on `space`.
+// Like a Kokkos kernel, a call is ordered on `space`. A View also stands wherever a Tensor does:
+//
+//   options.lse = lse;
+//   options.kv_lengths = lengths;
+//   const tilewise::Gradients gradients{d_out, d_q, d_k, d_v};
 #ifndef TILEWISE_KOKKOS_HPP
 #define TILEWISE_KOKKOS_HPP
 
@@ -84,7 +88,8 @@ Launch launch_on(const Space& space, const Plan& plan, Workspace& workspace) {
 
 }  // namespace detail
 
-// A View as a Tensor, for the members of Options, AppendOptions and Gradients.
+// A View as a Tensor on this space's device. A View that is given bare is taken to be on the
+// default device of its own execution space.
 template <class Space, class View>
 Tensor tensor(const Space& space, const View& view) {
   using Element = typename View::non_const_value_type;
@@ -105,6 +110,13 @@ Tensor tensor(const Space& space, const View& view) {
   }
   return result;
 }
+
+template <class View>
+struct ArrayTraits<View, std::enable_if_t<Kokkos::is_view<View>::value>> {
+  static tw_tensor describe(const View& view) {
+    return tensor(typename View::execution_space(), view);
+  }
+};
 
 // q (B, Sq, H, D), k (B, Sk, Hk, D), v (B, Sk, Hk, Dv) -> out (B, Sq, H, Dv).
 //
@@ -167,6 +179,13 @@ void cache_append(const Space& space, const K& k, const V& v, const KCache& k_ca
   detail::context_of(space).cache_append(tensor(space, k), tensor(space, v), tensor(space, k_cache),
                                          tensor(space, v_cache), tensor(space, kv_lengths), options,
                                          detail::SpaceTraits<Space>::stream(space));
+}
+
+template <class Space>
+void build_block_mask(const Space& space, const BlockMask& mask, const MaskSource& source) {
+  if (detail::SpaceTraits<Space>::kIsHost) space.fence();
+  detail::context_of(space).build_block_mask(mask, source,
+                                             detail::SpaceTraits<Space>::stream(space));
 }
 
 }  // namespace tilewise

@@ -178,7 +178,7 @@ typedef struct tw_attention_args {
 
   /* From tw_block_mask_build, with the extents that it was built for. They are Sq and Sk. In a
    * packed or paged batch they count from each sequence's start: the queries are at least the
-   * longest sequence's, and keys beyond the mask are hidden. Not with float8 on a GPU. */
+   * longest sequence's, and keys beyond the mask are hidden. */
   tw_tensor block_mask;
   int64_t block_mask_queries;
   int64_t block_mask_keys;

@@ -73,11 +73,20 @@ constexpr Device cpu() { return {TW_CPU, 0}; }
 constexpr Device cuda(int index = 0) { return {TW_CUDA, index}; }
 constexpr Device hip(int index = 0) { return {TW_HIP, index}; }
 
+// To let an array type stand wherever a Tensor does, specialise this with a function
+// `static tw_tensor describe(const Array&)`. kokkos.hpp does so for Views.
+template <class Array, class = void>
+struct ArrayTraits {};
+
 // A borrowed view. A default one is an optional argument that is not given.
 class Tensor : public tw_tensor {
  public:
   Tensor() : tw_tensor{} {}
   Tensor(const tw_tensor& tensor) : tw_tensor(tensor) {}  // NOLINT(google-explicit-constructor)
+
+  template <class Array, class = decltype(&ArrayTraits<Array>::describe)>
+  Tensor(const Array& array)  // NOLINT(google-explicit-constructor)
+      : tw_tensor(ArrayTraits<Array>::describe(array)) {}
 
   // Dense, with the last axis fastest.
   template <class T>

@@ -219,7 +219,7 @@ class TilewiseBackend(AttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(8, 257, 8))
+        return list(range(8, 577, 8))
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:

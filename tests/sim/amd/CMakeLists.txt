@@ -12,10 +12,11 @@ add_library(tilewise_wavefront_model OBJECT
 target_compile_options(tilewise_wavefront_model PRIVATE -O3 -march=x86-64-v3)
 target_link_libraries(tilewise_wavefront_model PRIVATE tilewise_wavefront_settings)
 
-file(GLOB host_sources CONFIGURE_DEPENDS ${root}/backends/hip/*.cpp)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS ${root}/backends/hip/*.cpp)
 add_library(tilewise_wavefront_host OBJECT ${host_sources} ${tilewise_sim_registries})
 target_compile_definitions(tilewise_wavefront_host PRIVATE
-  TILEWISE_HAS_HIP TILEWISE_HIP_ARCHITECTURES=0x90a,0x942,0x1100,0x1201)
+  TILEWISE_HAS_HIP
+  [[TILEWISE_HIP_TARGETS="gfx90a","gfx942","gfx950","gfx11-generic","gfx12-generic"]])
 target_link_libraries(tilewise_wavefront_host PRIVATE tilewise_wavefront_settings)
 
 add_library(tilewise_wavefront_checks OBJECT checks.cpp planning.cpp)
@@ -48,6 +49,8 @@ file(CONFIGURE OUTPUT table_entries.inc CONTENT "${entries}")
 foreach(family Cdna Rdna3 Rdna4)
   string(TOLOWER wavefront_${family} name)
   add_library(tilewise_${name} OBJECT kernels.cpp)
+  tilewise_generate_common_kernels(hip cpp LAUNCHER hip ONLY "${TILEWISE_KERNELS}"
+    F64 tilewise_${name} MATRIX tilewise_${name})
   target_include_directories(tilewise_${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
   target_compile_definitions(tilewise_${name} PRIVATE TILEWISE_MODEL_FAMILY=k${family})
   target_compile_options(tilewise_${name} PRIVATE
@@ -87,6 +90,18 @@ tilewise_wavefront_test(gfx942 .bf16 [sample] TYPE bfloat16)
 foreach(chip gfx90a gfx942 gfx1100 gfx1201)
   tilewise_wavefront_test(${chip} .whole * EXHAUSTIVE COST 200)
 endforeach()
+
+# The common algorithm takes the sample in each layout, and in split fp32 in one.
+function(tilewise_wavefront_common_test chip suffix filter)
+  tilewise_sim_test(wavefront.${chip}.kokkos${suffix} COMMAND ${program_${chip}} kokkos.hip.model
+    "${filter}" ENVIRONMENT TILEWISE_MODEL_CHIP=${chip} COST 50 ${ARGN})
+endfunction()
+
+foreach(chip gfx942 gfx1100 gfx1201)
+  tilewise_wavefront_common_test(${chip} "" [sample] TYPE float16)
+  tilewise_wavefront_common_test(${chip} .whole ~[model] EXHAUSTIVE)
+endforeach()
+tilewise_wavefront_common_test(gfx942 .f32 [sample] TYPE float32)
 
 foreach(chip gfx942 gfx1100 gfx1201)
   tilewise_wavefront_fault(${chip} layout [sample]~[backward] "out at batch .* expected")

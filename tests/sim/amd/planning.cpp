@@ -2,6 +2,8 @@
 
 #include "catch.hpp"
 #include "plan/planner.hpp"
+#include "runtime/dispatch.hpp"
+#include "unit/calls.hpp"
 #include "unit/plans.hpp"
 
 namespace tw {
@@ -135,7 +137,15 @@ TEST_CASE("The hip backend refuses a d_bias whose tiles it cannot count", "[mode
 TEST_CASE("The hip backend refuses a device that it has no code for", "[model]") {
   CHECK(verdict_on(DeviceType::kCuda, 90) == "needs an AMD GPU");
   CHECK(verdict_on(DeviceType::kHip, 0x1030) ==
-        "Card is gfx1030; this build is for gfx90a gfx942 gfx1100 gfx1201");
+        "Card is gfx1030; this build is for gfx90a gfx942 gfx950 gfx11-generic gfx12-generic");
+  CHECK(verdict_on(DeviceType::kHip, 0x1250).starts_with("Card is gfx1250; this build"));
+  for (const int chip : {0x950, 0x1101, 0x1103, 0x1151, 0x1200})
+    CHECK(verdict_on(DeviceType::kHip, chip).starts_with("hip_forward"));
+}
+
+TEST_CASE("An AMD card refuses no valid call", "[model]") {
+  for (const Problem& problem : every_kind_of_call(GENERATE(DType::kFloat16, DType::kFloat32)))
+    CHECK_NOTHROW(choose_backend("auto", problem, card()));
 }
 
 }  // namespace tw

@@ -2,8 +2,8 @@
 #
 #   cmake --preset warp -DTILEWISE_KERNELS=sm90 && cmake --build --preset warp && build/warp/tests/test_warp sm90.model
 #
-# The targets are sm90.model, sm80.model, sm80.99k.model and sm75.model, and Catch2's arguments may
-# follow. TILEWISE_MODEL_SEED=<number> gives the warps and the copies another order.
+# The targets are those of conformance/target.cpp, with ".model", and Catch2's arguments may follow.
+# TILEWISE_MODEL_SEED=<number> gives the warps and the copies another order.
 if(TARGET tilewise_cuda)
   message(FATAL_ERROR "The warp model takes the place of CUDA, so it needs TILEWISE_CUDA=OFF")
 endif()
@@ -37,6 +37,8 @@ foreach(backend sm90 sm80 sm75)
   add_library(tilewise_${backend} OBJECT)
   tilewise_generate_kernels(${backend} cuda/${backend} cpp)
 endforeach()
+tilewise_generate_common_kernels(cuda cpp LAUNCHER cuda ONLY "${TILEWISE_KERNELS}"
+  F64 tilewise_warp_device MATRIX tilewise_warp_device ORDINARY tilewise_warp_device)
 
 # Compiled one by one, these files would spend half their time on the headers that they share.
 set_target_properties(tilewise_warp_model PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 25)
@@ -67,7 +69,11 @@ endforeach()
 foreach(target sm90 sm80)
   tilewise_sim_test(warp.${target}.bf16 COMMAND test_warp ${target}.model [sample] TYPE bfloat16)
 endforeach()
-foreach(target sm90 sm80 sm80.99k)
+# The common algorithm takes the sample: on matrix cores in 16 bits and split fp32, and on ordinary ones.
+tilewise_sim_test(warp.kokkos COMMAND test_warp kokkos.cuda.model [sample] TYPE float16 COST 40)
+tilewise_sim_test(warp.kokkos.f32 COMMAND test_warp kokkos.cuda.model [sample] TYPE float32 COST 60)
+tilewise_sim_test(warp.kokkos.turing COMMAND test_warp kokkos.turing.model [sample] TYPE float16 COST 40)
+foreach(target sm90 sm80 sm80.99k kokkos.cuda kokkos.turing)
   tilewise_sim_test(warp.${target}.whole COMMAND test_warp ${target}.model EXHAUSTIVE COST 200)
 endforeach()
 
@@ -84,3 +90,4 @@ tilewise_warp_fault(sm80 layout "at batch .* expected")
 tilewise_warp_fault(sm80 barrier "in a race with")
 tilewise_warp_fault(sm80 wait "in a race with a cp.async")
 tilewise_warp_fault(sm75 barrier "in a race with")
+tilewise_warp_fault(kokkos.cuda barrier "in a race with")
