@@ -53,6 +53,7 @@ endforeach()
 get_property(TILEWISE_BACKENDS GLOBAL PROPERTY TILEWISE_BACKENDS)
 tilewise_report_backends()
 
+include(Static)
 include(Install)
 
 if(TILEWISE_BUILD_TESTS OR TILEWISE_BUILD_BENCHMARKS OR TILEWISE_BUILD_DEMO)

@@ -26,5 +26,5 @@ install_hip_runtime() {
   # Clang expands <CFGDIR>. The runtime needs the newer libstdc++ that lies beside it. HIP 6
   # names a macro that clang has dropped; no kernel of Tilewise depends on its value.
   printf '%s\n' '--rocm-path=<CFGDIR>' '--rocm-device-lib-path=<CFGDIR>/lib/amdgcn/bitcode' \
-    -D__AMDGCN_WAVEFRONT_SIZE=64 '-L<CFGDIR>/lib' '-Wl,-rpath,<CFGDIR>/lib' >"$rocm/clang.cfg"
+    -D__AMDGCN_WAVEFRONT_SIZE=32 '-L<CFGDIR>/lib' '-Wl,-rpath,<CFGDIR>/lib' >"$rocm/clang.cfg"
 }

@@ -38,7 +38,15 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tilewise)
 
 install(TARGETS tilewise EXPORT tilewise)
 install(DIRECTORY src/include/tilewise TYPE INCLUDE)
-install(EXPORT tilewise NAMESPACE tilewise:: FILE tilewise-config.cmake DESTINATION ${package_dir})
+install(EXPORT tilewise NAMESPACE tilewise:: FILE tilewise-shared.cmake DESTINATION ${package_dir})
+if(TILEWISE_STATIC)
+  install(TARGETS tilewise_static EXPORT tilewise_static)
+  install(EXPORT tilewise_static NAMESPACE tilewise:: FILE tilewise-static.cmake DESTINATION ${package_dir})
+endif()
+configure_file(cmake/tilewise-config.cmake.in tilewise-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tilewise-config.cmake cmake/FindUsableKokkos.cmake
+  DESTINATION ${package_dir})
+install(FILES LICENSE TYPE DOC)
 write_basic_package_version_file(tilewise-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tilewise-config-version.cmake DESTINATION ${package_dir})
 
@@ -57,6 +65,10 @@ Cflags: -I${includedir}
 install(FILES ${PROJECT_BINARY_DIR}/tilewise.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_SYSTEM_NAME linux-${CMAKE_SYSTEM_PROCESSOR})
+  include(CPack)
+
   # Unchanged files are left alone, so a rebuild does not disturb a program that is importing them.
   set(staged ${PROJECT_BINARY_DIR}/python/tilewise)
   add_custom_target(tilewise_python ALL

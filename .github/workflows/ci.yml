@@ -125,10 +125,15 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          ref: gh-pages
           persist-credentials: false
+      - uses: actions/checkout@v5
+        with:
+          ref: gh-pages
+          path: build/site
+          persist-credentials: false
+      - run: ci/reference
       - uses: actions/upload-pages-artifact@v3
         with:
-          path: .
+          path: build/site
       - id: deploy
         uses: actions/deploy-pages@v4

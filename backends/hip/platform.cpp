@@ -5,6 +5,8 @@
 #include <charconv>
 #include <string_view>
 
+#include <utility>
+
 #include "plan/error.hpp"
 
 namespace tw {
@@ -59,6 +61,12 @@ void read_device(const Device& device, void* stream, const void* source, void* h
   check(hipStreamSynchronize(queue), "read the lengths");
 }
 
+void resize(const Device& device, void*& memory, std::size_t bytes) {
+  const DeviceScope scope(device.index);
+  if (memory != nullptr) check(hipFree(std::exchange(memory, nullptr)), "free a workspace");
+  if (bytes != 0) check(hipMalloc(&memory, bytes), "allocate a workspace");
+}
+
 void run_plan(const Plan& plan, const Problem& problem, const LaunchContext& context) {
   const DeviceScope scope(context.device.index);
   enqueue_launches(plan, problem, context);
@@ -98,6 +106,7 @@ void launch_in_slices(const void* function, void* arguments, unsigned& first_wor
 extern const Platform kHipPlatform{.count = hip::count_devices,
                                    .describe = hip::describe_device,
                                    .read = hip::read_device,
+                                   .resize = hip::resize,
                                    .run = hip::run_plan,
                                    .merge = hip::launch_tasks,
                                    .append = hip::launch_tasks,

@@ -3,6 +3,7 @@
 PYTHONPATH=build/full/python:bench python -m sweep serving --fa3 <vLLM's _vllm_fa3_C.abi3.so>
 PYTHONPATH=build/full/python:bench python -m sweep training
 PYTHONPATH=build/full/python:bench python -m sweep masks
+PYTHONPATH=build/full/python:bench python -m sweep latent --flashmla <vLLM's _flashmla_C.abi3.so>
 PYTHONPATH=build/full/python:bench python -m sweep models
 """
 
@@ -20,7 +21,7 @@ from accuracy import WrongResult
 
 import tilewise
 
-from . import end_to_end, masks, report, serving, training
+from . import end_to_end, latent, masks, report, serving, training
 from .common import Contenders
 
 ROUNDS = 2
@@ -31,6 +32,7 @@ FIXED: dict[str, tuple[Any, Any]] = {
     "options": (training, training.OPTIONS),
     "spreads": (training, training.SPREADS),
     "masks": (masks, masks.PROBLEMS),
+    "latent": (latent, latent.PROBLEMS),
     "models": (end_to_end, end_to_end.STEPS),
 }
 
@@ -70,12 +72,13 @@ def main() -> int:
     add("--only", type=int, nargs="+", metavar="INDEX", help="repeat these problems of the seed")
     add("--backend", default="auto")
     add("--fa3", type=Path, help="the library of vLLM's FlashAttention-3, the peer for serving")
+    add("--flashmla", type=Path, help="the library of vLLM's FlashMLA, the peer for latent")
     add("--json", type=Path, help="write the cases here, for python -m dashboard.record --sweep")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
-    if arguments.fa3:
-        torch.ops.load_library(str(arguments.fa3))  # type: ignore[no-untyped-call]
+    for library in filter(None, (arguments.fa3, arguments.flashmla)):
+        torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
     kind, fixed = FIXED.get(arguments.kind) or (KINDS[arguments.kind], None)
     seed, device = 0 if fixed else arguments.seed, torch.device("cuda")
     for peer in kind.absent_peers():
@@ -86,7 +89,7 @@ def main() -> int:
     cases = []
     for index in arguments.only or range(len(fixed) if fixed else arguments.count):
         problem = fixed[index] if fixed else kind.draw(seed, index)
-        timer = timing.Timer(device, clean_l2=kind is serving, eager=kind is end_to_end)
+        timer = timing.Timer(device, clean_l2=kind in (serving, latent), eager=kind is end_to_end)
         results = measure(kind.contenders(problem, device, arguments.backend), timer)
         case = {"name": f"sweep/{arguments.kind}/{seed}/{index}", **problem.case()}
         case |= {"suite": f"sweep_{arguments.kind}"} if fixed else {}

@@ -11,6 +11,9 @@ const SUITE_TITLES = new Map([
   ["short", "lengths 32 to 512"],
   ["older", "shapes for older cards"],
   ["fp32", "single precision"],
+  ["fp32_backward", "single precision"],
+  ["wide", "head size 512"],
+  ["wide_backward", "head size 512"],
   ["backward", "lengths 1k to 16k"],
   ["deterministic_backward", "bitwise repeatable"],
   ["older_backward", "shapes for older cards"],
@@ -37,12 +40,14 @@ const SUITE_TITLES = new Map([
   ["sweep_options", "each option, in both passes"],
   ["sweep_spreads", "logits of standard deviation 1 to 10"],
   ["sweep_masks", "block masks, in both passes"],
+  ["sweep_latent", "latent decoding, top-k and head size 512"],
   ["sweep_models", "whole steps of models in Transformers"],
   ["sweep_ramp", "1 to 512 queries over 64k keys"],
 ]);
 
 const PEER_TITLES = new Map([
   ["cudnn", "cuDNN"],
+  ["flashmla", "FlashMLA"],
   ["flash", "FlashAttention-2"],
   ["sdpa", 'Transformers with "sdpa"'],
   ["fa3", "FlashAttention-3"],

@@ -66,6 +66,15 @@ struct Paging {
   int pages = 0;
 };
 
+// Each query token's own list of keys: see core/top_k.hpp.
+struct TopK {
+  View indices;  // By sequence, KV head and token. Its columns are a list's slots.
+  int slots = 0;
+  bool is_given = false;  // The lists may be empty, or not yet allocated.
+
+  TW_INLINE explicit operator bool() const { return is_given; }
+};
+
 struct Problem {
   int batch = 0;
   int heads = 0;
@@ -109,6 +118,7 @@ struct Problem {
 
   CellMap cells;   // The block mask, or the planner's summary of `mask`.
   View tree_mask;  // Which of the keys from q_offset on each row sees.
+  TopK top_k;
 
   [[nodiscard]] TW_INLINE int group_size() const { return heads / kv_heads; }
   [[nodiscard]] TW_INLINE bool is_packed() const {
@@ -116,6 +126,18 @@ struct Problem {
   }
   [[nodiscard]] TW_INLINE bool is_paged() const { return static_cast<bool>(paging.table); }
   [[nodiscard]] TW_INLINE int kv_head_of(int head) const { return head / group_size(); }
+
+  // Whether the values are the leading columns of the keys, as in multi-head latent attention.
+  [[nodiscard]] bool is_latent() const {
+    return k && k.data == v.data && value_size <= head_size && k.batch_stride == v.batch_stride &&
+           k.head_stride == v.head_stride && k.row_stride == v.row_stride &&
+           k.column_stride == v.column_stride;
+  }
+
+  // The GQA-packed rows that a token takes up. Under top-k a tile has one token, and so is padded.
+  [[nodiscard]] TW_INLINE int rows_per_token(int tile_rows) const {
+    return top_k ? ceil_div(group_size(), tile_rows) * tile_rows : group_size();
+  }
 
   // Whether a factor on all scores can be deferred into the multiply-add before the exponential. It
   // must keep the scores' order, and a logit divided by it must stay in range.

@@ -170,7 +170,11 @@ class OnlineSoftmax {
   [[nodiscard]] TW_INLINE Result finish(int r, Real scale, Real sum, bool empty, Real sink) const {
     const Real top = Math::rounded_product(row_max_[r], scale);
     const Real peak = larger(top, sink);
-    const Real keys_weight = Math::exp2((top - peak) * kLog2E<Real>);
+    // A GPU's exp2 flushes subnormal results, which a bf16 or fp32 output can still hold.
+    const Real below = (top - peak) * kLog2E<Real>;
+    const bool is_faint = below < -64;
+    const Real keys_weight =
+        Math::exp2(is_faint ? below + 64 : below) * (is_faint ? Real{0x1p-64} : 1);
     const Real sink_weight = Math::exp2((sink - peak) * kLog2E<Real>);
     const auto total = [&](Real keys)
                            TW_LAMBDA { return keys / kUnit * keys_weight + sink_weight; };

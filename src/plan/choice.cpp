@@ -14,7 +14,8 @@ namespace {
 
 Features features_needed_by(const Problem& problem) {
   return (problem.kv_type == problem.type ? kSameTypeCache : kFp8Cache) |
-         (problem.is_paged() ? kPagedCache : 0) | (problem.cells ? kBlockMasks : 0);
+         (problem.is_paged() ? kPagedCache : 0) | (problem.cells ? kBlockMasks : 0) |
+         (problem.top_k ? kTopK : 0);
 }
 
 bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modifiers) {
@@ -75,6 +76,7 @@ Refusal refuse_missing_kernel(const Problem& problem) {
                ", head sizes ", problem.head_size, " and ", problem.value_size,
                problem.has_plain_scores() ? "" : ", modified scores",
                problem.is_paged() ? ", a page_table" : "", problem.cells ? ", a block_mask" : "",
+               problem.top_k ? ", indices" : "",
                problem.kv_type == problem.type ? "" : ", a float8_e4m3 cache")};
 }
 
@@ -91,6 +93,7 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
     if (kernel->pass != problem.pass || kernel->type != problem.type || !kernel->has(needed) ||
         kernel->head_size < problem.head_size || kernel->value_size < problem.value_size ||
         (kernel->has(kOnlyBlockMasks) && !problem.cells) ||
+        (kernel->has(kOnlyLatent) && !problem.is_latent()) ||
         !takes_modifiers(*kernel, problem, modifiers)) {
       continue;
     }
@@ -150,6 +153,18 @@ OrRefusal<Assignment> choose_assignment(KernelTable kernels, const Problem& prob
     if (serving != nullptr && problem.batch <= serving->most_sequences)
       return weigh_against(*serving, kernels, problem, device);
   }
+  // Some problems have only one route.
+  const auto alone = [&](Features route) { return kernel_for(kernels, route, problem, device); };
+  if (can_serve(problem) && (problem.top_k || alone(kPrefill) == nullptr)) {
+    const Kernel* serving = alone(kServing);
+    if (serving != nullptr && problem.batch <= serving->most_sequences)
+      return Assignment{.serving = serving};
+  }
+  if (problem.top_k) {
+    const Kernel* decode = alone(kDecode);
+    if (decode == nullptr) return refuse_missing_kernel(problem);
+    return Assignment{.decode = decode, .decoded_queries = larger(problem.queries, 1)};
+  }
   const Routes routes = choose_routes(problem, device);
   Assignment result;
   if (routes.decodes()) result.decode = kernel_for(kernels, kDecode, problem, device);
@@ -157,7 +172,12 @@ OrRefusal<Assignment> choose_assignment(KernelTable kernels, const Problem& prob
   // Prefill takes every sequence if no kernel can decode this problem, as with fp8 queries.
   if (routes.prefill || result.decode == nullptr) {
     const auto choice = choose_kernel(kernels, kPrefill, problem, device);
-    if (const auto* refusal = std::get_if<Refusal>(&choice)) return *refusal;
+    if (const auto* refusal = std::get_if<Refusal>(&choice)) {
+      if (alone(kServing) == nullptr) return *refusal;
+      return Refusal{problem.lacks_workspace
+                         ? "workspace is absent, and this head size needs one"
+                         : text("q has ", problem.batch, " sequences; too many at this head size")};
+    }
     result.prefill = std::get<const Kernel*>(choice);
   }
   return result;

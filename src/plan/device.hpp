@@ -45,6 +45,8 @@ struct Platform {
   // Copies to the host once the stream's earlier work is done.
   void (*read)(const Device& device, void* stream, const void* source, void* host,
                std::size_t bytes);
+  // Frees `memory` unless it is null, and then points it at new memory unless `bytes` is 0.
+  void (*resize)(const Device& device, void*& memory, std::size_t bytes);
   // Calls enqueue_launches with the device current, and leaves the thread's device as it was.
   void (*run)(const Plan& plan, const Problem& problem, const LaunchContext& context);
 

@@ -35,6 +35,9 @@ inline constexpr Features kKeyMasks = 1 << 7;  // A key mask is no score modifie
 inline constexpr Features kBlockMasks = 1 << 8;
 inline constexpr Features kOnlyBlockMasks = 1 << 9;
 
+inline constexpr Features kTopK = 1 << 10;        // See core/top_k.hpp.
+inline constexpr Features kOnlyLatent = 1 << 11;  // It reads the values from its tile of keys.
+
 // In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
 // of a model. They are fitted to the serving sweep: see docs/performance.md.
 struct Overheads {

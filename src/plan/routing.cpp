@@ -43,7 +43,7 @@ double split_bytes(const Problem& problem, int tokens) {
 // case it is much longer than the others. None are needed if one sequence fills half the device.
 int split_capacity(const Problem& problem, int tokens, std::int64_t tiles, int workers, int usual) {
   const bool one_fills_half = 2 * tiles * usual >= std::int64_t{workers} * problem.batch;
-  if (!key_lengths_differ(problem) || one_fills_half) return 0;
+  if (!key_lengths_differ(problem) || problem.top_k || one_fills_half) return 0;
   return static_cast<int>(smaller(128.0 * workers / static_cast<double>(tiles + 1),
                                   kWorkspaceBytes / split_bytes(problem, tokens)));
 }
@@ -88,6 +88,7 @@ bool reads_cache(const Problem& problem) {
 }
 
 int most_visible_keys(const Problem& problem) {
+  if (problem.top_k) return problem.top_k.slots;
   return static_cast<int>(smaller<std::int64_t>(
       problem.keys, problem.window_left + problem.window_right + problem.queries));
 }
@@ -130,19 +131,22 @@ int most_splits(const Problem& problem, Features route) {
   constexpr int kFewestServedKeys = 768;  // Fewer take less time than a combine does.
   const int keys = most_visible_keys(problem);
   if (route == kDecode) return clamped(ceil_div(keys, kSplitSizes.begin), 1, kMostSplits);
-  if (route == kPrefill || keys < kFewestServedKeys) return 1;
+  if (route == kPrefill || problem.batch_invariant || keys < kFewestServedKeys) return 1;
   return smaller(keys / kSplitSizes.begin, kMostServedSplits);
+}
+
+bool can_serve(const Problem& problem) {
+  // A serving kernel numbers rows and tiles in 32 bits.
+  return problem.pass == Pass::kForward && !problem.lacks_workspace && !problem.cells &&
+         1.0 * problem.queries * problem.heads * larger(problem.batch / 64.0, 1.0) <= kMaxLength;
 }
 
 bool may_serve(const Problem& problem) {
   // The decode kernel reads memory at full speed for the rows of one MMA, and needs no scheduler.
   if (problem.queries <= kAlwaysDecoded && 1.0 * problem.queries * problem.group_size() <= 16)
     return false;
-  // A serving kernel's splits depend on the whole batch. And it numbers rows and tiles in 32 bits.
-  if (problem.pass == Pass::kBackward || problem.batch_invariant) return false;
-  if (1.0 * problem.queries * problem.heads * larger(problem.batch / 64.0, 1.0) > kMaxLength)
-    return false;
-  if (problem.lacks_workspace || problem.cells) return false;
+  // A serving kernel's splits depend on the whole batch, so under batch_invariant it makes none.
+  if (!can_serve(problem) || problem.batch_invariant || problem.top_k) return false;
   // Where a row sees few keys, a tile of one head wastes much of them on its diagonal or its edge.
   constexpr int kFewKeys = 1024;
   const bool packing_pays =
@@ -155,6 +159,8 @@ bool may_serve(const Problem& problem) {
 
 KvSplits choose_splits(const Problem& problem, int tokens, std::int64_t tiles, int key_tile,
                        int workers) {
+  // Room for the splits of every token of a long prefill would take far more than the cache.
+  if (problem.top_k && problem.batch_invariant) return {};
   const int most_keys = most_visible_keys(problem);
   const auto splits_of = [&](int size) {
     return clamped(ceil_div(most_keys, size), 1, kMostSplits);
@@ -171,11 +177,10 @@ KvSplits choose_splits(const Problem& problem, int tokens, std::int64_t tiles, i
 DecodeTiling choose_decode_tiling(const Problem& problem, int tokens, int tile_rows, int key_tile,
                                   int workers) {
   DecodeTiling tiling{.tokens = tokens};
-  const int rows = tiling.tokens * problem.group_size();
-  tiling.tile_rows = clamped(rows, 1, tile_rows);
-  tiling.row_tiles = ceil_div(rows, tiling.tile_rows);
+  tiling.tile_rows = clamped((problem.top_k ? 1 : tokens) * problem.group_size(), 1, tile_rows);
+  tiling.row_tiles = ceil_div(tokens * problem.rows_per_token(tiling.tile_rows), tiling.tile_rows);
   // Most sequences of a mixed batch use only their first row tile.
-  const bool is_mixed = tokens > kAlwaysDecoded && query_lengths_differ(problem);
+  const bool is_mixed = tokens > kAlwaysDecoded && !problem.top_k && query_lengths_differ(problem);
   const std::int64_t busy_tiles = tiling.tiles(problem) / (is_mixed ? tiling.row_tiles : 1);
   tiling.splits = choose_splits(problem, tokens, busy_tiles, key_tile, workers);
   return tiling;

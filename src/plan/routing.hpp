@@ -22,7 +22,9 @@ struct Routes {
 
 Routes choose_routes(const Problem& problem, const Device& device);
 
-// Whether a kServing kernel is an alternative to those routes.
+// Whether a kServing kernel could take the problem at all, and whether it should be weighed against
+// those routes.
+bool can_serve(const Problem& problem);
 bool may_serve(const Problem& problem);
 
 // Whether either route could take the whole batch, and so should be weighed against that kernel.

@@ -243,6 +243,13 @@ tw_status tw_context_prepare(tw_context* context, void* stream) {
   });
 }
 
+tw_status tw_workspace_resize(const tw_context* context, void** workspace, size_t bytes) {
+  return guarded([&] {
+    const Device& device = required(context, "context").device;
+    platform_of(device.type)->resize(device, required(workspace, "workspace"), bytes);
+  });
+}
+
 const char* tw_context_device_name(const tw_context* context) {
   return context == nullptr ? "" : context->device.name.c_str();
 }

@@ -1,5 +1,6 @@
 #include "runtime/append.hpp"
 
+#include <algorithm>
 #include <array>
 #include <tuple>
 
@@ -72,9 +73,44 @@ Append by_slots(const Argument& k, const Argument& k_cache, const Argument& slot
           .slot_type = slots.type()};
 }
 
+bool is_leading_columns(const tw_tensor& part, const tw_tensor& whole) {
+  const int last = whole.rank - 1;
+  if (part.data != whole.data || part.dtype != whole.dtype || part.rank != whole.rank) return false;
+  if (last < 0 || last >= TW_MAX_RANK || part.shape[last] > whole.shape[last]) return false;
+  return std::equal(part.shape, part.shape + last, whole.shape) &&
+         std::equal(part.strides, part.strides + last + 1, whole.strides);
+}
+
+// In a latent cache, writing the keys writes the values.
+tw_append_args without_latent_values(tw_append_args args) {
+  if (is_leading_columns(args.v, args.k) && is_leading_columns(args.v_cache, args.k_cache) &&
+      args.v.shape[args.v.rank - 1] == args.v_cache.shape[args.v_cache.rank - 1] &&
+      args.v_scale.data == args.k_scale.data) {
+    args.v = args.v_cache = args.v_scale = {};
+  }
+  return args;
+}
+
+void expect_values(const Argument& k, const Argument& v, const Argument& k_cache,
+                   const Argument& v_cache, const char* cache_axes) {
+  v.expect_type({k.type()});
+  v_cache.expect_type({k_cache.type()});
+  const bool is_packed = k.rank() == 3;
+  v.expect_rank(k.rank(), is_packed ? "(T, Hk, Dv)" : "(B, S, Hk, Dv)");
+  const int kv_heads = k.extent(k.rank() - 2);
+  const int value_size = v.extent(v.rank() - 1);
+  if (is_packed) {
+    v.expect_shape({k.extent(0), kv_heads, value_size}, "(T, Hk, Dv)");
+  } else {
+    v.expect_shape({k.extent(0), k.extent(1), kv_heads, value_size}, "(B, S, Hk, Dv)");
+  }
+  v_cache.expect_shape({k_cache.extent(0), k_cache.extent(1), kv_heads, value_size}, cache_axes);
+}
+
 }  // namespace
 
-Append validate_append(const tw_append_args& args, const Device& device) {
+Append validate_append(const tw_append_args& given, const Device& device) {
+  const tw_append_args args = without_latent_values(given);
   if (const std::uint64_t others = args.flags & ~std::uint64_t{TW_CHECK_LENGTHS})
     reject("flags has the bits 0x", std::hex, others, "; expected only TW_CHECK_LENGTHS");
   const std::array<Argument, 8> inputs{{{"k", args.k},
@@ -93,9 +129,7 @@ Append validate_append(const tw_append_args& args, const Device& device) {
   const auto& [k_cache, v_cache] = outputs;
 
   k.expect_type({kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3});
-  v.expect_type({k.type()});
   k_cache.expect_type({k.type(), kFloat8E4M3});
-  v_cache.expect_type({k_cache.type()});
 
   if (slots.given() && args.max_seqlen != 0)
     reject("max_seqlen is ", args.max_seqlen, " with slot_mapping; expected 0");
@@ -106,21 +140,15 @@ Append validate_append(const tw_append_args& args, const Device& device) {
   append.cache_type = k_cache.type();
   const int kv_heads = append.kv_heads = k.extent(k.rank() - 2);
   if (kv_heads == 0) reject("k has 0 heads; expected at least 1");
-  const bool is_packed = k.rank() == 3;
-  v.expect_rank(k.rank(), is_packed ? "(T, Hk, Dv)" : "(B, S, Hk, Dv)");
-  const int value_size = v.extent(v.rank() - 1);
-  if (is_packed) {
-    v.expect_shape({k.extent(0), kv_heads, value_size}, "(T, Hk, Dv)");
-  } else {
-    v.expect_shape({k.extent(0), k.extent(1), kv_heads, value_size}, "(B, S, Hk, Dv)");
-  }
 
   const auto [k_axes, v_axes] = cache_axes(slots.given() ? slots : table);
   const int blocks = table.given() || slots.given() ? k_cache.extent(0) : append.batch;
   k_cache.expect_shape({blocks, k_cache.extent(1), kv_heads, k.extent(k.rank() - 1)}, k_axes);
-  v_cache.expect_shape({blocks, k_cache.extent(1), kv_heads, value_size}, v_axes);
   append.k = transfer_of(append, k, k_cache, k_scale);
-  append.v = transfer_of(append, v, v_cache, v_scale);
+  if (v.given() || v_cache.given() || v_scale.given()) {
+    expect_values(k, v, k_cache, v_cache, v_axes);
+    append.v = transfer_of(append, v, v_cache, v_scale);
+  }
   if (device.type != DeviceType::kCpu)
     append.lanes = smaller(kv_heads * ceil_div(append.k.size, run_length(append)), kMostLanes);
   expect_no_overlap(inputs, outputs);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "core/tasks/append.hpp"
 #include "core/tasks/build_mask.hpp"
@@ -71,6 +72,11 @@ constexpr Platform kHostPlatform{
     .describe = [](int) { return Device{.name = "CPU"}; },
     .read = [](const Device&, void*, const void* source, void* host,
                std::size_t bytes) { std::memcpy(host, source, bytes); },
+    .resize =
+        [](const Device&, void*& memory, std::size_t bytes) {
+          operator delete(std::exchange(memory, nullptr));
+          if (bytes != 0) memory = operator new(bytes);
+        },
     .run = enqueue_launches,
     .merge = run_on_host,
     .append = run_on_host,
@@ -84,6 +90,15 @@ bool is_auto(const char* name) { return name == nullptr || std::string_view(name
 
 bool is_wanted(const Backend& backend, const char* name) {
   return is_auto(name) || std::string_view(name) == backend.name;
+}
+
+// A backend that has no top-k kernel of its own takes the common algorithm's.
+OrRefusal<Plan> plan_on(const Backend& backend, const Problem& problem, const Device& device) {
+  OrRefusal<Plan> own = make_plan(backend, problem, device);
+  if (!problem.top_k || std::holds_alternative<Plan>(own)) return own;
+  Backend borrowing = backend;
+  borrowing.kernels = kKokkosBackend.kernels;
+  return make_plan(borrowing, problem, device);
 }
 
 }  // namespace
@@ -105,7 +120,7 @@ Choice choose_backend(const char* name, const Problem& problem, const Device& de
   std::string reasons;
   for (const Backend* backend : kBackends) {
     if (!is_wanted(*backend, name)) continue;
-    OrRefusal<Plan> verdict = make_plan(*backend, problem, device);
+    OrRefusal<Plan> verdict = plan_on(*backend, problem, device);
     if (Plan* plan = std::get_if<Plan>(&verdict)) return {backend, std::move(*plan)};
     reasons.append(any ? "\n  " : "").append(backend->name).append(": ");
     reasons.append(std::get<Refusal>(verdict).reason);
@@ -125,7 +140,7 @@ const Backend* choose_backend_for_copies(const char* name, const Problem& proble
   for (const Backend* backend : kBackends) {
     if (!is_wanted(*backend, name)) continue;
     const Problem copied = conformed_to(backend->layout, problem);
-    if (std::holds_alternative<Plan>(make_plan(*backend, copied, device))) return backend;
+    if (std::holds_alternative<Plan>(plan_on(*backend, copied, device))) return backend;
   }
   return nullptr;
 }

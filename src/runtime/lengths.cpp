@@ -99,6 +99,29 @@ void check_pages(const Paging& paging, int batch, Interval keys) {
   }
 }
 
+void check_indices(const Problem& problem, int batch, const Sequence& sequence,
+                   const LaunchContext& context) {
+  const auto& [indices, slots, is_given] = problem.top_k;
+  const int length =
+      smaller(entry_or(problem.kv_lengths, batch, kMaxLength), sequence.key_rows.size());
+  for (int head = 0; is_given && head < (indices.head_stride == 0 ? 1 : problem.kv_heads); ++head) {
+    HostCopies copies(context);
+    View lists{.data = indices.at<int>(batch, head, sequence.query_rows.begin),
+               .batch_stride = indices.row_stride,
+               .column_stride = indices.column_stride};
+    copies.redirect(lists, sequence.queries, slots);
+    for (int token = 0; token < sequence.queries; ++token) {
+      for (int slot = 0; slot < slots; ++slot) {
+        if (const int key = lists.at<const int>(token)[slot * lists.column_stride];
+            key < -1 || key >= length) {
+          reject("indices has ", key, " at sequence ", batch, ", token ", token, ", slot ", slot,
+                 "; expected -1 to ", length - 1);
+        }
+      }
+    }
+  }
+}
+
 void check_slots(Append& append, HostCopies& copies) {
   // As a table of int32, each slot is a row of one or two words.
   const int words = bytes_of(append.slot_type) / static_cast<int>(sizeof(int));
@@ -139,6 +162,7 @@ void check_lengths(const Problem& problem, const LaunchContext& context) {
     up_to("kv_starts", host.kv_starts,
           up_to("kv_lengths", host.kv_lengths, sequence.key_rows.size()));
     check_pages(host.paging, b, sequence.keys);
+    check_indices(host, b, sequence, context);
   }
 }
 

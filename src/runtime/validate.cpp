@@ -127,6 +127,45 @@ void read_dropout(const tw_attention_args& args, Problem& problem) {
                      static_cast<const std::uint64_t*>(args.device_seed.data)};
 }
 
+void read_top_k(const tw_attention_args& args, Problem& problem) {
+  const Argument indices{"indices", args.indices};
+  if (!indices.given()) return;
+  if (problem.pass == Pass::kBackward)
+    throw Fault(Failure::kUnsupported,
+                "indices is given, and top-k attention has no backward pass");
+  for (const Argument other : {Argument{"alibi_slopes", args.alibi_slopes},
+                               {"bias", args.bias},
+                               {"mask", args.mask},
+                               {"block_mask", args.block_mask},
+                               {"tree_mask", args.tree_mask}}) {
+    if (other.given()) reject(other.name(), " is given with indices; expected only one");
+  }
+  if (args.dropout != 0) reject("dropout is ", args.dropout, " with indices; expected 0");
+
+  const Argument q{"q", args.q};
+  const bool is_packed = q.rank() == 3;
+  const bool has_heads = indices.rank() == q.rank();
+  const char* axes = is_packed ? "(Tq, K) or (Tq, Hk, K)" : "(B, Sq, K) or (B, Sq, Hk, K)";
+  if (!has_heads) indices.expect_rank(q.rank() - 1, axes);
+  const int slots = indices.extent(indices.rank() - 1);
+  const int first = q.extent(0);
+  if (is_packed && has_heads) {
+    indices.expect_shape({first, problem.kv_heads, slots}, axes);
+  } else if (is_packed) {
+    indices.expect_shape({first, slots}, axes);
+  } else if (has_heads) {
+    indices.expect_shape({first, q.extent(1), problem.kv_heads, slots}, axes);
+  } else {
+    indices.expect_shape({first, q.extent(1), slots}, axes);
+  }
+  if (std::int64_t{problem.queries} * (problem.group_size() + 128) > kMaxLength)
+    reject("q has ", problem.queries, " queries of ", problem.heads,
+           " heads; too many for indices");
+  problem.top_k = {has_heads ? indices.view({kBatch, kRow, kHead, kColumn})
+                             : indices.view({kBatch, kRow, kColumn}),
+                   slots, true};
+}
+
 void read_gradients(const tw_attention_args& args, const tw_gradients& gradients,
                     Problem& problem) {
   // The gradient, checked against the tensor that it is named for.
@@ -177,6 +216,7 @@ Problem validate(const Request& request, const Device& device, bool needs_data) 
   read_score_options(args, problem);
   read_block_masks(args, problem);
   read_dropout(args, problem);
+  read_top_k(args, problem);
   if (request.pass == Pass::kBackward) read_gradients(args, request.gradients, problem);
   problem.batch_invariant = has(args, TW_BATCH_INVARIANT);
   // Atomic adds in an arbitrary order would break batch invariance too.

@@ -10,7 +10,7 @@ if(NOT kokkos IN_LIST TILEWISE_BACKENDS)
   return()
 endif()
 
-tilewise_test_program(api abi.cpp append.cpp errors.cpp merge.cpp plans.cpp threads.cpp)
+tilewise_test_program(api abi.cpp append.cpp cpp_layer.cpp errors.cpp merge.cpp plans.cpp threads.cpp)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 target_include_directories(test_api SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 add_test(NAME api COMMAND test_api)

@@ -64,6 +64,7 @@ FIELD(tw_attention_args, block_mask, 1856, 88);
 FIELD(tw_attention_args, block_mask_queries, 1944, 8);
 FIELD(tw_attention_args, block_mask_keys, 1952, 8);
 FIELD(tw_attention_args, tree_mask, 1960, 88);
+FIELD(tw_attention_args, indices, 2048, 88);
 FIELD(tw_block_mask_args, size, 0, 8);
 FIELD(tw_block_mask_args, block_mask, 8, 88);
 FIELD(tw_block_mask_args, queries, 96, 8);

@@ -8,7 +8,7 @@
 add_library(tilewise_conformance OBJECT accuracy.cpp edges.cpp options.cpp promises.cpp random.cpp target.cpp
   backward_edges.cpp backward_options.cpp backward_promises.cpp merge.cpp packed.cpp
   append.cpp caches.cpp decode.cpp decode_promises.cpp fp8.cpp serving.cpp training.cpp
-  block_masks.cpp mask_building.cpp)
+  block_masks.cpp mask_building.cpp top_k.cpp wide_heads.cpp)
 target_link_libraries(tilewise_conformance PRIVATE tilewise_test_main)
 # Catch2's header takes longer to compile than most of these files.
 set_target_properties(tilewise_conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)

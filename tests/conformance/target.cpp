@@ -153,6 +153,14 @@ bool narrow_types(Target& narrowed) {
   return true;
 }
 
+int largest_head_on_sm90(const support::Case& spec) {
+  if (spec.backward || spec.type == TW_FLOAT8_E4M3 || !spec.block_mask.empty()) return 256;
+  const bool is_plain = spec.alibi.empty() && spec.bias.empty() && spec.mask.empty() &&
+                        spec.dropout == 0 && spec.score_scale() > 0;
+  if (spec.latent && spec.value_size <= 512 && is_plain) return 576;
+  return spec.fp8_cache ? 256 : 512;
+}
+
 }  // namespace
 
 bool Target::covers(const support::Case& spec) const {
@@ -162,10 +170,11 @@ bool Target::covers(const support::Case& spec) const {
   const bool takes_fp8_queries = kind == "sm90" || (kind == "kokkos" && on_gpu());
   if (fp8_queries ? !takes_fp8_queries : std::ranges::count(supported_types, spec.type) == 0)
     return false;
-  if (spec.fp8_cache && (kind == "sm75" || kind == "hip")) return false;
+  if (spec.fp8_cache && (kind == "hip" || (kind == "sm75" && !spec.top_k))) return false;
   if (tuned && !spec.block_mask.empty() && spec.kv_type() == TW_FLOAT8_E4M3) return false;
   if (!tuned) return largest <= 576;
-  return largest <= 256 && spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
+  return largest <= (kind == "sm90" ? largest_head_on_sm90(spec) : 256) &&
+         spec.head_size % 8 == 0 && spec.value_size % 8 == 0 &&
          std::ranges::max(spec.layouts) < Layout::kMisaligned &&
          std::ranges::max(spec.gradient_layouts) < Layout::kMisaligned;
 }

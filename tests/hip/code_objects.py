@@ -34,9 +34,13 @@ def kernels_in(library: Path) -> Iterator[Kernel]:
             file.write(image)
             file.flush()
             notes = _llvm("readelf", "--notes", file.name)
+            _, *parts = re.split(
+                r"^\w+ <(\w+)>:$", _llvm("objdump", "-d", file.name), flags=re.MULTILINE
+            )
+            listings = dict(zip(parts[::2], parts[1::2], strict=True))
             for entry in re.split(r"^  - ", notes, flags=re.MULTILINE):
                 if symbol := re.search(r"\.symbol: +(\w+)\.kd", entry):
-                    listing = _llvm("objdump", f"--disassemble-symbols={symbol[1]}", file.name)
+                    listing = listings[symbol[1]]
                     facts = {key: int(n) for key, n in re.findall(r"\.(\w+): +(\d+)\n", entry)}
                     yield Kernel(_name(symbol[1]), architecture, facts, _instructions(listing))
 

@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 
 FP8 = torch.float8_e4m3fn

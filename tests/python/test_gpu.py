@@ -139,5 +139,5 @@ def test_sdpa_hands_nothing_over_for_its_type_or_head_size(gpu_backend, dtype, h
     with never_hands_over():
         out = tilewise.sdpa(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
         out.square().sum().backward()
-    assert_close(out, unfused(*inputs))
+    assert_close(out, unfused(*inputs)[0])
     assert all(x.grad.isfinite().all() and x.grad.any() for x in inputs)

@@ -30,6 +30,7 @@ def unindented(code):
     [
         "python.md",
         "masks.md",
+        "latent.md",
         "pytorch.md",
         "flash-attn.md",
         pytest.param("transformers.md", marks=pytest.mark.pretrained),

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import timing
 import torch
-from sweep import end_to_end, masks, report, serving, training
+from sweep import end_to_end, latent, masks, report, serving, training
 from sweep.__main__ import measure
 from sweep.end_to_end.steps import Family
 from sweep.end_to_end.steps import Step as ModelStep
@@ -67,6 +67,12 @@ def test_every_contender_that_takes_a_problem_passes_the_gate(kind, problem):
     assert (ours["contender"], ours.get("failure")) == ("kokkos", None)
     assert ours["nanoseconds"]
     assert not [x for x in peers if "wrong" in x.get("refusal", "")]
+
+
+@pytest.mark.parametrize("form", [{}, {"top_k": 40}, {"kv_heads": 2}])
+def test_a_latent_step_passes_the_gate(form):
+    ours, _ = results_of(latent, latent.Step(1, 3, 128, 8, **form))
+    assert (ours["contender"], ours.get("failure")) == ("kokkos", None)
 
 
 @pytest.mark.parametrize("factor", [0, 1.01])

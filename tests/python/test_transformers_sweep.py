@@ -7,7 +7,10 @@ import tiny_models
 from tilewise.transformers import _models
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", *sweep_transformers.sample(20, seed=0)])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen2_5_vl", "gemma3", "gemma4_text", "deepseek_v3", *sweep_transformers.sample(20, seed=0)],
+)
 def test_an_architecture_never_differs_in_silence(name):
     report = sweep_transformers.sweep(name)
     assert not report.failed, str(report)

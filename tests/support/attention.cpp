@@ -137,6 +137,9 @@ std::string Case::describe() const {
   list("block_mask", block_mask);
   if (!block_mask.empty()) value("block_density", block_density);
   list("tree_mask", tree_mask);
+  value("top_k", top_k);
+  value("top_k_by_head", top_k_by_head);
+  value("latent", latent);
   value("dropout", dropout);
   value("batch_invariant", batch_invariant);
   value("float_out", float_out);
@@ -219,6 +222,8 @@ Attention::Attention(Case specification)
   draw(k, k_scale, spec.k_scale, spec.signed_scales, random());
   draw(v, v_scale, spec.v_scale, spec.signed_scales, random());
   for (Array* dense : {&k, &v}) share_prefix(spec, *dense);
+  if (spec.latent) v.generate([&](const Index& i) { return k.get(i); });
+  if (spec.top_k) draw_indices(spec.seed + 3);
   if (!spec.alibi.empty()) {
     alibi_slopes = Array(TW_FLOAT32, spec.alibi);
     alibi_slopes.generate(
@@ -254,6 +259,41 @@ Attention::Attention(Case specification)
       spec.gradient_layouts[3] != Layout::kShared) {
     fill_unused(std::nan(""));
   }
+}
+
+Index Attention::place_in_list(int b, int kv_head, int row, int slot) const {
+  row += spec.query_rows(b).first;
+  return spec.top_k_by_head ? Index{b, row, kv_head, slot} : Index{0, b, row, slot};
+}
+
+// Random keys, so some repeat. One entry in eight is -1, and so are one list in seven and the
+// second half of another.
+void Attention::draw_indices(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const int slots = spec.top_k.value_or(0);
+  Shape shape = query_shape(spec, slots);
+  shape.end()[-2] = spec.kv_heads;
+  if (!spec.top_k_by_head) shape.erase(shape.end() - 2);
+  indices = Array(TW_INT32, shape, spec.score_layout);
+  indices.fill(-1);
+  for (int b = 0; b < spec.batch; ++b) {
+    for (int row = 0; row < spec.q_length(b) && spec.kv_length(b) > 0; ++row) {
+      const int used = row % 7 == 3 ? 0 : slots >> (row % 7 == 5 ? 1 : 0);
+      for (int i = 0; i < used * spec.kv_heads; ++i) {
+        if (random() % 8 != 0)
+          indices.set(place_in_list(b, i / used, row, i % used),
+                      static_cast<double>(random() % spec.kv_length(b)));
+      }
+    }
+  }
+}
+
+std::vector<int> Attention::listed_keys(int b, int head, int row) const {
+  std::vector<int> keys(spec.top_k.value_or(0));
+  for (int slot = 0; int& key : keys)
+    key = static_cast<int>(
+        indices.get(place_in_list(b, head / (spec.heads / spec.kv_heads), row, slot++)));
+  return keys;
 }
 
 void Attention::redraw_keys() {
@@ -328,6 +368,10 @@ void Attention::upload(const tilewise::Context& context, tilewise::Device device
   pages = paginate(spec, k, v);
   operands_ = {q.upload(device), (pages.table ? pages.k : k).upload(device),
                (pages.table ? pages.v : v).upload(device), out.upload(device)};
+  if (spec.latent) {
+    operands_[2] = operands_[1];
+    operands_[2].shape[operands_[2].rank - 1] = spec.value_size;
+  }
   options_ = {.causal = spec.causal,
               .window_left = spec.left,
               .window_right = spec.right,
@@ -356,7 +400,8 @@ void Attention::upload(const tilewise::Context& context, tilewise::Device device
               .q_scale = q_scale.upload(device),
               .k_scale = k_scale.upload(device),
               .v_scale = v_scale.upload(device),
-              .tree_mask = tree_mask.upload(device)};
+              .tree_mask = tree_mask.upload(device),
+              .indices = indices.upload(device)};
   if (block_pattern) {
     const Index& shape = block_pattern.shape();
     block_mask = block_mask_buffer(shape, spec.block_capacity);
@@ -382,8 +427,9 @@ void Attention::reload(Attention other) {
   spec = std::move(other.spec);
   for (const auto which :
        {&Attention::q, &Attention::k, &Attention::v, &Attention::alibi_slopes, &Attention::sinks,
-        &Attention::bias, &Attention::mask, &Attention::tree_mask, &Attention::q_scale,
-        &Attention::k_scale, &Attention::v_scale, &Attention::out, &Attention::lse})
+        &Attention::bias, &Attention::mask, &Attention::tree_mask, &Attention::indices,
+        &Attention::q_scale, &Attention::k_scale, &Attention::v_scale, &Attention::out,
+        &Attention::lse})
     (this->*which).reload(other.*which);
   for (std::size_t i = 0; i < lengths_.size(); ++i) lengths_.at(i).reload(other.lengths_.at(i));
   const Pages dealt = paginate(spec, k, v);

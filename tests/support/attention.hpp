@@ -57,6 +57,9 @@ struct Case {
   double block_density = 0.5;
   int block_capacity = 0;
   Shape tree_mask{};
+  std::optional<int> top_k{};  // The slots of each list.
+  bool top_k_by_head = false;
+  bool latent = false;  // v is a view of the leading columns of k.
   double dropout = 0;
   bool batch_invariant = false;
   bool float_out = false;
@@ -138,6 +141,9 @@ class Attention {
   // Puts NaN in the keys that lie in a wholly empty column of cells, and returns how many do.
   int poison_dead_keys(const Array& pattern);
 
+  // For the oracle: a row's list, in order and with its repeats.
+  [[nodiscard]] std::vector<int> listed_keys(int b, int head, int row) const;
+
   // Copies everything to the device, and plans. Throws tilewise::Error.
   void upload(const tilewise::Context& context, tilewise::Device device,
               const std::string& backend);
@@ -160,7 +166,8 @@ class Attention {
   Case spec;
   Array q, k, v, alibi_slopes, sinks, bias, mask;
   Array block_pattern, tree_mask;  // Booleans.
-  Array block_mask;                // Uploading builds it from block_pattern.
+  Array indices;
+  Array block_mask;  // Uploading builds it from block_pattern.
   Array q_scale, k_scale, v_scale;
   Pages pages;  // k and v stay dense, for the oracle. Uploading scatters them into these.
   Array out, lse;
@@ -168,6 +175,8 @@ class Attention {
   Array d_q, d_k, d_v, d_bias, d_sinks;
 
  private:
+  [[nodiscard]] Index place_in_list(int b, int kv_head, int row, int slot) const;
+  void draw_indices(std::uint64_t seed);
   void draw_gradients(std::uint64_t seed);
 
   std::array<Array, 6> lengths_;

@@ -31,7 +31,8 @@ class ForwardPass {
 
   Row operator()(RowId id) {
     load(id);
-    scores_.compute(id, q_[0], k_, all_keys_);
+    const std::vector<int> listed = a_.listed_keys(id.batch, id.head, id.row);
+    scores_.compute(id, q_[0], k_, spec_.top_k ? listed : all_keys_);
     const std::vector<Logit>& logits = scores_.logits;
     const double sink = a_.sinks ? a_.sinks.get({0, 0, 0, id.head}) : -HUGE_VAL;
     if (logits.empty()) return {.out = Values(spec_.value_size), .lse = sink};

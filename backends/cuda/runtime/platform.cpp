@@ -1,5 +1,7 @@
 #include "cuda/runtime/platform.hpp"
 
+#include <utility>
+
 #include "plan/error.hpp"
 
 namespace tw {
@@ -65,6 +67,12 @@ void read_device(const Device& device, void* stream, const void* source, void* h
   check(cudaStreamSynchronize(queue), "read the lengths");
 }
 
+void resize(const Device& device, void*& memory, std::size_t bytes) {
+  const DeviceScope scope(device.index);
+  if (memory != nullptr) check(cudaFree(std::exchange(memory, nullptr)), "free a workspace");
+  if (bytes != 0) check(cudaMalloc(&memory, bytes), "allocate a workspace");
+}
+
 void run_plan(const Plan& plan, const Problem& problem, const LaunchContext& context) {
   const DeviceScope scope(context.device.index);
   enqueue_launches(plan, problem, context);
@@ -103,6 +111,7 @@ std::optional<Refusal> refuse_device(const Device& device, int oldest, int newes
 extern const Platform kCudaPlatform{.count = cuda::count_devices,
                                     .describe = cuda::describe_device,
                                     .read = cuda::read_device,
+                                    .resize = cuda::resize,
                                     .run = cuda::run_plan,
                                     .merge = cuda::launch_tasks,
                                     .append = cuda::launch_tasks,

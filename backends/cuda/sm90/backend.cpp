@@ -1,5 +1,6 @@
 // What the sm90 backend takes: Hopper alone, since no later card has wgmma.
 
+#include "core/scores.hpp"
 #include "cuda/runtime/platform.hpp"
 #include "plan/error.hpp"
 
@@ -10,9 +11,29 @@ KernelTable kernels();
 
 namespace {
 
+// Heads over 256 have only the kernels of wide.cuh.
+std::optional<Refusal> refuse_wide_heads(const Problem& problem) {
+  const int size = larger(problem.head_size, problem.value_size);
+  const auto limit = [&](const char* unless, int largest) -> std::optional<Refusal> {
+    if (size <= largest) return std::nullopt;
+    return Refusal{text(size == problem.head_size ? "q" : "v", " has head size ", size, "; ",
+                        unless, " the limit is ", largest)};
+  };
+  if (problem.pass == Pass::kBackward) return limit("in the backward pass", 256);
+  if (problem.type == DType::kFloat8E4M3) return limit("in float8_e4m3", 256);
+  if (problem.cells) return limit("with a block_mask", 256);
+  const bool is_fp8 = problem.kv_type != problem.type;
+  if (!problem.is_latent() || problem.value_size > 512)
+    return limit("unless v is a view of up to 512 leading columns of k,", is_fp8 ? 256 : 512);
+  if ((ScoreScales<float>(problem).modifiers & ~(kSoftcapModifier | kTreeModifier)) != 0)
+    return limit("with these options on the scores", is_fp8 ? 256 : 512);
+  return std::nullopt;
+}
+
 std::optional<Refusal> refuse(const Problem& problem, const Device& device) {
   if (auto refusal = cuda::refuse_device(device, 90, 90)) return refusal;
   if (auto refusal = refuse_wide_types(problem, /*takes_fp8_queries=*/true)) return refusal;
+  if (auto refusal = refuse_wide_heads(problem)) return refusal;
   constexpr std::int64_t kLongestStride = std::int64_t{1} << 39;  // TMA's 2^40 bytes.
   for (const auto& [name, view] : {std::pair{"q", &problem.q},
                                    {"k", &problem.k},
@@ -32,10 +53,11 @@ void prepare(const Device& device, void* /*stream*/) {
 }  // namespace
 }  // namespace sm90
 
-extern const Backend kSm90Backend{.name = "sm90",
-                                  .refuse = sm90::refuse,
-                                  .layout = kTunedLayout,
-                                  .kernels = [](DType, const Device&) { return sm90::kernels(); },
-                                  .prepare = sm90::prepare};
+extern const Backend kSm90Backend{
+    .name = "sm90",
+    .refuse = sm90::refuse,
+    .layout = {576, kTunedLayout.head_size_multiple, kTunedLayout.row_alignment},
+    .kernels = [](DType, const Device&) { return sm90::kernels(); },
+    .prepare = sm90::prepare};
 
 }  // namespace tw

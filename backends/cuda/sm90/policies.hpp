@@ -218,6 +218,28 @@ inline constexpr ServingPolicy d256_modified_fp8{
 
 }  // namespace serving_policies
 
+struct WidePolicy {
+  int head_size;
+  bool latent = false;  // The values are the first 512 columns of the keys.
+  bool fp8 = false;
+  bool modified = false;  // Otherwise it takes only a softcap and a tree mask.
+  int stages;
+  int teraflops;  // It only ranks these policies.
+};
+
+namespace wide_policies {
+
+// clang-format off
+inline constexpr WidePolicy d512_latent{.head_size = 512, .latent = true, .stages = 6, .teraflops = 500};
+inline constexpr WidePolicy d576_latent{.head_size = 576, .latent = true, .stages = 5, .teraflops = 500};
+inline constexpr WidePolicy d576_latent_fp8{
+    .head_size = 576, .latent = true, .fp8 = true, .stages = 5, .teraflops = 400};
+inline constexpr WidePolicy d512{.head_size = 512, .stages = 3, .teraflops = 300};
+inline constexpr WidePolicy d512_modified{.head_size = 512, .modified = true, .stages = 3, .teraflops = 200};
+// clang-format on
+
+}  // namespace wide_policies
+
 // How the two consumer warpgroups divide a block's work. Each has a file in backward/.
 enum class BackwardSchedule : std::uint8_t {
   kPingPong,    // 64 keys each. They alternate at the tensor cores twice for each query tile.

@@ -23,30 +23,30 @@ struct MatrixUnit {
   static constexpr int kFewestRows = 32;  // CDNA's side, since the host plans alike for every chip.
 
   template <class Sums>
-  TW_DEVICE static float* elements(Sums& sums) {
+  TW_INLINE static float* elements(Sums& sums) {
     return sums.blocks[0];
   }
-  TW_DEVICE static int first_row() { return Matrix::b_row(); }
-  TW_DEVICE static int first_column() { return Matrix::half() * kChunkColumns; }
+  TW_INLINE static int first_row() { return Matrix::b_row(); }
+  TW_INLINE static int first_column() { return Matrix::half() * kChunkColumns; }
 
-  TW_DEVICE static Place own_place(int i) { return {Matrix::b_row(), Matrix::first_chunk() + i}; }
-  TW_DEVICE static Place streamed_place(int i) {
+  TW_INLINE static Place own_place(int i) { return {Matrix::b_row(), Matrix::first_chunk() + i}; }
+  TW_INLINE static Place streamed_place(int i) {
     return {Matrix::a_row(), Matrix::first_chunk() + i};
   }
 
   template <class Term>
-  TW_DEVICE static void dot(float* block, const Piece* own, const Piece* streamed) {
+  TW_INLINE static void dot(float* block, const Piece* own, const Piece* streamed) {
     weigh<Term>(block, operand_of(own), operand_of(streamed));
   }
 
-  TW_DEVICE static Matrix::Operand to_weights(Piece rounded) {
+  TW_INLINE static Matrix::Operand to_weights(Piece rounded) {
     return Matrix::to_operand(bit_cast<Chunk>(rounded));
   }
 
   // Most of these chips cannot transpose as they read LDS. So two lanes read the word that has both
   // of their columns, from each row, and keep a half each.
   template <class Address>
-  TW_DEVICE static Columns load_columns(Address address) {
+  TW_INLINE static Columns load_columns(Address address) {
     const int column = Matrix::a_row();
     const auto word = [&](int row) TW_LAMBDA {
       return isa::load_shared<Word>(address(Place{row, column / kChunkColumns}) +
@@ -66,28 +66,28 @@ struct MatrixUnit {
   }
 
   template <class Term>
-  TW_DEVICE static void weigh(float* block, Matrix::Operand weights, Columns columns) {
+  TW_INLINE static void weigh(float* block, Matrix::Operand weights, Columns columns) {
     Matrix::multiply<Term>(columns, weights, *reinterpret_cast<float(*)[Matrix::kElements]>(block));
   }
 
-  TW_DEVICE static Piece load_global(const void* source, bool exists) {
+  TW_INLINE static Piece load_global(const void* source, bool exists) {
     return bit_cast<Piece>(isa::load_chunk(exists ? source : isa::zero_row<Half>()));
   }
-  TW_DEVICE static Piece load(const unsigned char* scratch) {
+  TW_INLINE static Piece load(const unsigned char* scratch) {
     return bit_cast<Piece>(isa::load_shared<Chunk>(scratch));
   }
-  TW_DEVICE static void store(unsigned char* scratch, Piece chunk) {
+  TW_INLINE static void store(unsigned char* scratch, Piece chunk) {
     isa::store_shared(scratch, bit_cast<Chunk>(chunk));
   }
 
   template <class Term>
-  TW_DEVICE static Word pack(float low, float high) {
+  TW_INLINE static Word pack(float low, float high) {
     return hip::pack<Term, Rounding::kNearestEven>(low, high);
   }
-  TW_DEVICE static Word high_halves(Word low, Word high) { return isa::high_halves(low, high); }
+  TW_INLINE static Word high_halves(Word low, Word high) { return isa::high_halves(low, high); }
 
  private:
-  TW_DEVICE static Matrix::Operand operand_of(const Piece* chunks) {
+  TW_INLINE static Matrix::Operand operand_of(const Piece* chunks) {
     return Matrix::load_operand([&](int c) TW_LAMBDA { return bit_cast<Chunk>(chunks[c]); });
   }
 };

@@ -92,8 +92,9 @@ struct FragmentTerms<Scores> {
 
   template <class T>
   [[nodiscard]] TW_INLINE T read(int r, T RowTerms<Real>::* term) const {
-    return Scores::row_offset(r) < count ? first[Scores::row_offset(r)].*term
-                                         : RowTerms<Real>{}.*term;
+    T value = RowTerms<Real>{}.*term;
+    if (Scores::row_offset(r) < count) value = first[Scores::row_offset(r)].*term;
+    return value;
   }
 };
 

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "core/cache.hpp"
-#include "core/fragment.hpp"
+#include "core/top_k.hpp"
 
 namespace tw::kokkos {
 
@@ -21,6 +21,7 @@ struct Block {
 
   int packed_heads = 1;  // With GQA packing: how many heads, from `head` on, alternate in the rows.
   const Problem* paged = nullptr;  // If the rows are keys in pages.
+  KeyList list{};                  // If they are the slots of a top-k list.
 
   TW_INLINE static Block of_rows(const Sequence& sequence, int batch, int head, Interval rows) {
     return {batch, head, sequence.query_rows.begin, rows.within({0, sequence.query_rows.size()}),
@@ -33,8 +34,9 @@ struct Block {
   }
 
   TW_INLINE static Block of_cache(const Problem& problem, const Sequence& sequence, int batch,
-                                  int kv_head, Interval keys) {
+                                  int kv_head, Interval keys, const KeyList& list) {
     Block block = of_keys(sequence, batch, kv_head, keys);
+    block.list = list;
     block.paged = problem.is_paged() ? &problem : nullptr;
     return block;
   }
@@ -58,14 +60,17 @@ struct Block {
   }
 
   // Whether each row is one stride after the last.
-  [[nodiscard]] TW_INLINE bool is_strided() const { return packed_heads == 1 && paged == nullptr; }
+  [[nodiscard]] TW_INLINE bool is_strided() const {
+    return packed_heads == 1 && paged == nullptr && !list;
+  }
 
   [[nodiscard]] TW_INLINE bool is_live(int index) const {
-    return live.contains({index, index + 1});
+    return live.contains({index, index + 1}) && (!list || list.key_at(index) != KeyList::kNone);
   }
 
   template <class T>
   [[nodiscard]] TW_INLINE T* row(const View& tensor, int index) const {
+    if (list) index = list.key_at(index);
     if (paged != nullptr) return slot_of(*paged, batch, origin, index).in<T>(tensor, head);
     const TileCoord at = coord(index, 0);
     return tensor.at<T>(batch, at.head, origin + at.row);

@@ -33,23 +33,24 @@ class Decoding {
     const int split = peel(job, tiling_.splits.most());
     const auto batch = static_cast<int>(job);
 
-    Sequence sequence = Sequence::of(problem_, batch);
+    Sequence sequence = walked_sequence(problem_, batch);
     const int splits = tiling_.splits.count(sequence.keys);
     const int group = problem_.group_size();
-    const Block rows =
-        Block::of_rows(sequence, batch, kv_head * group, {0, tiling_.tokens})
-            .gqa_packed(group, Interval{0, tiling_.tile_rows} + row_tile * tiling_.tile_rows);
+    const Block rows = Block::of_rows(sequence, batch, kv_head * group, {0, tiling_.tokens})
+                           .gqa_packed(group, rows_of(row_tile));
     if (sequence.queries > tiling_.tokens || split >= splits || rows.owned.empty()) return;
 
     sequence.keys = tiling_.splits.keys_of(sequence.keys, split);
-    main_loop(tiles, problem_, sequence, rows, [&](int block, const auto& state) TW_LAMBDA {
+    const auto epilogue = [&](int block, const auto& state) TW_LAMBDA {
       if (splits == 1) return write_output(tiles, block, state, problem_, sequence, rows);
       const TileCoord at = tiles.coord(block, 0);
       const PartialState<Real> partial = state.partial_state(0);
       if (tiles.writes_lse() && at.row < tiling_.tokens)
         partials_.of(batch, {at.row, at.head}).state(split) = partial;
       tiles.store(block, partial_outputs(rows, split));
-    });
+    };
+    const KeyList list(problem_, batch, kv_head, rows.owned.begin / group);
+    main_loop(tiles, problem_, sequence, rows, epilogue, list);
   }
 
   // Each of `threads` takes runs of kRun columns.
@@ -57,7 +58,7 @@ class Decoding {
   TW_INLINE void combine(Index job, int thread, int threads) const {
     const int head = peel(job, problem_.heads);
     const auto batch = static_cast<int>(job);
-    const Sequence sequence = Sequence::of(problem_, batch);
+    const Sequence sequence = walked_sequence(problem_, batch);
     if (sequence.queries > tiling_.tokens || tiling_.splits.count(sequence.keys) == 1) return;
     const int runs = ceil_div(problem_.value_size, kRun);
     const int tokens = smaller(tiling_.tokens, sequence.query_rows.size());
@@ -66,6 +67,16 @@ class Decoding {
   }
 
  private:
+  // Under top-k a tile ends where its token's heads do.
+  [[nodiscard]] TW_INLINE Interval rows_of(int row_tile) const {
+    const Interval rows = Interval{0, tiling_.tile_rows} + row_tile * tiling_.tile_rows;
+    if (!problem_.top_k) return rows;
+    const int padded = problem_.rows_per_token(tiling_.tile_rows);
+    const int token = rows.begin / padded;
+    return (rows - token * padded).within({0, problem_.group_size()}) +
+           token * problem_.group_size();
+  }
+
   // Takes the fastest axis off an index.
   template <class Index>
   TW_INLINE static int peel(Index& index, int extent) {

@@ -8,6 +8,7 @@ namespace tw::kokkos {
 inline constexpr int kLargestHead = 576;
 
 inline constexpr Features kEveryInput = kSameTypeCache | kFp8Cache | kPagedCache | kBlockMasks;
+inline constexpr Features kDecoding = kDecode | kTopK;
 
 // Returns use(Element{}) for the type of q.
 template <class Use>

@@ -14,9 +14,11 @@
 namespace tw::kokkos {
 
 // Takes `queries` through their keys, then calls epilogue(block, state) for each block of rows.
+// With a `list`, the keys are its slots.
 template <ForwardTiles Tiles, class Epilogue>
 TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>& problem,
-                         const Sequence& sequence, const Block& queries, Epilogue epilogue) {
+                         const Sequence& sequence, const Block& queries, Epilogue epilogue,
+                         const KeyList& list = {}) {
   using Element = typename Tiles::Element;
   using Scores = typename Tiles::Scores;
   using State = RowState<Element, Scores, true>;
@@ -31,8 +33,8 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
   const Interval tokens = queries.tokens_of(queries.owned);
   const SeenCells cells = cells_seen_by(tokens);
   const Interval keys = cells.trim(sequence.keys_seen_by_any(tokens));
-  const Block cache =
-      Block::of_cache(problem, sequence, queries.batch, problem.kv_head_of(queries.head), keys);
+  const Block cache = Block::of_cache(problem, sequence, queries.batch,
+                                      problem.kv_head_of(queries.head), keys, list);
   [[maybe_unused]] const float fp8_scale = scale_of(problem.q_scale, cache.batch, cache.head) *
                                            scale_of(problem.k_scale, cache.batch, cache.head);
   State states[Tiles::kMostBlocks];
@@ -65,8 +67,12 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
       }
       const Tile tile = Tile::of(tiles.span_of(seen), sequence.keys_seen_by_all(rows));
       typename State::Update update;
-      states[block].template softmax_step</*kSparse=*/true>(
-          scores, problem, sequence, tile, tiles.coord(block, tile.span.begin), update);
+      const TileCoord at = tiles.coord(block, tile.span.begin);
+      State::to_logits(scores, problem, problem.scales, sequence, tile, at);
+      mask_by_cells(scores, problem.cells, at);
+      if (list) list.mask(scores, at.key, seen);
+      states[block].update_max(scores, problem.scales, update);
+      states[block].exponentiate(scores, problem, problem.scales, at, update);
       if (!update.rescales) for_each_row<Scores>([&](int r) TW_LAMBDA { update.rescale[r] = 1; });
       tiles.pv_gemm(block, seen, scores, update.rescale);
       if constexpr (kHasSecondLevel<Element>) levels[block].rescale(update.rescale);

@@ -50,7 +50,7 @@ constexpr Stage kCombine{
 template <class Element, class Shape>
 constexpr Kernel kCpuDecode{.name = Shape::kDecodeName,
                             .type = kDTypeOf<Element>,
-                            .features = kDecode | kEveryInput,
+                            .features = kDecoding | kEveryInput,
                             .modifiers = kGeneral,
                             .head_size = kLargestHead,
                             .value_size = kLargestHead,

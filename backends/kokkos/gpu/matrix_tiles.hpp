@@ -52,7 +52,8 @@ class MatrixTiles {
     return rows_.tokens_of(rows_.owned);
   }
   [[nodiscard]] TW_INLINE bool writes_lse() const {
-    return Unit::first_column() == 0 && first_column_ == 0;
+    return Unit::first_column() == 0 && first_column_ == 0 &&
+           (!kShape.gqa_packed || gemm_.first_row() < rows_.owned.size());
   }
   [[nodiscard]] TW_INLINE TileCoord coord(int /*block*/, int key) const {
     return rows_.coord(rows_.owned.begin + gemm_.first_row(), key + Unit::first_column());

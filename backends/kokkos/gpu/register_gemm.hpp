@@ -311,6 +311,7 @@ class RegisterGemm {
       }
     };
     const auto run_at = [&](auto zero, int below) TW_LAMBDA {
+      if (block.list && !block.is_live(first_row + below)) return Run<decltype(zero)>{};
       return read_run(block.row<const decltype(zero)>(view, first_row + below), view.column_stride,
                       {column, columns.end});
     };

@@ -43,7 +43,7 @@ class RegisterTiles {
   }
 
   [[nodiscard]] TW_INLINE bool writes_lse() const {
-    return gemm_.lane() == 0 && first_column_ == 0;
+    return gemm_.lane() == 0 && first_column_ == 0 && gemm_.group() < rows_.owned.size();
   }
 
   [[nodiscard]] TW_INLINE TileCoord coord(int /*block*/, int key) const {

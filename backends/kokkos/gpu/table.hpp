@@ -98,7 +98,7 @@ class GpuTable {
   static Kernel decode() {
     static const std::array kStages{stage<DecodeWork<Tiles>>(),
                                     stage<CombineWork<Element>>("split_kv_combine")};
-    return entry<Tiles>("kokkos_decode_gpu", kDecode, kLargestHead, kStages);
+    return entry<Tiles>("kokkos_decode_gpu", kDecoding, kLargestHead, kStages);
   }
 
   template <class Tiles, BackwardStage kStage>

@@ -35,7 +35,7 @@ struct Append {
   View kv_lengths;
   View slots;  // If given, it places the tokens, which are one sequence, in `paging`'s pages.
   DType slot_type = DType::kAbsent;
-  Transfer k, v;
+  Transfer k, v;  // For a latent cache, v has size 0.
 
   [[nodiscard]] TW_INLINE std::int64_t slot_count() const {
     return std::int64_t{paging.pages} * paging.page_size;

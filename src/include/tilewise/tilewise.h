@@ -20,6 +20,12 @@
 #define TW_API
 #endif
 
+/* The version of this header. tw_version() gives that of the library. */
+#define TW_VERSION_MAJOR 0
+#define TW_VERSION_MINOR 1
+#define TW_VERSION_PATCH 0
+#define TW_VERSION (TW_VERSION_MAJOR * 10000 + TW_VERSION_MINOR * 100 + TW_VERSION_PATCH)
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -83,6 +89,11 @@ TW_API tw_status tw_context_prepare(tw_context* context, void* stream);
 /* For example "NVIDIA H100 80GB HBM3". It lasts as long as the context. */
 TW_API const char* tw_context_device_name(const tw_context* context);
 
+/* For a caller with no allocator of its own. Frees *workspace, unless it is NULL, and then points
+ * it at `bytes` of the context's device memory, or at NULL for 0 bytes or after a failure. On a
+ * GPU, freeing waits for the device, and neither can be captured in a graph. */
+TW_API tw_status tw_workspace_resize(const tw_context* context, void** workspace, size_t bytes);
+
 /* ---- Tensors -------------------------------------------------------------------------------- */
 
 typedef enum tw_dtype {
@@ -108,6 +119,21 @@ typedef struct tw_tensor {
   int64_t shape[TW_MAX_RANK];
   int64_t strides[TW_MAX_RANK];
 } tw_tensor;
+
+/* A tensor whose last axis is fastest, with no gaps. */
+static inline tw_tensor tw_dense(const void* data, tw_device device, int32_t dtype, int32_t rank,
+                                 const int64_t* shape) {
+  tw_tensor tensor = {(void*)data, device, dtype, rank, {0}, {0}};
+  uint64_t stride = 1;
+  int32_t axis =
+      rank < TW_MAX_RANK ? rank : TW_MAX_RANK; /* A call reports a rank that is too high. */
+  while (axis-- > 0) {
+    tensor.shape[axis] = shape[axis];
+    tensor.strides[axis] = (int64_t)stride;
+    stride *= (uint64_t)shape[axis];
+  }
+  return tensor;
+}
 
 /* ---- Attention ------------------------------------------------------------------------------ */
 
@@ -187,6 +213,13 @@ typedef struct tw_attention_args {
    * longest sequence's queries. Row i sees key q_offset + j if entry (i, j) is true. It hides no
    * key before q_offset. */
   tw_tensor tree_mask;
+
+  /* Top-k attention: each query token sees only the keys that its list names, and of those only the
+   * ones that lengths, causality and the window leave it. int32, of q's shape with K for D, and
+   * with Hk heads or no head axis. An entry is a key's position in its sequence, or -1 for none. A
+   * key counts as often as it is listed. Forward only, and of the options on scores it goes only
+   * with a softcap and sinks. */
+  tw_tensor indices;
 } tw_attention_args;
 
 /* The table of options: every flag, and every field of tw_attention_args that is not required. The
@@ -232,7 +265,8 @@ typedef struct tw_attention_args {
   TENSOR(block_mask, TW_INT32)                                       \
   NUMBER(block_mask_queries, int64_t)                                \
   NUMBER(block_mask_keys, int64_t)                                   \
-  TENSOR(tree_mask, TW_BOOL)
+  TENSOR(tree_mask, TW_BOOL)                                         \
+  TENSOR(indices, TW_INT32)
 
 /* One row of that table, for bindings that cannot include this header. */
 typedef struct tw_option {
@@ -397,7 +431,10 @@ TW_API tw_status tw_block_mask_count(tw_context* context, const tw_block_mask_ar
 
 /* New keys and values, and the cache that takes them. The lengths already count them, so attention
  * can be given the same tensor: of a sequence's n new tokens, token i becomes key
- * kv_lengths[b] - n + i. Nothing else in the cache changes. */
+ * kv_lengths[b] - n + i. Nothing else in the cache changes.
+ *
+ * A latent cache's values are the leading columns of its keys. For one, leave out v and v_cache, or
+ * give both as those views; a row is written once either way. */
 typedef struct tw_append_args {
   size_t size;
 

@@ -14,11 +14,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace tilewise {
@@ -36,6 +38,14 @@ namespace detail {
 inline void check(tw_status status) {
   if (status != TW_OK) throw Error(status, tw_last_error());
 }
+
+// A std::mdspan, or that of its reference implementation. A Kokkos View has traits of its own.
+template <class T, class = void>
+inline constexpr bool kHasMemorySpace = false;
+template <class T>
+inline constexpr bool kHasMemorySpace<T, std::void_t<typename T::memory_space>> = true;
+template <class T, class = typename T::mapping_type, class = typename T::accessor_type>
+using IfMdspan = std::enable_if_t<!kHasMemorySpace<T>>;
 }  // namespace detail
 
 // Storage for narrow elements. To use another type, such as __half, specialise dtype_of.
@@ -78,6 +88,52 @@ constexpr Device hip(int index = 0) { return {TW_HIP, index}; }
 template <class Array, class = void>
 struct ArrayTraits {};
 
+// An mdspan is taken to be on the CPU: see Tensor::on.
+template <class Span>
+struct ArrayTraits<Span, detail::IfMdspan<Span>> {
+  static tw_tensor describe(const Span& span) {
+    using Element = typename Span::value_type;
+    static_assert(dtype_of<Element> != TW_ABSENT, "specialise tilewise::dtype_of for this type");
+    static_assert(Span::rank() <= TW_MAX_RANK, "a Tensor has at most four axes");
+    tw_tensor tensor{
+        const_cast<Element*>(span.data_handle()), cpu(), dtype_of<Element>, Span::rank(), {}, {}};
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      tensor.shape[axis] = static_cast<std::int64_t>(span.extent(axis));
+      tensor.strides[axis] = static_cast<std::int64_t>(span.stride(axis));
+    }
+    return tensor;
+  }
+};
+
+// A shape: a braced list, or any range of integers.
+class Extents {
+ public:
+  Extents(std::initializer_list<std::int64_t> list) { assign(list); }
+
+  template <class Range, class = decltype(std::begin(std::declval<const Range&>()))>
+  Extents(const Range& range) {
+    assign(range);
+  }  // NOLINT(google-explicit-constructor)
+
+ private:
+  friend class Tensor;
+
+  template <class Range>
+  void assign(const Range& range) {
+    for (const auto& extent : range) {
+      if (rank_ < TW_MAX_RANK) shape_[rank_] = static_cast<std::int64_t>(extent);
+      ++rank_;
+    }
+    if (rank_ > TW_MAX_RANK) {
+      throw Error(TW_INVALID_ARGUMENT,
+                  "a Tensor has " + std::to_string(rank_) + " axes; expected at most 4");
+    }
+  }
+
+  std::int32_t rank_ = 0;
+  std::int64_t shape_[TW_MAX_RANK]{};
+};
+
 // A borrowed view. A default one is an optional argument that is not given.
 class Tensor : public tw_tensor {
  public:
@@ -88,26 +144,15 @@ class Tensor : public tw_tensor {
   Tensor(const Array& array)  // NOLINT(google-explicit-constructor)
       : tw_tensor(ArrayTraits<Array>::describe(array)) {}
 
-  // Dense, with the last axis fastest.
+  // These are dense, with the last axis fastest.
+  Tensor(const void* elements, tw_dtype type, const Extents& extents, Device home = cpu())
+      : tw_tensor(tw_dense(elements, home, type, extents.rank_, extents.shape_)) {}
+
   template <class T>
-  Tensor(T* elements, std::initializer_list<std::int64_t> extents, Device home = cpu())
-      : tw_tensor{} {
-    using Element = std::remove_const_t<T>;
-    static_assert(dtype_of<Element> != TW_ABSENT, "specialise tilewise::dtype_of for this type");
-    if (extents.size() > TW_MAX_RANK) {
-      throw Error(TW_INVALID_ARGUMENT,
-                  "a Tensor has " + std::to_string(extents.size()) + " axes; expected at most 4");
-    }
-    data = const_cast<Element*>(elements);
-    device = home;
-    dtype = dtype_of<Element>;
-    rank = static_cast<std::int32_t>(extents.size());
-    std::copy(extents.begin(), extents.end(), shape);
-    std::uint64_t stride = 1;
-    for (int axis = rank - 1; axis >= 0; --axis) {
-      strides[axis] = static_cast<std::int64_t>(stride);
-      stride *= static_cast<std::uint64_t>(shape[axis]);
-    }
+  Tensor(T* elements, const Extents& extents, Device home = cpu())
+      : Tensor(elements, dtype_of<std::remove_const_t<T>>, extents, home) {
+    static_assert(dtype_of<std::remove_const_t<T>> != TW_ABSENT,
+                  "specialise tilewise::dtype_of for this type");
   }
 
   // The same with other strides, in elements.
@@ -118,6 +163,13 @@ class Tensor : public tw_tensor {
     }
     Tensor result = *this;
     std::copy(steps.begin(), steps.end(), result.strides);
+    return result;
+  }
+
+  // The same, said to be in another device's memory.
+  [[nodiscard]] Tensor on(Device home) const {
+    Tensor result = *this;
+    result.device = home;
     return result;
   }
 };
@@ -131,13 +183,17 @@ class Output : public Tensor {
   template <class Source, class = std::enable_if_t<std::is_convertible_v<const Source&, Tensor>>>
   Output(const Source& source) : Tensor(source) {}  // NOLINT(google-explicit-constructor)
 
+  Output(void* elements, tw_dtype type, const Extents& extents, Device home = cpu())
+      : Tensor(elements, type, extents, home) {}
+
   template <class T>
-  Output(T* elements, std::initializer_list<std::int64_t> extents, Device home = cpu())
+  Output(T* elements, const Extents& extents, Device home = cpu())
       : Tensor(elements, extents, home) {}
 
   template <class T>
-  [[deprecated("this output is const, and will be overwritten")]] Output(
-      const T* elements, std::initializer_list<std::int64_t> extents, Device home = cpu())
+  [[deprecated("this output is const, and will be overwritten")]] Output(const T* elements,
+                                                                         const Extents& extents,
+                                                                         Device home = cpu())
       : Tensor(elements, extents, home) {}
 };
 
@@ -231,6 +287,39 @@ struct Plan {
   std::string kernel;
 };
 
+// Scratch memory that calls grow as they need. Keep one for each stream. On a GPU, growing it or
+// destroying it waits for the device, and cannot be captured in a graph.
+class Workspace {
+ public:
+  [[nodiscard]] std::size_t size() const noexcept {
+    return memory_ ? memory_.get_deleter().bytes : 0;
+  }
+
+ private:
+  friend class Context;
+
+  struct Free {
+    std::shared_ptr<tw_context> context;
+    std::size_t bytes;
+    void operator()(void* memory) const noexcept { tw_workspace_resize(context.get(), &memory, 0); }
+  };
+
+  // It grows by half at least, so a growing cache seldom waits for it.
+  Launch reserve(const std::shared_ptr<tw_context>& context, std::size_t bytes, void* stream) {
+    if (memory_ && memory_.get_deleter().context != context) memory_.reset();
+    if (bytes > size()) {
+      bytes = std::max(bytes, size() + size() / 2);
+      memory_.reset();
+      void* memory = nullptr;
+      detail::check(tw_workspace_resize(context.get(), &memory, bytes));
+      memory_ = {memory, Free{context, bytes}};
+    }
+    return {stream, memory_.get(), size()};
+  }
+
+  std::unique_ptr<void, Free> memory_{nullptr, Free{}};
+};
+
 // The C form of a call. It borrows options.backend.
 inline tw_attention_args to_args(const Tensor& q, const Tensor& k, const Tensor& v,
                                  const Tensor& out, const Options& options) {
@@ -292,11 +381,22 @@ class Context {
     return {result.workspace_bytes, result.backend, result.kernel};
   }
 
+  // A call that needs a workspace and is lent none allocates one for its own duration.
   void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& out,
                  const Options& options = {}, const Launch& launch = {}) const {
     const tw_attention_args args = to_args(q, k, v, out, options);
-    detail::check(tw_attention_forward(get(), &args, launch.workspace, launch.workspace_bytes,
-                                       launch.stream));
+    run(
+        launch, [&] { return plan(q, k, v, out, options); },
+        [&](const Launch& with) {
+          return tw_attention_forward(get(), &args, with.workspace, with.workspace_bytes,
+                                      with.stream);
+        });
+  }
+
+  void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Output& out,
+                 const Options& options, Workspace& workspace, void* stream = nullptr) const {
+    const std::size_t bytes = plan(q, k, v, out, options).workspace_bytes;
+    attention(q, k, v, out, options, workspace.reserve(handle_, bytes, stream));
   }
 
   [[nodiscard]] Plan plan_backward(const Tensor& q, const Tensor& k, const Tensor& v,
@@ -316,8 +416,19 @@ class Context {
                           const Launch& launch = {}) const {
     const tw_attention_args args = to_args(q, k, v, out, options);
     const tw_gradients wanted = to_args(gradients);
-    detail::check(tw_attention_backward(get(), &args, &wanted, launch.workspace,
-                                        launch.workspace_bytes, launch.stream));
+    run(
+        launch, [&] { return plan_backward(q, k, v, out, gradients, options); },
+        [&](const Launch& with) {
+          return tw_attention_backward(get(), &args, &wanted, with.workspace, with.workspace_bytes,
+                                       with.stream);
+        });
+  }
+
+  void attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                          const Gradients& gradients, const Options& options, Workspace& workspace,
+                          void* stream = nullptr) const {
+    const std::size_t bytes = plan_backward(q, k, v, out, gradients, options).workspace_bytes;
+    attention_backward(q, k, v, out, gradients, options, workspace.reserve(handle_, bytes, stream));
   }
 
   // Makes k and v the last keys and values of each sequence. kv_lengths already counts them.
@@ -388,6 +499,15 @@ class Context {
   }
 
  private:
+  template <class MakePlan, class Call>
+  void run(const Launch& launch, MakePlan make_plan, Call call) const {
+    const tw_status status = call(launch);
+    if (status != TW_WORKSPACE_TOO_SMALL || launch.workspace != nullptr)
+      return detail::check(status);
+    Workspace own;
+    detail::check(call(own.reserve(handle_, make_plan().workspace_bytes, launch.stream)));
+  }
+
   struct Lists {
     std::vector<tw_tensor> outs, lses;
 

@@ -23,9 +23,9 @@ Array = TypeVar("Array")
 
 def append(
     k: Array,
-    v: Array,
+    v: Array | None,
     k_cache: Array,
-    v_cache: Array,
+    v_cache: Array | None,
     kv_lengths: Array | Sequence[int] | None = None,
     *,
     slot_mapping: Array | Sequence[int] | None = None,
@@ -40,10 +40,10 @@ def append(
 
     Args:
         k: (B, S, Hk, D), or (T, Hk, D) with cu_seqlens or slot_mapping.
-        v: Likewise, with Dv.
+        v: Likewise, with Dv. None for a latent cache, whose values are part of its keys.
         k_cache: (B, Sk, Hk, D), or (N, page_size, Hk, D) with page_table or slot_mapping. Of k's
             type, or float8_e4m3fn.
-        v_cache: Likewise, with Dv.
+        v_cache: Likewise, with Dv. None if v is.
         kv_lengths: (B,). They already count the new tokens, so attention takes the same array.
         slot_mapping: (T,), in place of kv_lengths, page_table and cu_seqlens. A token goes to row
             slot % page_size of page slot // page_size. One with a negative slot is skipped.
@@ -58,6 +58,9 @@ def append(
     framework = framework_of("k", k)
     packed = cu_seqlens is not None or max_seqlen is not None
     given: Given = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache}
+    if v is None and v_cache is None:
+        del given["v"], given["v_cache"]
+    operands = list(given.values())
     by_slot = slot_mapping is not None
     token_axes = PACKED if packed or by_slot else DENSE
     cache_axes = PAGED if page_table is not None or by_slot else DENSE
@@ -79,7 +82,7 @@ def append(
     if flag("check_lengths", check_lengths):
         given["check_lengths"] = True
 
-    if framework.runs_directly(k, v, k_cache, v_cache):
+    if framework.runs_directly(*operands):
         write(framework, given)
     else:
         from . import ops

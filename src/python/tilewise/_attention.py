@@ -50,6 +50,7 @@ class Keywords(TypedDict, total=False):
     mask: Any
     block_mask: BlockMask | None
     tree_mask: Any
+    indices: Any
     dropout: float
     seed: Any
     deterministic: bool
@@ -81,14 +82,14 @@ def attention(
 ) -> Any:
     """softmax(scale * q k^T) v, exactly, and in memory linear in the lengths.
 
-    Takes PyTorch tensors or NumPy arrays and returns the same kind. On a GPU the work is enqueued
-    on the current stream. A row that sees no key gives 0. Gradients flow from out and lse to q, k,
-    v, bias and sinks, unless k is fp8.
+    Takes PyTorch tensors, NumPy arrays or any DLPack arrays, and returns the same kind. On a GPU
+    the work is enqueued on the current stream. A row that sees no key gives 0. Gradients flow from
+    out and lse to q, k, v, bias and sinks, unless k is fp8.
 
     Args:
         q: (B, Sq, H, D).
         k: (B, Sk, Hk, D). Hk divides H. Of q's type, or float8_e4m3fn under a 16-bit q.
-        v: (B, Sk, Hk, Dv), of k's type.
+        v: (B, Sk, Hk, Dv), of k's type. For latent attention (MLA), the view k[..., :Dv].
         causal: Hide keys after the query's position.
         window: (left, right), how many keys are seen on each side of it. None leaves a side open.
         scale: D ** -0.5 by default.
@@ -111,6 +112,9 @@ def attention(
         block_mask: A `BlockMask`, whose empty tiles are skipped. A key must pass every rule.
         tree_mask: For draft tokens: boolean (T, T) or (B, T, T), with T at least Sq. Row i sees the
             key of query j if entry (i, j) is true. It hides no key before those of the queries.
+        indices: For top-k attention: (B, Sq, K) or (B, Sq, Hk, K), the positions of the only keys
+            that each token may see, with -1 for none. A key counts as often as it is listed. There
+            are then no gradients.
         dropout: The probability of dropping a weight.
         seed: For dropout: an integer, or an int64 array on q's device. By default each call
             draws one; for tensors, from PyTorch's generator.

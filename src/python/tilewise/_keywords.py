@@ -102,7 +102,7 @@ def integers(framework: Framework, q: Any, name: str, values: Any) -> Any:
         if "int" not in dtype:
             raise TypeError(f"{name} has type {dtype}; expected integers")
         # A value too large must stay too large, not wrap around.
-        values = framework.convert(q, values, "int64").clip(-_INT32_MAX, _INT32_MAX)
+        values = framework.clip(framework.convert(q, values, "int64"), -_INT32_MAX, _INT32_MAX)
     return framework.convert(q, values, "int32")
 
 

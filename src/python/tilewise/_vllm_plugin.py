@@ -2,6 +2,9 @@
 
 
 def register() -> None:
+    from vllm.v1.attention.backends.mla.prefill.registry import register_mla_prefill_backend
     from vllm.v1.attention.backends.registry import register_backend
 
     register_backend("TILEWISE", "tilewise.vllm.TilewiseBackend")
+    register_backend("TILEWISE_MLA", "tilewise.vllm_mla.TilewiseMLABackend")
+    register_mla_prefill_backend("TILEWISE", "tilewise.vllm_mla.TilewiseMLAPrefill")

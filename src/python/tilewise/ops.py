@@ -157,9 +157,9 @@ _define(
 
 _APPEND_ARGUMENTS = {
     "k": "Tensor",
-    "v": "Tensor",
+    "v": "Tensor?",
     "k_cache": "Tensor(a!)",
-    "v_cache": "Tensor(b!)",
+    "v_cache": "Tensor(b!)?",
     "kv_lengths": "Tensor?",
     "page_table": "Tensor?",
     "cu_seqlens": "Tensor?",
@@ -170,18 +170,19 @@ _APPEND_ARGUMENTS = {
     "slot_mapping": "Tensor?",
 }
 _APPEND_SCHEMA = ", ".join(
-    f"{kind} {name}{'=None' * kind.endswith('?')}" for name, kind in _APPEND_ARGUMENTS.items()
+    f"{kind} {name}{'=None' * (place > 3)}"
+    for place, (name, kind) in enumerate(_APPEND_ARGUMENTS.items())
 )
 
 
 def append(given: Given) -> None:
-    _refuse_tangents(given["k"], given["v"])
-    torch.ops.tilewise.append.default(**given)
+    _refuse_tangents(given["k"], given.get("v"))
+    torch.ops.tilewise.append.default(**{"v": None, "v_cache": None, **given})
 
 
 def _fake_append(*arguments: Any) -> None:
     given = _given(arguments, _APPEND_ARGUMENTS)
-    for cache in ("k_cache", "v_cache"):
+    for cache in given.keys() & native_append.CACHES:
         _refuse_meta(given[cache], given)
 
 

@@ -199,7 +199,7 @@ class TilewiseImpl(AttentionImpl):  # type: ignore[misc]
 
 
 class TilewiseBackend(AttentionBackend):  # type: ignore[misc]
-    """vLLM refuses whatever this does not declare, such as latent attention."""
+    """vLLM refuses whatever this does not declare. Latent attention is in vllm_mla.py."""
 
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_FP8_CACHES]

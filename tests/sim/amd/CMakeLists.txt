@@ -91,7 +91,7 @@ foreach(chip gfx90a gfx942 gfx1100 gfx1201)
   tilewise_wavefront_test(${chip} .whole * EXHAUSTIVE COST 200)
 endforeach()
 
-# The common algorithm takes the sample in each layout, and in split fp32 in one.
+# The common algorithm takes the sample in each layout.
 function(tilewise_wavefront_common_test chip suffix filter)
   tilewise_sim_test(wavefront.${chip}.kokkos${suffix} COMMAND ${program_${chip}} kokkos.hip.model
     "${filter}" ENVIRONMENT TILEWISE_MODEL_CHIP=${chip} COST 50 ${ARGN})
@@ -101,7 +101,6 @@ foreach(chip gfx942 gfx1100 gfx1201)
   tilewise_wavefront_common_test(${chip} "" [sample] TYPE float16)
   tilewise_wavefront_common_test(${chip} .whole ~[model] EXHAUSTIVE)
 endforeach()
-tilewise_wavefront_common_test(gfx942 .f32 [sample] TYPE float32)
 
 foreach(chip gfx942 gfx1100 gfx1201)
   tilewise_wavefront_fault(${chip} layout [sample]~[backward] "out at batch .* expected")

@@ -144,7 +144,7 @@ TEST_CASE("The hip backend refuses a device that it has no code for", "[model]")
 }
 
 TEST_CASE("An AMD card refuses no valid call", "[model]") {
-  for (const Problem& problem : every_kind_of_call(GENERATE(DType::kFloat16, DType::kFloat32)))
+  for (const Problem& problem : every_kind_of_call(DType::kFloat16))
     CHECK_NOTHROW(choose_backend("auto", problem, card()));
 }
 

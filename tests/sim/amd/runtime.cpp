@@ -60,6 +60,16 @@ hipError_t hipStreamIsCapturing(hipStream_t /*stream*/, hipStreamCaptureStatus* 
 
 hipError_t hipStreamSynchronize(hipStream_t /*stream*/) { return hipSuccess; }
 
+hipError_t hipMalloc(void** memory, std::size_t bytes) {
+  *memory = operator new(bytes);
+  return hipSuccess;
+}
+
+hipError_t hipFree(void* memory) {
+  operator delete(memory);
+  return hipSuccess;
+}
+
 hipError_t hipMemcpyAsync(void* destination, const void* source, std::size_t bytes,
                           hipMemcpyKind /*kind*/, hipStream_t /*stream*/) {
   std::memcpy(destination, source, bytes);

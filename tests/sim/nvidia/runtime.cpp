@@ -83,6 +83,16 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStat
 
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaSuccess; }
 
+cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
+  *memory = operator new(bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+  operator delete(memory);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemcpyAsync(void* destination, const void* source, std::size_t bytes,
                             cudaMemcpyKind /*kind*/, cudaStream_t /*stream*/) {
   std::memcpy(destination, source, bytes);

@@ -58,10 +58,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
   }
 }
 
-// By whether q is bfloat16, and then by whether values are wider than 128.
-constexpr void (*kCombineKernels[2][2])(ServingArguments) = {
-    {combine_kernel<Half, 128>, combine_kernel<Half, 256>},
-    {combine_kernel<BFloat16, 128>, combine_kernel<BFloat16, 256>}};
+// By whether q is bfloat16, and then by the width of the values.
+constexpr void (*kCombineKernels[2][3])(ServingArguments) = {
+    {combine_kernel<Half, 128>, combine_kernel<Half, 256>, combine_kernel<Half, 512>},
+    {combine_kernel<BFloat16, 128>, combine_kernel<BFloat16, 256>, combine_kernel<BFloat16, 512>}};
 
 }  // namespace
 
@@ -75,7 +75,8 @@ const Stage kCombineServing{
     .enqueue =
         [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
           cuda::launch_kernel(
-              kCombineKernels[problem.type == DType::kBFloat16][problem.value_size > 128],
+              kCombineKernels[problem.type == DType::kBFloat16]
+                             [smaller((problem.value_size - 1) / 128, 2)],
               {problem, launch, context.workspace},
               {.blocks = launch.blocks, .threads = kWarps * kWarpSize, .overlaps = true},
               context.stream);

@@ -55,9 +55,10 @@ class Schedule {
                                     : std::int64_t{problem.batch} * problem.queries;
     // Each sequence may end in a partial tile, and none has more tiles than the longest.
     const int tile_rows = launch.decode.tile_rows;
+    const int group = problem.rows_per_token(tile_rows);
     const auto row_tiles = smaller<std::int64_t>(
-        tokens * problem.group_size() / tile_rows + problem.batch,
-        std::int64_t{problem.batch} * ceil_div(problem.queries * problem.group_size(), tile_rows));
+        tokens * group / tile_rows + problem.batch,
+        std::int64_t{problem.batch} * ceil_div(problem.queries * group, tile_rows));
     // Over half a wave of long jobs could be better split into several waves.
     is_one_wave = problem.batch <= kMostOneWaveSequences &&
                   row_tiles * problem.kv_heads <= launch.workers / (most_splits > 1 ? 2 : 1);
@@ -112,7 +113,7 @@ struct ServingArguments {
       : problem(served),
         schedule(served, launch, workspace),
         page_size(served.paging.page_size),
-        group(served.group_size()),
+        group(served.rows_per_token(launch.decode.tile_rows)),
         heads(served.heads),
         kv_heads(served.kv_heads),
         tile_rows(launch.decode.tile_rows),

@@ -1,6 +1,7 @@
 // How much work a sequence is, which both of the serving kernel's schedulers start from.
 #pragma once
 
+#include "core/top_k.hpp"
 #include "cuda/sm90/serving/schedule.hpp"
 #include "cuda/tile/accumulator.cuh"
 
@@ -13,7 +14,7 @@ struct alignas(16) SequenceWork {
   float typical;  // and of its middle one.
 
   TW_DEVICE static SequenceWork of(const ServingArguments& arguments, int batch) {
-    const Sequence sequence = Sequence::of(arguments.problem, batch);
+    const Sequence sequence = walked_sequence(arguments.problem, batch);
     const int tokens = sequence.query_rows.size();
     const int tile_tokens = arguments.group.divide(arguments.tile_rows.value() - 1).quotient + 1;
     const auto tiles_of = [](int count, const Divisor& tile)

@@ -1,4 +1,4 @@
-"""One `Framework` for each kind of array. Neither is imported unless the caller has imported it."""
+"""One `Framework` for each kind of array. It imports no library that the caller has not."""
 
 import sys
 
@@ -16,6 +16,11 @@ def framework_of(name: str, array: object) -> Framework:
         import tilewise._frameworks.numpy_arrays
 
         return tilewise._frameworks.numpy_arrays
+    if hasattr(array, "__dlpack__"):
+        import tilewise._frameworks.dlpack_arrays
+
+        return tilewise._frameworks.dlpack_arrays.framework_for(array)
     raise TypeError(
-        f"{name} is a {type(array).__name__}; expected a PyTorch tensor or a NumPy array"
+        f"{name} is a {type(array).__name__}; expected a PyTorch tensor or a NumPy array, or "
+        "another array that has __dlpack__"
     )

@@ -79,6 +79,10 @@ def convert(like: Any, values: Any, dtype: str) -> Any:
     return np.asarray(values, dtype)
 
 
+def clip(array: Any, least: int, most: int) -> Any:
+    return array.clip(least, most)
+
+
 def fresh_seed(like: Any) -> Any:
     return secrets.randbits(64)
 

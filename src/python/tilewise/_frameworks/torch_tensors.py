@@ -160,6 +160,10 @@ def convert(like: Any, values: Any, dtype: str) -> Any:
     return torch.tensor(values, dtype=target, device=like.device)
 
 
+def clip(array: Any, least: int, most: int) -> Any:
+    return array.clip(least, most)
+
+
 def fresh_seed(like: Any) -> Any:
     # Drawn on the device, it follows torch.manual_seed and changes with each graph replay.
     return torch.randint(2**63 - 1, (), device=like.device)

@@ -25,7 +25,7 @@ def write(framework: Framework, given: dict[str, Any]) -> None:
     }
     for name, description in descriptions.items():
         pack(args, _OFFSETS[name], name, description)
-    for name in CACHES:
+    for name in given.keys() & CACHES:
         framework.will_write(name, given[name])
     context, stream = context_and_stream(framework, descriptions["k"][1])
     abi.check(abi.library.tw_cache_append(context, args, stream))

@@ -161,6 +161,8 @@ def _prepare_backward(
 ) -> Prepared:
     if "page_table" in given:
         raise abi.Unsupported("A paged cache has no gradients; attention_paged is forward only")
+    if "indices" in given:
+        raise abi.Unsupported("indices is given, and top-k attention has no gradients")
     if framework.dtype_name(arrays["k"].dtype) == abi.FLOAT8:
         raise abi.Unsupported("k is float8_e4m3fn, for which attention has no gradients")
     dtype = result_dtype(framework, arrays["q"], given)

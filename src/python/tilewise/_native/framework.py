@@ -1,4 +1,4 @@
-"""What the package needs from PyTorch and from NumPy."""
+"""What the package needs from an array library."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ Description = tuple[int, Device, int, Sequence[int], Sequence[int]]
 
 
 class Framework(Protocol):
-    """The modules in _frameworks. Element types are named as in abi.DTYPES."""
+    """One for each module in _frameworks. Element types are named as in abi.DTYPES."""
 
     @property
     def kind(self) -> str: ...
@@ -58,6 +58,8 @@ class Framework(Protocol):
 
     def convert(self, like: Any, values: Any, dtype: str) -> Any:
         """An array of this type. Numbers and lists go to `like`'s device; arrays do not move."""
+
+    def clip(self, array: Any, least: int, most: int) -> Any: ...
 
     def fresh_seed(self, like: Any) -> Any: ...
 

@@ -36,6 +36,8 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
 
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status);
 hipError_t hipStreamSynchronize(hipStream_t stream);
+hipError_t hipMalloc(void** memory, std::size_t bytes);
+hipError_t hipFree(void* memory);
 hipError_t hipMemcpyAsync(void* destination, const void* source, std::size_t bytes,
                           hipMemcpyKind kind, hipStream_t stream);
 
