@@ -79,5 +79,5 @@ def export(name: str, array: Any, stream: int | None) -> Export:
         for axis in range(tensor.rank)
     ]
     first = (tensor.data or 0) + tensor.byte_offset
-    device = abi.Device(kind, tensor.device_id) if kind else abi.CPU
+    device = abi.Device(abi.DeviceType(kind), tensor.device_id) if kind else abi.CPU
     return Export((first, device, abi.DTYPES[type_name], shape, strides), bool(flags & _READ_ONLY))
