@@ -130,6 +130,6 @@ TEST_CASE("An append's arguments must agree") {
   REJECTS("k gives sequence 0 3 tokens; expected at most the cache's 2",
           a.k_cache.shape[1] = a.v_cache.shape[1] = 2);
   REJECTS("k_cache overlaps v", a.v.data = a.k_cache.data);
-  REJECTS("v_cache overlaps k_cache", a.v_cache = a.k_cache);
+  REJECTS("v_cache overlaps k_cache", a.v_cache = a.k_cache; a.v.strides[0] = 0);
   REJECTS("k_cache has strides (0, 8, 4, 1)", a.k_cache.strides[0] = 0);
 }

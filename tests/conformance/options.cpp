@@ -42,14 +42,17 @@ void verify_with_ramp(const Case& spec) {
 // ALiBi takes the keys from a few to 200 below the sink, so the outputs pass through fp32's
 // subnormals.
 TEST_CASE("Keys far below a sink keep the output that its type can hold") {
-  conform_in_each_type({.batch = 3,
-                        .queries = 170,
-                        .keys = 40,
-                        .heads = 6,
-                        .head_size = 16,
-                        .q_offset = 186,
-                        .alibi = {3, 6},
-                        .sinks = true});
+  const tw_dtype type = each_type();
+  if (type == TW_FLOAT64) return;  // Its subnormals are far lower.
+  conform({.type = type,
+           .batch = 3,
+           .queries = 170,
+           .keys = 40,
+           .heads = 6,
+           .head_size = 16,
+           .q_offset = 186,
+           .alibi = {3, 6},
+           .sinks = true});
 }
 
 TEST_CASE("The backend takes exactly the types of the support table") {

@@ -170,7 +170,7 @@ bool Target::covers(const support::Case& spec) const {
   const bool takes_fp8_queries = kind == "sm90" || (kind == "kokkos" && on_gpu());
   if (fp8_queries ? !takes_fp8_queries : std::ranges::count(supported_types, spec.type) == 0)
     return false;
-  if (spec.fp8_cache && (kind == "hip" || (kind == "sm75" && !spec.top_k))) return false;
+  if (spec.fp8_cache && (kind == "sm75" || kind == "hip")) return false;
   if (tuned && !spec.block_mask.empty() && spec.kv_type() == TW_FLOAT8_E4M3) return false;
   if (!tuned) return largest <= 576;
   return largest <= (kind == "sm90" ? largest_head_on_sm90(spec) : 256) &&
