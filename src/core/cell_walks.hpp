@@ -134,8 +134,8 @@ class LongTiles {
   // False if another index has this line's tile.
   TW_INLINE bool find(const CellMap& map, unsigned index, Place& place) const {
     const unsigned sharer = index / lines_;
-    const unsigned found = smaller<unsigned>(map.long_lines(kAxis)[index % lines_],  //
-                                             map.all_lines(kAxis) - 1);
+    const auto found = smaller<unsigned>(map.long_lines(kAxis)[index % lines_],  //
+                                         map.all_lines(kAxis) - 1);
     const auto mask = static_cast<int>(found / map.lines(kAxis));
     const auto line = static_cast<int>(found % map.lines(kAxis));
     const int first = line - line % kLines;

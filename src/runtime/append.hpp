@@ -9,6 +9,6 @@
 namespace tw {
 
 // Reads no tensor. Throws Fault.
-Append validate_append(const tw_append_args& args, const Device& device);
+Append validate_append(const tw_append_args& given, const Device& device);
 
 }  // namespace tw

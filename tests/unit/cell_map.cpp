@@ -24,6 +24,7 @@ class Mask {
   template <class Sees>
   Mask(int queries, int keys, Sees sees) : buffer_(1 << 16), map({1, kHeads, queries, keys}, 8) {
     std::vector<std::uint8_t> booleans;
+    booleans.reserve(std::size_t{kHeads} * queries * keys);
     for (int i = 0; i < kHeads * queries * keys; ++i)
       booleans.push_back(sees(i / keys / queries, i / keys % queries, i % keys) ? 1 : 0);
     map.place_at(buffer_.data());
@@ -71,7 +72,7 @@ Interval random_interval(std::mt19937& random) {
 
 TEST_CASE("A walk under a block mask visits the key tiles that are not empty, and no others") {
   constexpr int kTile = 96;
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 300; ++trial) {
     const Interval rows = Interval{0, 100} + static_cast<int>(random() % (kLength - 100));
     const Interval keys = random_interval(random);
@@ -93,7 +94,7 @@ TEST_CASE("A walk under a block mask visits the key tiles that are not empty, an
 
 TEST_CASE("The inverse walk visits each head's query tiles that are not empty, and counts them") {
   constexpr int kTile = 16;
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 300; ++trial) {
     const Interval keys = Interval{0, 128} + static_cast<int>(random() % 17 * 128);
     const Interval rows = random_interval(random);
