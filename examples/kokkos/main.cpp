@@ -3,6 +3,7 @@
 
 #include <Kokkos_Random.hpp>
 #include <iostream>
+#include <string>
 #include <tilewise/kokkos.hpp>
 
 using Space = Kokkos::DefaultExecutionSpace;
@@ -11,7 +12,7 @@ using Tensor = Kokkos::View<float****, Space>;  // (B, S, H, D), in the space's 
 constexpr int kLength = 200;
 constexpr int kHeadSize = 32;
 
-Tensor zeros(const char* label) { return Tensor(label, 1, kLength, 1, kHeadSize); }
+Tensor zeros(const std::string& label) { return Tensor(label, 1, kLength, 1, kHeadSize); }
 
 void train(const Space& space) {
   const Tensor q = zeros("q");

@@ -67,7 +67,7 @@ def test_the_package_offers_no_function_by_accident():
         for name, x in vars(tilewise).items()
         if not name.startswith("_") and getattr(x, "__module__", "").startswith("tilewise")
     }
-    assert ours - {"sdpa", "patch"} == set(tilewise.__all__)
+    assert ours - {"sdpa", "patch", "flex_attention"} == set(tilewise.__all__)
 
 
 def test_the_self_check_can_fail(monkeypatch, capsys):

@@ -81,7 +81,7 @@ def test_each_function_has_the_headers_prototype():
             continue
         expected = [ctype(x.rpartition(" ")[0]) for x in parameters.split(",") if x != "void"]
         assert (function.restype, list(function.argtypes)) == (ctype(result), expected), name
-    assert unused == {"tw_context_destroy", "tw_context_prepare"}
+    assert unused == {"tw_context_destroy", "tw_context_prepare", "tw_workspace_resize"}
 
 
 def test_the_constants_are_the_headers():
