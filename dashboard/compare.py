@@ -1,7 +1,7 @@
-"""Compares two runs, and prints a Markdown summary.
+"""Compares a run with another, or with a folder of earlier ones, and prints a Markdown summary.
 
-The exit status is 1 if anything is slower beyond the noise or has begun to fail, and 2 if the
-runs cannot be compared.
+The exit status is 1 if anything is slower beyond the noise or has begun to fail, or if a folder has
+baselines for under 90% of the run's measurements. It is 2 if two runs cannot be compared.
 """
 
 import argparse
@@ -12,11 +12,14 @@ from collections import Counter
 from pathlib import Path
 
 from . import load
+from .baselines import Baselines
 from .comparison import Row, compare, own_results
 from .files import BadInput
 from .schema import Run
 
-VERDICTS = ("failed", "slower", "faster", "inconclusive")
+VERDICTS = ("failed", "slower", "faster", "inconclusive", "unchanged")
+UNDECIDED = ("inconclusive", "unchanged")
+LEAST_COVERAGE = 0.9
 SETTING = ("device", "driver", "compiler", "build type")
 
 
@@ -61,23 +64,27 @@ def summary(before: Run, after: Run, rows: list[Row]) -> str:
     for failure in after.failures:
         lines += [f"> **The run is incomplete.** {plain(failure)}", ""]
     rows = sorted(rows, key=lambda row: VERDICTS.index(row.verdict))
-    if decided := [row for row in rows if row.verdict != "inconclusive"]:
+    if decided := [row for row in rows if row.verdict not in UNDECIDED]:
         lines += [*table(decided), ""]
     if rest := rows[len(decided) :]:
-        lines += ["<details><summary>Inconclusive</summary>", "", *table(rest), "", "</details>"]
+        lines += ["<details><summary>The rest</summary>", "", *table(rest), "", "</details>"]
     return "\n".join(lines)
 
 
-def baseline_in(folder: Path, after: Run) -> Run | None:
-    """The newest earlier run with the same device, driver and compiler, and a case in common."""
+def baselines_in(folder: Path, after: Run) -> Baselines:
     found = load.collect([folder])
     for path, cause in found.refused.items():
         print(f"Refused {path}: {cause}", file=sys.stderr)
-    for run in reversed(found.runs.values()):
-        earlier = load.order(run) < load.order(after)
-        if earlier and run.setting == after.setting and compare(run, after):
-            return run
-    return None
+    baselines = Baselines()
+    for run in found.runs.values():
+        if load.order(run) < load.order(after):
+            baselines.add(run)
+    return baselines
+
+
+def has_regressed(before: Run, after: Run, rows: list[Row]) -> bool:
+    lost = after.failures and own_results(before).keys() - own_results(after).keys()
+    return bool(lost) or any(row.verdict in ("slower", "failed") for row in rows)
 
 
 def open_run(path: Path) -> Run:
@@ -89,7 +96,9 @@ def open_run(path: Path) -> Run:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("before", type=Path, help="a run, or a folder to take the latest like run")
+    parser.add_argument(
+        "before", type=Path, help="a run, or a folder with a baseline for each case"
+    )
     parser.add_argument("after", type=Path, help="a run")
     arguments = parser.parse_args()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -97,18 +106,23 @@ def main() -> int:
     try:
         after = open_run(arguments.after)
         source = arguments.before
-        before = baseline_in(source, after) if source.is_dir() else open_run(source)
+        if source.is_dir():
+            compared = list(baselines_in(source, after).compare(after))
+        else:
+            before = open_run(source)
+            compared = [(before, compare(before, after))]
     except BadInput as error:
         parser.error(str(error))
-    if before is None:
-        print(f"No earlier run on {plain(after.device.name)} has this driver and compiler.")
-        return 0
-    rows = compare(before, after)
-    if not rows:
+    covered, measured = sum(len(rows) for _, rows in compared), len(own_results(after))
+    if not covered and not source.is_dir():
         parser.error("the two runs have no measurement in common")
-    print(summary(before, after, rows))
-    lost = after.failures and own_results(before).keys() - own_results(after).keys()
-    return 1 if lost or any(row.verdict in ("slower", "failed") for row in rows) else 0
+    for before, rows in compared:
+        print(summary(before, after, rows), end="\n\n")
+    print(f"{covered} of the run's {measured} measurements have a baseline.")
+    if source.is_dir() and covered < LEAST_COVERAGE * measured:
+        print(f"**That is under {LEAST_COVERAGE:.0%}.** Baselines share the device and compiler.")
+        return 1
+    return int(any(has_regressed(before, after, rows) for before, rows in compared))
 
 
 if __name__ == "__main__":

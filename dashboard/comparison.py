@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 
-from .noise import FEWEST_REPETITIONS, threshold, timing
+from .noise import FEWEST_REPETITIONS, SMALLEST_CHANGE, threshold, timing
 from .schema import Case, Result, Run
 
 Key = tuple[str, str, str]
@@ -15,7 +15,7 @@ class Row:
     backend: str
     harness: str
     verdict: str
-    """faster, slower, inconclusive or failed."""
+    """faster, slower, unchanged, inconclusive or failed."""
     note: str = ""
     before: float | None = None
     after: float | None = None
@@ -61,6 +61,8 @@ def _row(key: Key, old_case: Case, old: Result, new_case: Case, new: Result) -> 
         verdict = "faster"
     elif max(ratio, 1 / ratio) > noise:
         note = "the peers moved with it"
+    elif max(ratio, 1 / ratio) <= 1 + SMALLEST_CHANGE:
+        verdict = "unchanged"
     if old.kernel != new.kernel:
         note = "; ".join(filter(None, [note, f"kernel {old.kernel} became {new.kernel}"]))
     return Row(*key, verdict, note, before.median, after.median, noise)

@@ -7,11 +7,13 @@ opens as quickly with a thousand runs as with two.
 import hashlib
 import json
 import time
+from collections import Counter
 from typing import Any
 
 import msgspec
 
 from . import noise
+from .baselines import Baselines, recent_changes
 from .coverage import coverage
 from .history import histories
 from .load import Collection
@@ -32,8 +34,13 @@ def digest(found: Collection) -> tuple[Data, Data]:
         return name
 
     fields = ("device", "backend", "suite", "harness")
+    baselines = _main_baselines(found.runs)
     index = {
-        "runs": [_heading(key, run, found.paths[key].name) for key, run in found.runs.items()],
+        "runs": [
+            _heading(key, run, found.paths[key].name) | {"baseline": baselines.get(key)}
+            for key, run in found.runs.items()
+        ],
+        "changes": part(recent_changes(found.runs.values())),
         "latest": latest,
         "histories": [
             {**dict(zip(fields, group, strict=True)), "part": part(series)}
@@ -47,6 +54,17 @@ def digest(found: Collection) -> tuple[Data, Data]:
         "shortestLevel": noise.SHORTEST_LEVEL,
     }
     return index, parts
+
+
+def _main_baselines(runs: dict[str, Run]) -> dict[str, str]:
+    """For each run, the earlier one that is the baseline of most of its measurements, if any."""
+    keys = {id(run): key for key, run in runs.items()}
+    baselines, result = Baselines(), {}
+    for key, run in runs.items():
+        if found := Counter(map(id, baselines.of(run).values())):
+            result[key] = keys[found.most_common(1)[0][0]]
+        baselines.add(run)
+    return result
 
 
 def _heading(key: str, run: Run, file: str) -> Data:

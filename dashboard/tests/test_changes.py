@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from dashboard import synthetic
+from dashboard import files, load, synthetic
+from dashboard.baselines import recent_changes
 from dashboard.history import histories
 from dashboard.noise import find_steps
 from dashboard.schema import Run
@@ -69,12 +70,12 @@ def compare(write, command):
 @pytest.mark.parametrize(
     ("change", "status", "expected"),
     [
-        ({}, 0, "35 inconclusive."),
+        ({}, 0, "35 unchanged."),
         ({"slowdown": 1.1}, 1, "35 slower."),
         ({"slowdown": 1.05, "noise": 0.005}, 1, "| slower |"),
         ({"slowdown": 0.9}, 0, "35 faster."),
         ({"slowdown": 1.2, "peer_slowdown": 1.2}, 0, "the peers moved with it"),
-        ({"peer_slowdown": 0.8}, 0, "35 inconclusive."),
+        ({"peer_slowdown": 0.8}, 0, "35 unchanged."),
     ],
 )
 def test_compare_fails_only_on_a_regression(compare, change, status, expected):
@@ -93,7 +94,7 @@ def test_a_change_inside_wide_noise_is_inconclusive(compare):
     before, after = synthetic.run(0), synthetic.run(1)
     before["cases"][0]["results"][0]["nanoseconds"] = [70, 80, 100, 120, 130]
     after["cases"][0]["results"][0]["nanoseconds"] = [80, 90, 115, 130, 140]
-    assert "35 inconclusive." in compare(after, before).stdout
+    assert "1 inconclusive, 34 unchanged." in compare(after, before).stdout
 
 
 def test_a_new_failure_is_a_regression_and_its_message_stays_text(compare):
@@ -125,3 +126,39 @@ def test_a_folder_gives_the_latest_earlier_run_in_the_same_setting(write, comman
     done = command("compare", like.parent, after)
     assert done.returncode == 1
     assert f"against {synthetic.run(1)['commit']['sha'][:7]}" in done.stdout
+
+
+def test_each_case_has_its_own_baseline_and_the_gate_needs_nine_in_ten(write, command):
+    folder = write("old/1.json", synthetic.run(1, suites=["short"])).parent
+    after = write("new.json", synthetic.run(3))
+    done = command("compare", folder, after)
+    assert done.returncode == 1
+    assert "5 of the run's 35 measurements have a baseline.\n**That is under 90%" in done.stdout
+
+    write("old/0.json", synthetic.run(0, suites=["forward"]))
+    done = command("compare", folder, after)
+    assert (done.returncode, "35 of the run's 35" in done.stdout) == (0, True)
+
+    write("old/2.json", synthetic.run(2, suites=["short"], slowdown=0.9))
+    done = command("compare", folder, after)
+    assert (done.returncode, "5 slower." in done.stdout, "30 unchanged." in done.stdout) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_the_stored_runs_show_where_kokkos_slowed_in_fp16(monkeypatch):
+    monkeypatch.setattr("dashboard.baselines.MOST_CHANGES", None)
+    runs = list(load.collect([files.RESULTS]).runs.values())
+    slowdowns = {
+        (
+            runs[x["before"]].commit.sha[:7],
+            runs[x["after"]].commit.sha[:7],
+            x["cases"],
+            round(x["ratio"], 2),
+        )
+        for x in recent_changes(runs)
+        if (x["backend"], x["suite"]) == ("kokkos", "older") and x["ratio"] > 1
+    }
+    assert ("aabc296", "5f35b28", 3, 1.1) in slowdowns

@@ -227,12 +227,28 @@ def test_a_step_leads_to_its_commit_and_to_the_cause(page, visit):
     assert {(row[0], row[-1]) for row in rows} == {("slower", "registers 160 → 168 on sm_90a")}
 
 
+def test_a_recent_change_gives_its_commits_and_a_bisection(page, visit):
+    visit("view=history")
+    old, new = (HISTORY[n]["commit"]["sha"] for n in (5, 6))
+    row = next(x for x in export(page, "Recent changes") if x["Commits"] == f"{old[:7]}..{new[:7]}")
+    assert float(row["Largest (% change)"]) == pytest.approx(5, abs=1.5)
+    assert (
+        f"git bisect start {new[:12]} {old[:12]} && ci/bench --suites {row['At']}" in row["Command"]
+    )
+
+
 def test_compare_agrees_with_the_command(page, visit):
     before, after = HISTORY[11], mixed_run()
     visit("view=compare")
     choose(page, after=identity(after), before=identity(before))
     expected = compare(msgspec.convert(before, Run), msgspec.convert(after, Run))
-    assert {row.verdict for row in expected} == {"faster", "slower", "inconclusive", "failed"}
+    assert {row.verdict for row in expected} == {
+        "faster",
+        "slower",
+        "unchanged",
+        "inconclusive",
+        "failed",
+    }
     shown = {row["Case"]: row for row in export(page, after["commit"]["sha"][:7])}
     assert len(shown) == len(expected)
     for row in expected:

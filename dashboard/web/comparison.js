@@ -42,7 +42,9 @@ function judge(old, now) {
   }
   if (Math.min(ratio, besidePeers) > noise) return { ...row, verdict: "slower" };
   if (Math.max(ratio, besidePeers) < 1 / noise) return { ...row, verdict: "faster" };
-  return Math.max(ratio, 1 / ratio) > noise ? { ...row, note: "the peers moved with it" } : row;
+  const change = Math.max(ratio, 1 / ratio);
+  if (change > noise) return { ...row, note: "the peers moved with it" };
+  return change <= 1 + index.smallestChange ? { ...row, verdict: "unchanged" } : row;
 }
 
 export function compare(before, after) {

@@ -25,6 +25,13 @@ export function benchCommand(run, cases, backend, harness) {
   return atCommit(run, `ci/bench ${words.map(quote).join(" ")}`);
 }
 
+/** Lists what changed between two runs' commits, and starts a search for the one that did it. */
+export function bisectCommand(before, after, ...measurement) {
+  const [old, now] = [before, after].map((run) => run.sha.slice(0, 12));
+  const step = benchCommand({ ...after, sha: "" }, ...measurement);
+  return `git diff --stat ${old} ${now} && git bisect start ${now} ${old} && ${step}`;
+}
+
 export const ladderCommand = (run) =>
   atCommit(
     run,

@@ -9,7 +9,13 @@ import { commitTitle, harnessTitle } from "names.js";
 import { benchCommand } from "reproduce.js";
 import { table } from "table.js";
 
-const TONES = { failed: "bad", slower: "bad", faster: "good", inconclusive: "quiet" };
+const TONES = {
+  failed: "bad",
+  slower: "bad",
+  faster: "good",
+  inconclusive: "quiet",
+  unchanged: "quiet",
+};
 const RESOURCES = {
   registers: "registers",
   spill_bytes: "spilled bytes",
@@ -21,13 +27,7 @@ function chooseRuns(state, runs) {
     const run = runById.get(id);
     return `${commitTitle(run)} · ${run.device} · ${run.backends.join(" ")} · ${run.recorded}`;
   };
-  const alike = (run) =>
-    runs
-      .slice(runs.indexOf(run) + 1)
-      .find(
-        (older) =>
-          older.device === run.device && older.backends.some((b) => run.backends.includes(b)),
-      );
+  const alike = (run) => runById.get(run.baseline);
   const ids = runs.map((run) => run.id);
   const initial = preferring(["cuda", "hip"], runs, (run) => run.kind).find(alike) ?? runs[0];
   const after = runById.get(state.choose("after", "After", ids, { title, initial: initial.id }));

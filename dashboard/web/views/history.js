@@ -8,7 +8,7 @@ import * as format from "format.js";
 import { NO_RUNS } from "latest.js";
 import { preferring, unique } from "lists.js";
 import { BACKENDS, commitTitle, harnessTitle, PALETTE, SUITES, suiteTitle } from "names.js";
-import { benchCommand } from "reproduce.js";
+import { benchCommand, bisectCommand } from "reproduce.js";
 import { ALL, link } from "state.js";
 import { table } from "table.js";
 
@@ -128,6 +128,41 @@ function stepTable(state, all) {
   });
 }
 
+function changeTable(changes) {
+  const rows = changes.map((change) => ({
+    ...change,
+    before: index.runs[change.before],
+    after: index.runs[change.after],
+  }));
+  const columns = [
+    {
+      title: "Commits",
+      value: ({ before, after }) => `${commitTitle(before)}..${commitTitle(after)}`,
+      link: ({ before, after }) => link({ view: "compare", before: before.id, after: after.id }),
+    },
+    {
+      title: "Largest",
+      unit: "% change",
+      value: ({ ratio }) => 100 * (ratio - 1),
+      format: format.change,
+      tone: ({ ratio }) => (ratio > 1 ? "bad" : "good"),
+    },
+    { title: "Cases", value: (row) => row.cases, format: String },
+    { title: "Backend", value: (row) => row.backend },
+    { title: "At", value: (row) => row.case },
+    { title: "Device", value: (row) => row.after.device },
+  ];
+  const source = (row) => ({
+    title: row.case,
+    run: row.after,
+    command: bisectCommand(row.before, row.after, [row.case], row.backend, row.harness),
+  });
+  const note =
+    "Each case is set against the last commit that measured it. " +
+    "A row gives the commands to list the changes and to bisect them.";
+  return rows.length > 0 && table("Recent changes", columns, rows, { note, source });
+}
+
 function pointTable(group, shown) {
   const points = shown
     .flatMap((series) => series.runs.map((at, i) => ({ series, i, at, run: index.runs[at] })))
@@ -165,5 +200,6 @@ export default async function history(state) {
     timeChart(group, shown),
     stepTable(state, all),
     pointTable(group, shown),
+    changeTable(await loadPart(index.changes)),
   ];
 }
