@@ -1,4 +1,4 @@
-"""Writes docs/dashboard.png: the top of the overview, built from dashboard/results."""
+"""Writes docs/dashboard.png: the top of the summary, built from dashboard/results."""
 
 import tempfile
 from pathlib import Path

@@ -38,9 +38,15 @@ def find(build: Path, *, cpu: bool) -> dict[str, str]:
 def _cpu(name: str) -> dict[str, str]:
     model = re.search(r"^model name\s*: (.*)$", _read("/proc/cpuinfo"), re.MULTILINE)
     threads = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
+    # A virtual machine may give every generation one name, such as "AMD EPYC".
+    numbers = re.search(
+        r"^cpu family\s*: (\d+)\nmodel\s*: (\d+)", _read("/proc/cpuinfo"), re.MULTILINE
+    )
+    title = model[1].strip() if model else name
+    title += f" (family {numbers[1]}, model {numbers[2]})" if numbers else ""
     return {
         "kind": "cpu",
-        "name": f"{model[1].strip() if model else name}, {threads} thread{'s' * (threads != '1')}",
+        "name": f"{title}, {threads} thread{'s' * (threads != '1')}",
         "architecture": platform.machine(),
     }
 

@@ -12,8 +12,8 @@ from dashboard.build import write_site
 from dashboard.comparison import compare
 from dashboard.schema import Run
 
-VIEWS = ("overview", "history", "compare", "roofline", "accuracy", "memory", "ladder", "build")
-VIEWS += ("coverage", "runs")
+VIEWS = ("summary", "overview", "history", "compare", "roofline", "accuracy", "memory", "ladder")
+VIEWS += ("build", "coverage", "runs")
 AWKWARD = '=sum<b>"a",b</b></script><img src=x onerror=alert(1)>'
 
 
@@ -151,6 +151,49 @@ def test_every_view_draws_and_fits_a_dark_phone(page, visit, site, tmp_path, sou
             assert page.locator("tbody tr").count() > 0, view
 
 
+def test_the_first_screen_holds_us_to_the_best_peer_and_picks_a_model(page, visit, tmp_path):
+    run = synthetic.run(0, suites=["forward", "backward"])
+    ours, cudnn, flash = run["cases"][0]["results"]
+    flash["nanoseconds"] = [time / 2 for time in ours["nanoseconds"]]
+    results = [x | {"harness": "sweep"} for x in (ours, cudnn, flash)]
+    run["cases"][0] |= {
+        "name": "sweep/training/1/0",
+        "suite": "sweep_forward",
+        "option": "Tiny-1B 8/2/64, causal",
+        "results": results,
+    }
+    files.write_run(run, tmp_path / "runs")
+    write_site(load.collect([tmp_path / "runs"]), tmp_path)
+    visit("", tmp_path)
+    assert [x[:4] for x in page.locator(".card strong").all_inner_texts()] == [
+        "1.20",
+        "0.50",
+        "1.20",
+    ]
+    choose(page, model="Tiny-1B")
+    ((_, kind, case, _, peer, _),) = cells(page, "Cases")
+    assert (kind, case, peer) == ("Training, forward", "Tiny-1B 8/2/64, causal", "FlashAttention-2")
+
+
+def test_a_table_sorts_by_its_numbers_both_ways(page, visit):
+    visit("device=Steady+GPU")
+    times = {row["Case"]: float(row["Time (ns)"]) for row in export(page, "Cases")}
+    for descending in (False, True):
+        page.locator("section[aria-label=Cases] th").get_by_text("Time").click()
+        shown = [times[row[0]] for row in cells(page, "Cases")]
+        assert shown == sorted(times.values(), reverse=descending)
+
+
+def test_a_view_of_an_old_commit_says_so(page, visit, tmp_path):
+    for run in (build_figures(5, 160), HISTORY[6], HISTORY[7]):
+        files.write_run(run, tmp_path / "runs")
+    write_site(load.collect([tmp_path / "runs"]), tmp_path)
+    visit("view=build", tmp_path)
+    said = page.inner_text(".notice")
+    assert said.startswith(f"This is of commit {HISTORY[5]['commit']['sha'][:7]}")
+    assert "2 later commits" in said
+
+
 def test_the_headline_is_the_ratio_to_each_peer(page, visit):
     visit("device=Steady+GPU")
     assert page.locator(".card strong").all_inner_texts() == ["1.20×", "2.00×", "600"]  # noqa: RUF001
@@ -161,7 +204,7 @@ def test_the_headline_is_the_ratio_to_each_peer(page, visit):
 
 
 def test_filters_narrow_the_view_and_a_permalink_restores_it(page, visit):
-    visit("")
+    visit("view=overview")
     choose(page, device="Steady GPU", head="128", mask="causal")
     shown = cells(page, "Cases")
     assert len(shown) == 5
@@ -212,7 +255,7 @@ def test_a_problem_of_the_sweep_gives_its_seed_and_index(page, command, tmp_path
     case["results"] = [result | {"harness": "sweep"} for result in case["results"]]
     (tmp_path / "run.json").write_text(json.dumps(run | {"cases": [case]}))
     assert command("build", tmp_path / "run.json", "--output", tmp_path / "site").returncode == 0
-    page.goto((tmp_path / "site" / "index.html").as_uri())
+    page.goto((tmp_path / "site" / "index.html").as_uri() + "#view=overview")
     page.get_by_text(case["name"]).click()
     assert page.inner_text("#reproduce code").endswith("-m sweep serving --seed 7 --only 42")
 
@@ -258,7 +301,7 @@ def test_compare_agrees_with_the_command(page, visit):
 
 
 def test_names_stay_text_on_the_page_and_in_csv(page, visit):
-    visit("")
+    visit("view=overview")
     choose(page, device=AWKWARD)
     assert cells(page, "Cases")[0][0] == f"{AWKWARD}0"
     label = page.locator("canvas").evaluate("c => Chart.getChart(c).scales.y.ticks[0].label")

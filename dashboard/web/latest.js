@@ -18,6 +18,8 @@ export const latest = index.latest.map((row) => ({
 
 export const NO_RUNS = "No run has timed Tilewise yet. ci/bench records one.";
 
+export const toneOf = (ratio) => (ratio >= 1.03 ? "good" : ratio <= 1 / 1.03 ? "bad" : undefined);
+
 export function chooseRows(state, { everySuite = false } = {}) {
   let rows = state.filter(latest, "device", "Device", devicesOf(latest));
   const values = (name) => unique(rows.map((row) => row[name]));

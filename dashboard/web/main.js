@@ -16,8 +16,10 @@ import memory from "views/memory.js";
 import overview from "views/overview.js";
 import roofline from "views/roofline.js";
 import runs from "views/runs.js";
+import summary from "views/summary.js";
 
 const VIEWS = {
+  summary,
   overview,
   history,
   compare,

@@ -47,6 +47,7 @@ const SUITE_TITLES = new Map([
 
 const PEER_TITLES = new Map([
   ["cudnn", "cuDNN"],
+  ["flex", "FlexAttention"],
   ["flashmla", "FlashMLA"],
   ["flash", "FlashAttention-2"],
   ["sdpa", 'Transformers with "sdpa"'],

@@ -1,5 +1,6 @@
 // The choice of a ladder's profile, which two views share.
 
+import { ageOf } from "age.js";
 import { index, loadPart, runById } from "data.js";
 import { commitTitle } from "names.js";
 import { ladderCommand } from "reproduce.js";
@@ -18,5 +19,9 @@ export async function chooseLadder(state) {
     `${runById.get(id).device} · ${commitTitle(runById.get(id))} · ${runById.get(id).recorded}`;
   const run = runById.get(state.choose("run", "Run", ids, { title }));
   const { ladder } = await loadPart(run.id);
-  return { ...ladder, source: (text) => ({ title: text, run, command: ladderCommand(run) }) };
+  return {
+    ...ladder,
+    age: ageOf(run),
+    source: (text) => ({ title: text, run, command: ladderCommand(run) }),
+  };
 }

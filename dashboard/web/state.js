@@ -14,7 +14,8 @@ export class State {
 
   view(names) {
     const asked = this.#asked.get("view");
-    this.#chosen.view = names.includes(asked) ? asked : names[0];
+    const usual = this.#asked.size === 0 ? names[0] : "overview"; // Filters alone are the overview's.
+    this.#chosen.view = names.includes(asked) ? asked : usual;
     return this.#chosen.view;
   }
 

@@ -1,4 +1,4 @@
-// Tables, each of which exports as CSV.
+// Tables, each of which sorts by any column and exports as CSV.
 
 import { element, heading, paragraph } from "dom.js";
 import { showCommand } from "reproduce.js";
@@ -25,6 +25,14 @@ function download(title, columns, rows, source) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
+// Rows with no value come last, either way.
+function order(a, b, sign) {
+  if (a == null || b == null) return Number(a == null) - Number(b == null);
+  return (
+    sign * (typeof a === "number" ? a - b : String(a).localeCompare(b, "en", { numeric: true }))
+  );
+}
+
 function cell(column, row) {
   const value = column.value(row);
   const text = value == null ? (column.absent ?? "–") : (column.format ?? String)(value);
@@ -47,7 +55,31 @@ export function table(title, columns, rows, { note, source, most = Infinity } = 
     const cells = columns.map((column) => cell(column, row));
     return element("tr", source ? { tabindex: 0, click, keydown } : {}, cells);
   };
-  const titles = columns.map((c) => element("th", { class: c.format ? "number" : null }, c.title));
+  const body = element("tbody", {}, rows.slice(0, most).map(line));
+  const sortBy = (column) => (event) => {
+    const header = event.target.closest("th");
+    const sign = header.ariaSort === "ascending" ? -1 : 1;
+    for (const other of titles) other.ariaSort = null;
+    header.ariaSort = sign > 0 ? "ascending" : "descending";
+    const sorted = [...rows].sort((a, b) => order(column.value(a), column.value(b), sign));
+    body.replaceChildren(...sorted.slice(0, most).map(line));
+  };
+  const titles = columns.map((c) =>
+    element(
+      "th",
+      { class: c.format ? "number" : null },
+      element(
+        "span",
+        {
+          role: "button",
+          tabindex: 0,
+          click: sortBy(c),
+          keydown: (event) => event.key === "Enter" && sortBy(c)(event),
+        },
+        c.title,
+      ),
+    ),
+  );
   const head = element("thead", {}, element("tr", {}, titles));
   const save = element("button", { click: () => download(title, columns, rows, source) }, "CSV");
   return element(
@@ -55,11 +87,7 @@ export function table(title, columns, rows, { note, source, most = Infinity } = 
     { "aria-label": title },
     element("div", { class: "table-title" }, heading(title), save),
     note && paragraph(note),
-    element(
-      "div",
-      { class: "scroller" },
-      element("table", {}, head, element("tbody", {}, rows.slice(0, most).map(line))),
-    ),
+    element("div", { class: "scroller" }, element("table", {}, head, body)),
     rows.length > most && paragraph(`These are the first ${most}. The CSV has all ${rows.length}.`),
   );
 }

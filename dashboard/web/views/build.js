@@ -1,5 +1,6 @@
 // What the compiler made of each commit. None of it needs a GPU.
 
+import { ageOf } from "age.js";
 import { chart, grid, legend, line } from "charts.js";
 import { commitAxis } from "commits.js";
 import { index, loadPart } from "data.js";
@@ -114,6 +115,7 @@ export default async function build(state) {
     return byCommit(title, unit, [[PALETTE[0], pairs]], commits);
   };
   return [
+    ageOf(run),
     heading(`${name.split(" ")[0]} by commit`),
     grid([
       figure("Registers", "per thread", 1),

@@ -150,7 +150,7 @@ function changeTable(changes) {
     { title: "Cases", value: (row) => row.cases, format: String },
     { title: "Backend", value: (row) => row.backend },
     { title: "At", value: (row) => row.case },
-    { title: "Device", value: (row) => row.after.device },
+    { title: "Device", value: (row) => row.after.device, prose: true },
   ];
   const source = (row) => ({
     title: row.case,

@@ -7,6 +7,9 @@ import { PALETTE } from "names.js";
 import { chooseLadder, NO_PROFILE } from "profiles.js";
 import { table } from "table.js";
 
+// Two rungs have only the loop order of FlashAttention-1 and 2, and are not those kernels.
+const nameOf = ({ name }) => name.replace(/^fa(\d)$/, "loop order $1");
+
 const LEADING_STALLS = 3;
 
 const COUNTERS = [
@@ -59,7 +62,7 @@ function counterChart(ladder, counter) {
   const axis = barAxis(points.map((point) => point.x));
   return chart(counter.title, [bars(points, PALETTE[0])], {
     x: { ...axis, hidden: true },
-    y: { categories: ladder.rungs.map((rung) => rung.name) },
+    y: { categories: ladder.rungs.map(nameOf) },
     height: 24 + 25 * ladder.rungs.length,
   });
 }
@@ -69,7 +72,7 @@ export default async function ladderView(state) {
   if (!ladder?.rungs.length) return paragraph(NO_PROFILE);
   const { problem, rungs } = ladder;
   const source = (rung) => ladder.source(rung.title || rung.name);
-  const name = { title: "Rung", value: (rung) => rung.name };
+  const name = { title: "Rung", value: nameOf };
   const steps = [
     name,
     COUNTERS[0],
@@ -84,6 +87,7 @@ export default async function ladderView(state) {
   ];
   const stalls = { title: "Leading stalls, warps per issue", value: leadingStalls, prose: true };
   return [
+    ladder.age,
     heading("The ladder"),
     paragraph(
       `One problem, solved in ${rungs.length} ways and profiled with Nsight Compute: ${problem.type}, ` +

@@ -66,6 +66,7 @@ export default async function memory(state) {
   ];
   const source = (row) => ladder.source(`Length ${format.length(row.length)}`);
   return [
+    ladder.age,
     heading("Memory against length"),
     paragraph(
       "Unfused attention stores a score for every query and key, so its memory grows with the square of the length. ",

@@ -13,13 +13,12 @@ import {
   rateFor,
   shapeTitle,
   sourceOf,
+  toneOf,
 } from "latest.js";
 import { geometricMean, groupBy, preferring, unique } from "lists.js";
 import { BACKENDS, commitTitle, PALETTE, SUITES, suiteTitle } from "names.js";
 import { link } from "state.js";
 import { table } from "table.js";
-
-const toneOf = (ratio) => (ratio >= 1.03 ? "good" : ratio <= 1 / 1.03 ? "bad" : undefined);
 
 /** Tilewise's speed as a multiple of a peer's, over the rows that the peer took. */
 function against(rows, peer) {
@@ -118,6 +117,13 @@ function speedCharts(rows, contenders, rate, bandwidth) {
   return panels.map(([title, group]) => againstLength(title, group, contenders, rate, most));
 }
 
+/** The peer against which the rows' ratio is lowest. */
+const closest = (rows) =>
+  contendersIn(rows)
+    .slice(1)
+    .map((peer) => ({ title: peer.title, ...against(rows, peer) }))
+    .sort((a, b) => a.mean - b.mean)[0];
+
 function everySuite(onDevice) {
   const ordered = preferring(
     BACKENDS,
@@ -140,14 +146,13 @@ function everySuite(onDevice) {
       value: (rows) => (rateFor(rows).unit === unit ? speed(rows) : null),
       format: format.digits,
     })),
-    ...contendersIn(onDevice)
-      .slice(1)
-      .map((peer) => ({
-        title: `Against ${peer.title}`,
-        value: (rows) => against(rows, peer)?.mean,
-        format: format.times,
-        tone: (rows) => toneOf(against(rows, peer)?.mean),
-      })),
+    { title: "Closest peer", value: (rows) => closest(rows)?.title },
+    {
+      title: "Against it",
+      value: (rows) => closest(rows)?.mean,
+      format: format.times,
+      tone: (rows) => toneOf(closest(rows)?.mean),
+    },
   ];
   return table("Every suite on this device", columns, groups);
 }

@@ -16,6 +16,14 @@ export default async function roofline(state) {
   const ceilings = rows[0].run.kind === "cpu" ? null : await ceilingsOf(state.chosen.device);
   const contenders = contendersIn(rows);
   const rate = rateFor(rows, { flops: true });
+  // A kernel can beat the large product and the large read, so the roof is the best rate of any.
+  for (const row of ceilings ? latest.filter((r) => r.device === state.chosen.device) : []) {
+    for (const result of row.type.endsWith("16") ? [row.ours, ...row.peers] : []) {
+      ceilings.teraflops = Math.max(ceilings.teraflops, row.flops / result.median / 1e3);
+      const bytes = result.kv_bytes ?? row.bytes;
+      ceilings.terabytes = Math.max(ceilings.terabytes, bytes / result.median / 1e3);
+    }
+  }
   const roof = (x) => Math.min(ceilings.teraflops, x * ceilings.terabytes);
 
   const place = (row, result) => ({ x: intensity(row), y: rate.of(row, result) });
@@ -29,9 +37,9 @@ export default async function roofline(state) {
     const corners = [Math.min(...all) / 1.5, ridge, Math.max(...all) * 1.5];
     traces.unshift(guide(corners, corners.map(roof)));
     about =
-      `The dashed roof is this card's measured ${format.digits(1e3 * ceilings.terabytes)} GB/s ` +
-      `and ${format.digits(ceilings.teraflops)} TFLOP/s in a 16-bit matrix product. ` +
-      "Those are not the hardware's peaks, so a kernel can pass them.";
+      `The dashed roof is the best that anything has reached on this card in 16 bits: ` +
+      `${format.digits(1e3 * ceilings.terabytes)} GB/s and ${format.digits(ceilings.teraflops)} TFLOP/s. ` +
+      "It counts a large read, a large matrix product, and every kernel here. fp8 can pass it.";
   }
   const columns = [
     { title: "Case", value: (row) => row.name },
