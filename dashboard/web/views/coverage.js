@@ -17,7 +17,7 @@ export default function coverage() {
     { title: "Cards", value: (row) => row.cards },
     { title: "Status", value: (row) => row.status, tone: (row) => STATUSES.get(row.status)[0] },
     { title: "Architecture", value: (row) => row.architecture || "any" },
-    { title: "Ran on", value: (row) => row.devices || null },
+    { title: "Ran on", value: (row) => row.devices || null, prose: true },
     { title: "Meaning", value: (row) => STATUSES.get(row.status)[1], prose: true },
   ];
   const note = "A row rises above emulated or compiled only when a run file shows it.";
