@@ -49,7 +49,7 @@ def disassemble(unit: Path, architecture: str) -> dict[str, str]:
 def faults_of(kernel: Kernel) -> list[str]:
     name = kernel.name
     rule = SM90_MMA if re.match("sm90_.*(decode|tiny)", name) else RULES[kernel.backend]
-    if name.startswith("sm90_serving"):
+    if name.startswith(("sm90_serving", "sm90_wide")):
         rule = SM90_SERVING
     if "_e4m3_" in name:
         rule = rule._replace(instructions=("QGMMA", "UTMALDG"))
