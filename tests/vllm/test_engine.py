@@ -38,20 +38,14 @@ def steps(monkeypatch):
     return seen
 
 
-def test_vllm_generates_the_greedy_text_of_eager_attention(steps):
+def test_vllm_generates_the_greedy_text_of_eager_attention(steps, small_engine):
     engine = vllm.LLM(
         MODEL,
         attention_backend="TILEWISE",
-        dtype="float32",
-        enforce_eager=True,
-        compilation_config={"custom_ops": ["none"]},
-        kernel_config={"enable_jit_warmup": False},
-        block_size=16,
         max_model_len=256,
-        max_num_seqs=4,
         max_num_batched_tokens=24,
         kv_cache_memory_bytes=1 << 27,
-        gpu_memory_utilization=0.1,
+        **small_engine,
     )
     steps.clear()
     greedy = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS)

@@ -21,7 +21,9 @@ def watch(monkeypatch, name):
     return calls
 
 
-def test_deepseek_generates_the_greedy_tokens_of_eager_attention(tmp_path, monkeypatch):
+def test_deepseek_generates_the_greedy_tokens_of_eager_attention(
+    tmp_path, monkeypatch, small_engine
+):
     torch.manual_seed(0)
     config = transformers.DeepseekV3Config(
         vocab_size=128,
@@ -55,16 +57,10 @@ def test_deepseek_generates_the_greedy_tokens_of_eager_attention(tmp_path, monke
         str(tmp_path),
         attention_backend="TILEWISE_MLA",
         skip_tokenizer_init=True,
-        dtype="float32",
-        enforce_eager=True,
-        compilation_config={"custom_ops": ["none"]},
-        kernel_config={"enable_jit_warmup": False},
-        block_size=16,
         max_model_len=128,
-        max_num_seqs=4,
         max_num_batched_tokens=128,
         kv_cache_memory_bytes=1 << 24,
-        gpu_memory_utilization=0.1,
+        **small_engine,
     )
     greedy = vllm.SamplingParams(temperature=0, max_tokens=8, detokenize=False)
     results = engine.generate([{"prompt_token_ids": x} for x in PROMPTS], greedy)

@@ -22,10 +22,10 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from ._append import append
 from ._attention import attention_paged, attention_varlen
 from ._native.abi import Unsupported
+from .vllm import _FP8_CACHES
 
 __all__ = ["TilewiseMLABackend", "TilewiseMLAPrefill"]
 
-_FP8_CACHES = "fp8", "fp8_e4m3"
 _DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
