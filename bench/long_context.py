@@ -4,6 +4,7 @@ import time
 
 import accuracy
 import torch
+from reporting import Report, parser
 
 import tilewise
 
@@ -19,8 +20,9 @@ def used_bytes() -> int:
 
 
 def main() -> None:
+    method = "One eager call, timed on the host. Memory is by the driver's count."
+    report = Report("long_context", method, parser(__doc__).parse_args().json)
     q, k, v = torch.randn(3, 1, LENGTH, 1, HEAD_SIZE, device="cuda", dtype=torch.float16)
-    operands = 4 * q.nbytes
     for causal in (False, True):
         torch.cuda.empty_cache()
         before = used_bytes()
@@ -30,10 +32,9 @@ def main() -> None:
         seconds = time.perf_counter() - start
         weights = (k[0, :, 0].double() @ q[0, -1, 0].double() / HEAD_SIZE**0.5).softmax(0)
         error = accuracy.check(out[0, -1, 0], weights @ v[0, :, 0].double(), torch.float16)
-        print(
-            f"{torch.cuda.get_device_name()}, causal={causal}: {seconds:.2f} s, error {error:.1e}; "
-            f"{operands >> 20} MiB of inputs and output, and {extra / operands:.2%} more"
-        )
+        title = f"{LENGTH:,} tokens, {'causal' if causal else 'no mask'}"
+        facts = {"nanoseconds": [round(seconds * 1e9)], "error": error}
+        report.add(title, {"tilewise": facts | {"extra_bytes": max(extra, 0)}})
         del out, weights
 
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import accuracy
 import torch
+from reporting import Report, parser, timed
 from timing import BURST, Timer
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -82,6 +82,8 @@ def burst(entry: Entry, call: Callable[[], Tensor]) -> list[float]:
 
 
 def main() -> None:
+    method = f"Each time is the mean of {CALLS} calls, on the host, in alternating order."
+    report = Report("overhead", method, parser(__doc__).parse_args().json)
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     print(f"PyTorch {torch.__version__} on", torch.cuda.get_device_name() if on_gpu else "the CPU")
@@ -98,12 +100,10 @@ def main() -> None:
             for name, entry in entries(device).items()
             if not compiled or name in ("PyTorch", "attention", "sdpa")
         }
-        medians = {
-            name: statistics.median(x) for name, x in Timer(device).compare(bursts, ROUNDS).items()
-        }
-        print(title)
-        for name, median in medians.items():
-            print(f"  {name:<20}{median * 1e6:6.1f} us  {median / medians['PyTorch']:.2f}x")
+        seconds = Timer(device, eager=True).compare(bursts, ROUNDS)
+        theirs = seconds.pop("PyTorch")
+        for name, ours in seconds.items():
+            report.add(f"{title}, {name}", timed({"tilewise": ours, "PyTorch": theirs}))
 
 
 if __name__ == "__main__":

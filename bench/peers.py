@@ -6,12 +6,12 @@ python bench/peers.py 'forward/.*d128' --contenders tilewise cudnn
 
 import argparse
 import dataclasses
-import json
 import re
 import statistics
 import warnings
 from pathlib import Path
 
+import reporting
 import suites
 import torch
 from accuracy import WrongResult
@@ -22,7 +22,7 @@ import tilewise
 
 USUAL_CONTENDERS = {
     "forward": ("tilewise", "fa3", "cudnn", "flash"),
-    "models": ("tilewise", "cudnn", "flash"),
+    "models": ("tilewise", "fa3", "cudnn", "flash"),
     "options": ("tilewise", "cudnn", "flash", "efficient"),
     "short": ("tilewise", *PYTORCH_PEERS),
     "older": ("tilewise", "sm80", "sm75", "kokkos", "cudnn", "flash", "efficient"),
@@ -126,16 +126,19 @@ def contenders_for(case: suites.Case, backend: str | None) -> tuple[str, ...]:
     return (backend, *(name for name in usual if name in PEERS)) if backend else usual
 
 
-def save(results: list[Result], path: Path, *, on_gpu: bool, rounds: int) -> None:
-    """Replaces the file in one step, so that a crash leaves every finished case in it."""
+def save(results: list[Result], path: Path, *, on_gpu: bool, rounds: int, sustained: bool) -> None:
     software = {"PyTorch": str(torch.__version__)}
     if on_gpu:
         software["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
     measured = [{"name": result.case.name, **dataclasses.asdict(result)} for result in results]
-    report = {"software": software, "method": method(rounds), "peers": PEERS, "results": measured}
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(report))
-    partial.replace(path)
+    report = {
+        "harness": "sustained" if sustained else "peers",
+        "software": software,
+        "method": method(rounds, sustained=sustained),
+        "peers": PEERS,
+        "results": measured,
+    }
+    reporting.save(report, path)
 
 
 def row(result: Result, names: tuple[str, ...]) -> str:
@@ -177,11 +180,10 @@ def main() -> None:
         "--contenders", nargs="+", help=f"tilewise, its backends, {', '.join(PEERS)}"
     )
     choice.add_argument("--backend", help="time this backend beside the usual peers")
-    kept = parser.add_mutually_exclusive_group()
-    kept.add_argument(
+    parser.add_argument(
         "--sustained", action="store_true", help="load the card in place of each rest"
     )
-    kept.add_argument("--json", type=Path, help="also write every repetition to this file")
+    parser.add_argument("--json", type=Path, help="also write every repetition to this file")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="bursts of each contender")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
@@ -202,14 +204,15 @@ def main() -> None:
     )
 
     results: list[Result] = []
+    how = {"rounds": arguments.rounds, "sustained": arguments.sustained}
     if arguments.json:
-        save(results, arguments.json, on_gpu=on_gpu, rounds=arguments.rounds)
+        save(results, arguments.json, on_gpu=on_gpu, **how)
     for index, case in enumerate(cases, 1):
         names = tuple(arguments.contenders or contenders_for(case, arguments.backend))
-        results.append(measure(case, names, arguments.rounds, sustained=arguments.sustained))
+        results.append(measure(case, names, **how))
         print(f"{index:>3}/{len(cases)} {row(results[-1], names)}", flush=True)
         if arguments.json:
-            save(results, arguments.json, on_gpu=on_gpu, rounds=arguments.rounds)
+            save(results, arguments.json, on_gpu=on_gpu, **how)
     for suite in dict.fromkeys(case.suite for case in cases):
         for line in summary([result for result in results if result.case.suite == suite]):
             print(f"{suite}: {line}")

@@ -8,18 +8,24 @@ import torch
 ROUNDS = 4
 BURST = 5
 REST_SECONDS = 0.1
+REST_PER_BUSY_SECOND = 20
 SUSTAINED_SECONDS = 0.25
 HEAD_START_CYCLES = 1_000_000
 
 Measure = Callable[[], list[float]]
 
 
-def method(rounds: int) -> str:
+def method(rounds: int, *, sustained: bool = False) -> str:
+    rest = (
+        f"a rest of {REST_SECONDS} s (between graph replays, at most {REST_PER_BUSY_SECOND} times "
+        "as long as the last burst)"
+    )
+    before = f"{SUSTAINED_SECONDS} s of the contender's own work" if sustained else rest
     return (
-        f"One process. {rounds} rounds in alternating order, each a rest of {REST_SECONDS} s and "
-        f"then {BURST} timed calls. On a GPU a call is a graph replay between events, after "
-        "evicting L2, which for decoding is left clean. A whole model's step is eager instead, and "
-        "is timed on the host."
+        f"One process. {rounds} rounds in alternating order, each {before} and then a burst of "
+        f"{BURST} timed calls. On a GPU a call is a graph replay between events, after evicting "
+        "L2, which for decoding is left clean. A whole model's step is eager instead, and is timed "
+        "on the host."
     )
 
 
@@ -57,17 +63,21 @@ class Timer:
         """Every repetition of each contender.
 
         A power-limited card's speed depends on what it just ran, so each burst follows a rest,
-        and the order is reversed in every other round. If `sustained`, each follows the contender's
-        own work instead.
+        and the order is reversed in every other round. A short burst draws little energy, and needs
+        only a short rest. If `sustained`, each follows the contender's own work instead.
         """
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
+        rest = REST_SECONDS
         for round_index in range(rounds):
             for name in list(contenders)[:: -1 if round_index % 2 else 1]:
                 end = time.perf_counter() + SUSTAINED_SECONDS
                 while sustained and time.perf_counter() < end:
                     contenders[name]()
-                time.sleep(0 if sustained else REST_SECONDS)
+                time.sleep(0 if sustained else rest)
+                start = time.perf_counter()
                 seconds[name] += contenders[name]()
+                if self._on_gpu:
+                    rest = min(REST_SECONDS, REST_PER_BUSY_SECOND * (time.perf_counter() - start))
         return seconds
 
     def _time_replays(self, graph: torch.cuda.CUDAGraph) -> list[float]:

@@ -4,7 +4,7 @@ A trained model's rows are far more peaked than those of normal random inputs, a
 differently. Capturing needs the model hub but no GPU, and measuring needs a GPU but no hub:
 
 python bench/trained_error.py capture HuggingFaceTB/SmolLM2-135M-Instruct layers.pt
-python bench/trained_error.py measure layers.pt
+python bench/trained_error.py measure layers.pt [--json FILE]
 """
 
 import argparse
@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import reporting
 import torch
 from contenders import FA3
 from torch import Tensor
@@ -66,7 +67,7 @@ def results(
     return [out.detach(), *torch.autograd.grad(out, leaves, d_out)]
 
 
-def measure(path: Path) -> None:
+def measure(path: Path, output: Path | None) -> None:
     contenders: dict[str, Callable[..., Tensor]] = {
         "tilewise": functools.partial(tilewise.attention, causal=True),
         "cudnn": functools.partial(pytorch, SDPBackend.CUDNN_ATTENTION),
@@ -83,9 +84,11 @@ def measure(path: Path) -> None:
         for name, attention in contenders.items():
             pairs = zip(results(attention, operands, d_out), exact, strict=True)
             errors[name].append([((x - y).norm() / y.norm()).item() for x, y in pairs])
-    print(f"{'':<10}", *(f"{name:>9}" for name in ("out", "d_q", "d_k", "d_v")))
-    for name, layers in errors.items():
-        print(f"{name:<10}", *(f"{statistics.mean(x):9.3e}" for x in zip(*layers, strict=True)))
+    method = f"Relative RMS error against fp64, as a mean over {LAYERS} layers of a trained model."
+    report = reporting.Report("trained_error", method, output)
+    for i, tensor in enumerate(("out", "d_q", "d_k", "d_v")):
+        means = {name: statistics.mean(x[i] for x in layers) for name, layers in errors.items()}
+        report.add(tensor, {name: {"error": mean} for name, mean in means.items()})
 
 
 def main() -> None:
@@ -97,11 +100,12 @@ def main() -> None:
     capturing.add_argument("model")
     for command in (capturing, measuring):
         command.add_argument("file", type=Path)
+    measuring.add_argument("--json", type=Path, help=reporting.JSON_HELP)
     arguments = parser.parse_args()
     if arguments.command == "capture":
         capture(arguments.model, arguments.file)
     else:
-        measure(arguments.file)
+        measure(arguments.file, arguments.json)
 
 
 if __name__ == "__main__":

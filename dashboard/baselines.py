@@ -3,13 +3,11 @@ earlier run last took it. So a commit may be measured in many runs, each of a fe
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .comparison import Key, Row, compare, own_results
 from .schema import Run
-
-MOST_CHANGES = 100
 
 
 @dataclasses.dataclass
@@ -34,27 +32,34 @@ class Baselines:
             yield before, [r for r in rows if found[r.case, r.backend, r.harness] is before]
 
 
-def recent_changes(runs: Iterable[Run]) -> list[dict[str, Any]]:
-    """Where a suite got slower or faster from one commit to the next that measured it, newest
-    first. Runs are named by their positions."""
-    baselines, positions, changes = Baselines(), dict[int, int](), []
-    for position, after in enumerate(runs):
-        suites = {case.name: case.suite for case in after.cases}
-        for before, rows in baselines.compare(after):
-            groups: dict[tuple[str, str, str, str], list[Row]] = defaultdict(list)
-            for row in rows:
-                if row.verdict in ("slower", "faster") and before.commit.sha != after.commit.sha:
-                    groups[row.verdict, row.backend, suites[row.case], row.harness].append(row)
-            for (verdict, backend, suite, harness), moved in groups.items():
-                most = (max if verdict == "slower" else min)(moved, key=_ratio)
-                changes.append(
-                    {"before": positions[id(before)], "after": position, "cases": len(moved)}
-                    | {"backend": backend, "suite": suite, "harness": harness}
-                    | {"case": most.case, "ratio": _ratio(most)}
-                )
+def changes_along(runs: Mapping[str, Run]) -> tuple[dict[str, str], list[dict[str, Any]]]:
+    """For each run that has one, the run that is the baseline of most of its measurements. And
+    each change from a baseline at another commit, oldest first, with the runs' positions."""
+    keys, positions = list(runs), {id(run): at for at, run in enumerate(runs.values())}
+    baselines, main_baselines, changes = Baselines(), {}, []
+    for key, after in runs.items():
+        compared = [(positions[id(run)], run, rows) for run, rows in baselines.compare(after)]
+        if compared:
+            main_baselines[key] = keys[max(compared, key=lambda x: len(x[2]))[0]]
+        for at, before, rows in compared:
+            if before.commit.sha != after.commit.sha:
+                span = {"before": at, "after": positions[id(after)]}
+                changes += [span | change for change in _changes(after, rows)]
         baselines.add(after)
-        positions[id(after)] = position
-    return changes[::-1][:MOST_CHANGES]
+    return main_baselines, changes
+
+
+def _changes(after: Run, rows: list[Row]) -> Iterator[dict[str, Any]]:
+    """For each suite and backend that got slower or faster, the case that moved most."""
+    suites = {case.name: case.suite for case in after.cases}
+    groups: dict[tuple[str, str, str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.verdict in ("slower", "faster"):
+            groups[row.verdict, row.backend, suites[row.case], row.harness].append(row)
+    for (verdict, backend, suite, harness), moved in groups.items():
+        most = (max if verdict == "slower" else min)(moved, key=_ratio)
+        where = {"backend": backend, "suite": suite, "harness": harness}
+        yield where | {"cases": len(moved), "case": most.case, "ratio": _ratio(most)}
 
 
 def _ratio(row: Row) -> float:

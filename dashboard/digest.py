@@ -7,25 +7,26 @@ opens as quickly with a thousand runs as with two.
 import hashlib
 import json
 import time
-from collections import Counter
 from typing import Any
 
 import msgspec
 
 from . import noise
-from .baselines import Baselines, recent_changes
+from .baselines import changes_along
 from .coverage import coverage
 from .history import histories
+from .latest import BACKENDS, PEER_TITLES, latest
 from .load import Collection
 from .schema import Case, Result, Run
 
 Data = dict[str, Any]
 
+MOST_CHANGES = 100
+
 
 def digest(found: Collection) -> tuple[Data, Data]:
     """The index, and the parts by name."""
     parts: Data = {key: _details(run) for key, run in found.runs.items()}
-    latest = _latest(found.runs, parts)
 
     def part(content: Any) -> str:
         """Named by its content, so that no cache serves an old one to a new index."""
@@ -34,14 +35,16 @@ def digest(found: Collection) -> tuple[Data, Data]:
         return name
 
     fields = ("device", "backend", "suite", "harness")
-    baselines = _main_baselines(found.runs)
+    baselines, changes = changes_along(found.runs)
     index = {
         "runs": [
             _heading(key, run, found.paths[key].name) | {"baseline": baselines.get(key)}
             for key, run in found.runs.items()
         ],
-        "changes": part(recent_changes(found.runs.values())),
-        "latest": latest,
+        "changes": part(changes[::-1][:MOST_CHANGES]),
+        "latest": _latest(found.runs),
+        "backends": BACKENDS,
+        "peerTitles": PEER_TITLES,
         "histories": [
             {**dict(zip(fields, group, strict=True)), "part": part(series)}
             for group, series in histories(found.runs).items()
@@ -54,17 +57,6 @@ def digest(found: Collection) -> tuple[Data, Data]:
         "shortestLevel": noise.SHORTEST_LEVEL,
     }
     return index, parts
-
-
-def _main_baselines(runs: dict[str, Run]) -> dict[str, str]:
-    """For each run, the earlier one that is the baseline of most of its measurements, if any."""
-    keys = {id(run): key for key, run in runs.items()}
-    baselines, result = Baselines(), {}
-    for key, run in runs.items():
-        if found := Counter(map(id, baselines.of(run).values())):
-            result[key] = keys[found.most_common(1)[0][0]]
-        baselines.add(run)
-    return result
 
 
 def _heading(key: str, run: Run, file: str) -> Data:
@@ -94,9 +86,14 @@ def _details(run: Run) -> Data:
     return details | {"cases": [_case(case) for case in run.cases]}
 
 
-def _case(case: Case) -> Data:
+def _shape(case: Case) -> Data:
     data: Data = msgspec.to_builtins(msgspec.structs.replace(case, results=[]))
-    return data | {"results": [_result(result) for result in case.results]}
+    del data["results"]
+    return data
+
+
+def _case(case: Case) -> Data:
+    return _shape(case) | {"results": [_result(result) for result in case.results]}
 
 
 def _result(result: Result) -> Data:
@@ -107,21 +104,14 @@ def _result(result: Result) -> Data:
     return data
 
 
-def _latest(runs: dict[str, Run], details: Data) -> list[Data]:
-    """The newest result of each backend on each case, with the peers from its own process."""
-    rows: dict[tuple[str, str, str], Data] = {}
-    for key, run in runs.items():
-        for case in (case for case in details[key]["cases"] if case["flops"]):
-            peers = [r for r in case["results"] if r.get("peer") and "median" in r]
-            shape = {name: value for name, value in case.items() if name != "results"}
-            for ours in (result for result in case["results"] if not result.get("peer")):
-                place = (run.device.name, case["name"], ours["contender"])
-                beside = [peer for peer in peers if peer["harness"] == ours["harness"]]
-                if "failure" in ours:
-                    rows.pop(place, None)  # An older time would hide that it is now wrong.
-                elif "median" in ours and (beside or not rows.get(place, {}).get("peers")):
-                    rows[place] = {**shape, "run": key, "ours": ours, "peers": beside}
-    return list(rows.values())
+def _latest(runs: dict[str, Run]) -> list[Data]:
+    return [
+        _shape(x.case)
+        | {"run": x.run_id, "ours": _result(x.ours)}
+        | {"peers": [_result(peer) for peer in x.peers if peer.nanoseconds]}
+        for x in latest(runs)
+        if x.ours.nanoseconds and (x.case.flops or x.peers)
+    ]
 
 
 def _figures(runs: dict[str, Run]) -> Data:

@@ -28,14 +28,20 @@ def parser() -> argparse.ArgumentParser:
     add("--suites", nargs="*", help="suites or case names (default: all that suit the device)")
     add("--quick", action="store_true", help="only the shortest length of each suite")
     add("--backend", help="time this backend in place of the usual ones")
-    add("--harness", choices=("peers", "native"), help="only bench/peers.py or Google Benchmark")
+    add(
+        "--harness",
+        choices=("peers", "sustained", "native"),
+        help="only bench/peers.py, rested or under sustained load, or only Google Benchmark",
+    )
+    add("--rounds", type=int, choices=range(1, 100), metavar="N", help="bursts of each contender")
     add("--ladder", type=Path, help="include this output of python bench/profile_ladder.py")
     add(
+        "--include",
         "--sweep",
         type=Path,
         nargs="+",
         default=[],
-        help="include these outputs of python -m sweep --json",
+        help="include these files, which the --json of a sweep or of a script in bench/ wrote",
     )
     return result
 
@@ -64,14 +70,14 @@ def read_ladder(path: Path) -> Any:
     return json.loads(json.dumps(ladder), parse_constant=lambda _: None)
 
 
-def read_sweep(path: Path) -> Any:
+def read_report(path: Path) -> Any:
     try:
-        sweep = files.parse(files.read_text(path))
-        if not isinstance(sweep, dict) or not {"cases", "method", "software"} <= sweep.keys():
+        report = files.parse(files.read_text(path))
+        if not isinstance(report, dict) or not {"cases", "method", "software"} <= report.keys():
             raise BadInput('it lacks "cases", "method" or "software"')
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
-    return sweep
+    return report
 
 
 def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -80,8 +86,8 @@ def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
     if output.is_file():
         raise BadInput(f"{output} exists, and a run file is never overwritten")
     (output.parent if output.suffix == ".json" else output).mkdir(parents=True, exist_ok=True)
-    if arguments.suites == [] and not arguments.ladder and not arguments.sweep:
-        raise BadInput("--suites names nothing, and there is no --ladder or --sweep to record")
+    if arguments.suites == [] and not arguments.ladder and not arguments.include:
+        raise BadInput("--suites names nothing, and there is no --ladder or --include to record")
     only_cpu = bool(arguments.suites) and all(map(cases.is_for_cpu, arguments.suites))
     run = new_run(arguments.build, {})
     run["device"] = device.find(arguments.build, cpu=only_cpu)
@@ -95,7 +101,14 @@ def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def measure(run: dict[str, Any], arguments: argparse.Namespace) -> None:
     if arguments.harness != "native":
-        harnesses.run_peers(run, run["cases"], arguments.build, arguments.backend)
+        harnesses.run_peers(
+            run,
+            run["cases"],
+            arguments.build,
+            arguments.backend,
+            sustained=arguments.harness == "sustained",
+            rounds=arguments.rounds,
+        )
     remaining = [
         case
         for case in run["cases"]
@@ -103,32 +116,42 @@ def measure(run: dict[str, Any], arguments: argparse.Namespace) -> None:
         or not case["results"]
         or CROSS_CHECKED.items() <= case.items()
     ]
-    if arguments.harness != "peers" and remaining:
+    if arguments.harness in (None, "native") and remaining:
         print("Under Google Benchmark", flush=True)
         harnesses.run_native(run, remaining, arguments.build, arguments.backend)
+
+
+def include(run: dict[str, Any], report: dict[str, Any]) -> None:
+    run["cases"] += report["cases"]
+    run["software"] |= report["software"]
+    run["method"][report.get("script", "sweep")] = report["method"]
+
+
+def interrupt_once(*_: object) -> None:
+    """`timeout` signals twice, and the second signal must not cut short the saving of the run."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def main() -> int:
     arguments = parser().parse_args()
     try:
-        sweeps = [read_sweep(path) for path in arguments.sweep]
+        reports = [read_report(path) for path in arguments.include]
         run = prepare(arguments)
     except (BadInput, OSError) as error:
         parser().error(str(error))
     name, sha = run["device"]["name"], run["commit"]["sha"][:7]
     print(f"Recording {len(run['cases'])} cases of commit {sha} on {name}", flush=True)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, interrupt_once)
     try:
         measure(run, arguments)
     except KeyboardInterrupt:
         run["failures"].append("the run was interrupted")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
-    for sweep in sweeps:
-        run["cases"] += sweep["cases"]
-        run["software"] |= sweep["software"]
-        run["method"]["sweep"] = sweep["method"]
+    for report in reports:
+        include(run, report)
     run["cases"] = [case for case in run["cases"] if case["results"]]
     results = [(case["name"], result) for case in run["cases"] for result in case["results"]]
     failures = run["failures"] + [
@@ -138,8 +161,8 @@ def main() -> int:
     ]
     for failure in failures:
         print(f"Failed: {failure}", file=sys.stderr)
-    timed_ours = any("nanoseconds" in r and not r.get("peer") for _, r in results)
-    if "ladder" not in run and not timed_ours:
+    measured = any(r.keys() & {"nanoseconds", "error"} and not r.get("peer") for _, r in results)
+    if "ladder" not in run and not measured:
         print("No Tilewise backend was timed, so no run file is written", file=sys.stderr)
         return 1
     print(f"Wrote {files.write_run(run, arguments.output)}")

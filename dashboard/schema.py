@@ -1,13 +1,14 @@
 """Version 1 of the run file.
 
 Run files are never rewritten. So a field may be added here only with a default, and none may
-change its meaning. Unknown fields are ignored, and suites, passes and contenders are free text.
+change its meaning. A run's links hold a hash of its fields, which a default of UNSET keeps as it
+was. Unknown fields are ignored, and suites, passes and contenders are free text.
 """
 
 import datetime
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 Moment = Annotated[datetime.datetime, Meta(tz=True)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
@@ -32,7 +33,8 @@ class Device(Struct):
 
 class Result(Struct):
     harness: str
-    """peers is bench/peers.py, sweep is bench/sweep, and native is Google Benchmark."""
+    """peers is bench/peers.py, and sustained is the same under load. sweep is bench/sweep, native
+    is Google Benchmark, and script is the program in bench/ that has the suite's name."""
     contender: str
     """A Tilewise backend, or a peer."""
     peer: bool = False
@@ -43,6 +45,8 @@ class Result(Struct):
     failure: str = ""
     kv_bytes: Amount = 0
     """For decoding: what this contender reads of the cache."""
+    extra_bytes: Amount | UnsetType = UNSET
+    """The device memory that a call takes beyond its inputs and output."""
 
 
 class Case(Struct):

@@ -8,13 +8,13 @@ PYTHONPATH=build/full/python:bench python -m sweep models
 """
 
 import argparse
-import json
 import random
 import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
+import reporting
 import timing
 import torch
 from accuracy import WrongResult
@@ -73,7 +73,7 @@ def main() -> int:
     add("--backend", default="auto")
     add("--fa3", type=Path, help="the library of vLLM's FlashAttention-3, the peer for serving")
     add("--flashmla", type=Path, help="the library of vLLM's FlashMLA, the peer for latent")
-    add("--json", type=Path, help="write the cases here, for python -m dashboard.record --sweep")
+    add("--json", type=Path, help=reporting.JSON_HELP)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
@@ -103,7 +103,7 @@ def main() -> int:
         if arguments.json:
             software = {"PyTorch": str(torch.__version__)}
             sweep = {"software": software, "method": timing.method(ROUNDS), "cases": cases}
-            arguments.json.write_text(json.dumps(sweep))
+            reporting.save(sweep, arguments.json)
     print(*report.summary(cases), sep="\n")
     if fixed is serving.RAMP:
         print(report.steepest_step(cases))

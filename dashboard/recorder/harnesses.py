@@ -19,7 +19,15 @@ NATIVE_REPETITIONS = 5
 MOST_CRASHES_IN_A_ROW = 3
 
 
-def run_peers(run: dict[str, Any], cases: list[Case], build: Path, backend: str | None) -> None:
+def run_peers(
+    run: dict[str, Any],
+    cases: list[Case],
+    build: Path,
+    backend: str | None,
+    *,
+    sustained: bool,
+    rounds: int | None,
+) -> None:
     """Tilewise and PyTorch's backends in one process, which starts again after a crash."""
     waiting = {case["name"]: case for case in cases}
     crashes = 0
@@ -29,6 +37,8 @@ def run_peers(run: dict[str, Any], cases: list[Case], build: Path, backend: str 
             output = Path(scratch, "peers.json")
             command = [sys.executable, str(BENCH / "peers.py"), "--json", str(output)]
             command += ["--backend", backend] if backend else []
+            command += ["--sustained"] if sustained else []
+            command += ["--rounds", str(rounds)] if rounds else []
             command += [re.escape(name) + "$" for name in waiting]
             try:
                 status = subprocess.run(command, env=environment(build)).returncode
@@ -50,12 +60,12 @@ def run_peers(run: dict[str, Any], cases: list[Case], build: Path, backend: str 
 
 def _take_peers(run: dict[str, Any], waiting: dict[str, Case], report: dict[str, Any]) -> None:
     run["software"].update(report["software"])
-    run["method"]["peers"] = report["method"]
+    run["method"][report["harness"]] = report["method"]
     for measured in report["results"]:
         results = waiting.pop(measured["name"])["results"]
         for name in (*measured["seconds"], *measured["refusals"], *measured["failures"]):
             backend, kernel = measured["kernels"].get(name, (name, None))
-            result = {"harness": "peers", "contender": backend}
+            result = {"harness": report["harness"], "contender": backend}
             if name in report["peers"]:
                 result["peer"] = True
             if name in measured["seconds"]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dashboard import files, load, synthetic
-from dashboard.baselines import recent_changes
+from dashboard.baselines import changes_along
 from dashboard.history import histories
 from dashboard.noise import find_steps
 from dashboard.schema import Run
@@ -148,9 +148,9 @@ def test_each_case_has_its_own_baseline_and_the_gate_needs_nine_in_ten(write, co
     )
 
 
-def test_the_stored_runs_show_where_kokkos_slowed_in_fp16(monkeypatch):
-    monkeypatch.setattr("dashboard.baselines.MOST_CHANGES", None)
-    runs = list(load.collect([files.RESULTS]).runs.values())
+def test_the_stored_runs_show_where_kokkos_slowed_in_fp16():
+    found = load.collect([files.RESULTS]).runs
+    runs, (_, changes) = list(found.values()), changes_along(found)
     slowdowns = {
         (
             runs[x["before"]].commit.sha[:7],
@@ -158,7 +158,7 @@ def test_the_stored_runs_show_where_kokkos_slowed_in_fp16(monkeypatch):
             x["cases"],
             round(x["ratio"], 2),
         )
-        for x in recent_changes(runs)
+        for x in changes
         if (x["backend"], x["suite"]) == ("kokkos", "older") and x["ratio"] > 1
     }
     assert ("aabc296", "5f35b28", 3, 1.1) in slowdowns

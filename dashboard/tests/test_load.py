@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 
 from dashboard import files, load, synthetic
@@ -49,6 +50,17 @@ def test_every_committed_run_opens_and_none_is_invented():
     assert found.refused == {}
     assert found.runs
     assert not any("Invented" in run.device.name for run in found.runs.values())
+
+
+def test_every_committed_run_keeps_all_its_measurements():
+    def results(cases):
+        fields = ("contender", "nanoseconds", "error", "refusal", "failure")
+        return [[x.get(name) or None for name in fields] for c in cases for x in c["results"]]
+
+    for path in files.RESULTS.glob("*.json"):
+        stored, opened = json.loads(path.read_text()), msgspec.to_builtins(load.load(path))
+        assert stored.keys() <= opened.keys(), path.name
+        assert results(stored.get("cases", [])) == results(opened["cases"]), path.name
 
 
 @pytest.mark.parametrize(

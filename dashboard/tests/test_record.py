@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,18 @@ def test_a_crash_and_a_wrong_result_lose_nothing_else(record, packed):
     assert full["native", "kokkos"].nanoseconds
 
 
+def test_a_run_that_is_cut_off_keeps_its_finished_cases(packed, tmp_path):
+    output = tmp_path / "run.json"
+    words = [sys.executable, "-m", "dashboard.record", "--build", packed, "--output", output]
+    words += ["--suites", "cpu", "--harness", "sustained", "--rounds", "1"]
+    with subprocess.Popen(words, cwd=BUILD.parents[1], stdout=subprocess.PIPE, text=True) as done:
+        next(line for line in done.stdout if line.startswith("  2/"))
+        done.terminate()
+    run = load.load(output)
+    assert (done.returncode, run.failures) == (1, ["the run was interrupted"])
+    assert {(r.harness, len(r.nanoseconds)) for r in run.cases[0].results} == {("sustained", 5)}
+
+
 def test_a_ladder_can_be_recorded_alone(record, write):
     ladder = write("ladder.json", '{"rungs": [{"name": "fa2", "seconds": 1, "error": NaN}]}')
     _, run = record("--suites", "--ladder", ladder)
@@ -134,6 +147,14 @@ def test_every_cuda_kernel_of_the_build_has_its_figures():
     kernels = figures.cuda_kernels(BUILD)
     assert kernels
     assert all(0 < kernel["registers"] <= 255 and kernel["shared_bytes"] for kernel in kernels)
+
+
+def test_a_script_of_the_benchmarks_can_be_recorded(record, write):
+    results = [{"harness": "script", "contender": "tilewise", "error": 0.5, "extra_bytes": 0}]
+    case = {"name": "errors/out", "suite": "errors", "results": results}
+    report = {"script": "errors", "software": {}, "method": "By eye.", "cases": [case]}
+    _, run = record("--suites", "--include", write("errors.json", report))
+    assert (run.method, run.cases[0].results[0].extra_bytes) == ({"errors": "By eye."}, 0)
 
 
 def test_sweeps_can_be_recorded_alone(record, write):

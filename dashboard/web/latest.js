@@ -7,7 +7,8 @@ import { BACKENDS, colourOf, contenderTitle, PEERS, SUITES, suiteTitle } from "n
 import { benchCommand } from "reproduce.js";
 import { ALL } from "state.js";
 
-export const latest = index.latest.map((row) => ({
+/** With the times under sustained load, and the cases that count no operations. */
+export const everyLatest = index.latest.map((row) => ({
   ...row,
   run: runById.get(row.run),
   device: runById.get(row.run).device,
@@ -15,6 +16,8 @@ export const latest = index.latest.map((row) => ({
   head: row.head_size,
   mask: row.causal ? "causal" : "full",
 }));
+
+export const latest = everyLatest.filter((row) => row.flops && row.ours.harness !== "sustained");
 
 export const NO_RUNS = "No run has timed Tilewise yet. ci/bench records one.";
 

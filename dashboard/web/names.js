@@ -1,6 +1,8 @@
 // What things are called on the page, their order and their colours.
 
-export const BACKENDS = ["sm90", "sm80", "sm75", "hip", "kokkos"];
+import { index } from "data.js";
+
+export const BACKENDS = index.backends;
 export const PEERS = ["cudnn", "flash", "efficient", "unfused"];
 export const SUITES = ["forward", "backward", "decode", "models", "options", "short", "older"];
 
@@ -45,20 +47,7 @@ const SUITE_TITLES = new Map([
   ["sweep_ramp", "1 to 512 queries over 64k keys"],
 ]);
 
-const PEER_TITLES = new Map([
-  ["cudnn", "cuDNN"],
-  ["flex", "FlexAttention"],
-  ["flashmla", "FlashMLA"],
-  ["flash", "FlashAttention-2"],
-  ["sdpa", 'Transformers with "sdpa"'],
-  ["fa3", "FlashAttention-3"],
-  ["fa3_scheduled_ahead", "FlashAttention-3, scheduled ahead"],
-  ["efficient", "memory-efficient SDPA"],
-  ["unfused", "unfused attention"],
-  ["dense", "the plain dense call"],
-  ["separate", "two separate calls"],
-  ["nondeterministic", "the default mode"],
-]);
+const PEER_TITLES = new Map(Object.entries(index.peerTitles));
 
 // Each of these can be told from the others, and from both backgrounds.
 export const PALETTE = ["#2b7bf0", "#e08a00", "#1fa187", "#b45fd1", "#e0565b", "#8b93a1"];

@@ -21,6 +21,10 @@ export function benchCommand(run, cases, backend, harness) {
     const words = [kind, "--seed", seed, "--only", ...indices].map(quote).join(" ");
     return atCommit(run, `ci/test && PYTHONPATH=build/full/python:bench python -m sweep ${words}`);
   }
+  if (harness === "script") {
+    const script = quote(`bench/${cases[0].split("/")[0]}.py`);
+    return atCommit(run, `ci/test && PYTHONPATH=build/full/python:bench python ${script}`);
+  }
   const words = ["--suites", ...cases, "--backend", backend, "--harness", harness];
   return atCommit(run, `ci/bench ${words.map(quote).join(" ")}`);
 }

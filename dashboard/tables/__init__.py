@@ -1,0 +1,1 @@
+"""The tables of figures in the README and the manual, made from run files."""
