@@ -48,6 +48,12 @@ def test_other_samples_are_excerpts():
         assert unindented(block) in examples
 
 
+def test_the_cpp_of_the_readme_compiles():
+    (block,) = blocks("../README.md", "cpp")
+    command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/src/include", "-xc++", "-"]
+    subprocess.run(command, input=block, text=True, check=True)
+
+
 def test_the_self_check_passes_and_names_every_backend():
     command = [sys.executable, "-m", "tilewise"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
