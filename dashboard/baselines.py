@@ -42,11 +42,18 @@ def changes_along(runs: Mapping[str, Run]) -> tuple[dict[str, str], list[dict[st
         if compared:
             main_baselines[key] = keys[max(compared, key=lambda x: len(x[2]))[0]]
         for at, before, rows in compared:
-            if before.commit.sha != after.commit.sha:
+            if before.commit.sha != after.commit.sha and not _are_other_processors(before, after):
                 span = {"before": at, "after": positions[id(after)]}
                 changes += [span | change for change in _changes(after, rows)]
         baselines.add(after)
     return main_baselines, changes
+
+
+def _are_other_processors(before: Run, after: Run) -> bool:
+    """Older run files give two generations of a CPU one name. Their kernels tell them apart, by
+    the vector instructions that they are named for."""
+    old, new = ({x.kernel for _, x in own_results(run).values()} - {""} for run in (before, after))
+    return after.device.kind == "cpu" and bool(old and new) and old.isdisjoint(new)
 
 
 def _changes(after: Run, rows: list[Row]) -> Iterator[dict[str, Any]]:

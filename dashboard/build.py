@@ -15,6 +15,7 @@ from typing import Any
 from . import files, load
 from .digest import digest
 from .files import BadInput
+from .repository import web_address
 
 WEB = Path(__file__).with_name("web")
 CHART_LIBRARIES = (
@@ -23,7 +24,8 @@ CHART_LIBRARIES = (
 )
 
 
-def write_site(found: load.Collection, output: Path) -> None:
+def write_site(found: load.Collection, output: Path, repository: str = "") -> None:
+    """`repository` is the address of the source on the web, if it has one."""
     charts = _chart_library()
     index, parts = digest(found)
     folder = output / "data"
@@ -35,7 +37,7 @@ def write_site(found: load.Collection, output: Path) -> None:
     page = string.Template((WEB / "index.html").read_text(encoding="utf-8")).substitute(
         style=(WEB / "style.css").read_text(encoding="utf-8"),
         modules=_json({"imports": _modules()}),
-        index=_json(index),
+        index=_json(index | {"repository": repository}),
     )
     (output / "index.html").write_text(page, encoding="utf-8")
     for file in folder.glob("*.part.js"):
@@ -85,11 +87,14 @@ def main() -> int:
     parser.add_argument(
         "--output", type=Path, default=Path("build/site"), help="a folder (default: build/site)"
     )
+    parser.add_argument(
+        "--remote", default="origin", help="the git remote or URL to link to (default: origin)"
+    )
     arguments = parser.parse_args()
     found = load.collect(arguments.sources)
     report_refusals(found)
     try:
-        write_site(found, arguments.output)
+        write_site(found, arguments.output, web_address(arguments.remote))
     except (BadInput, OSError) as error:
         parser.error(f"the site cannot be written: {error}")
     print(f"Built {arguments.output / 'index.html'} from {len(found.runs)} runs")

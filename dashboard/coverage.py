@@ -22,14 +22,16 @@ TARGETS = (
     Target("sm80", "RTX 30", "cuda", "sm86"),
     Target("sm80", "RTX 40", "cuda", "sm89"),
     Target("sm80", "RTX 50", "cuda", "sm120"),
+    Target("sm80", "B200", "cuda", "sm100"),
     Target("sm75", "T4, RTX 20", "cuda", "sm75"),
     Target("hip", "MI200", "hip", "gfx90a", "emulated"),
     Target("hip", "MI300", "hip", "gfx942", "emulated"),
+    Target("hip", "MI350", "hip", "gfx950", "emulated"),
     Target("hip", "RX 7900", "hip", "gfx1100", "emulated"),
     Target("hip", "RX 9070", "hip", "gfx1201", "emulated"),
     Target("kokkos", "x86-64 CPUs", "cpu", "x86_64"),
     Target("kokkos", "NVIDIA GPUs", "cuda", ""),
-    Target("kokkos", "AMD GPUs", "hip", ""),
+    Target("kokkos", "AMD GPUs", "hip", "", "emulated"),
 )
 
 

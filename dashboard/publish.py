@@ -17,6 +17,7 @@ from pathlib import Path
 from . import files, load
 from .build import report_refusals, write_site
 from .files import BadInput
+from .repository import web_address
 
 ATTEMPTS = 12
 
@@ -85,7 +86,7 @@ def publish(found: load.Collection, remote: str, branch: str) -> int:
             if tip := pages.tip():
                 pages.check_out(tip)
             added = add_runs(found, pages.folder / "runs")
-            write_site(load.collect([pages.folder / "runs"]), pages.folder)
+            write_site(load.collect([pages.folder / "runs"]), pages.folder, web_address(remote))
             (pages.folder / ".nojekyll").touch()
             commit = pages.commit(tip, f"Publish the dashboard with {added} new runs")
             try:

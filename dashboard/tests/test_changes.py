@@ -162,3 +162,5 @@ def test_the_stored_runs_show_where_kokkos_slowed_in_fp16():
         if (x["backend"], x["suite"]) == ("kokkos", "older") and x["ratio"] > 1
     }
     assert ("aabc296", "5f35b28", 3, 1.1) in slowdowns
+    # This commit's only run is on an EPYC with AVX2, and the next EPYC of that name has AVX-512.
+    assert "800c2a4" not in {runs[x["before"]].commit.sha[:7] for x in changes}

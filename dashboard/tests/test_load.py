@@ -158,4 +158,4 @@ def test_coverage_rises_only_with_a_successful_run(version_1):
     assert status["sm80", "RTX 50"] == "run on an older card"
     assert status["sm75", "T4, RTX 20"] == "only compiled"  # Its only result is a failure.
     assert status["hip", "MI300"] == "emulated"
-    assert status["kokkos", "AMD GPUs"] == "only compiled"
+    assert status["kokkos", "AMD GPUs"] == "emulated"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dashboard import synthetic
+from dashboard.repository import web_address
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -86,3 +87,21 @@ def test_a_refused_push_is_reported(remote, start):
     hook(remote, "#!/bin/sh\necho the branch is protected\nexit 1\n")
     status, errors = finish(start(1))
     assert (status, "the branch is protected" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("url", "address"),
+    [
+        ("https://example.org/us/tilewise.git", "https://example.org/us/tilewise"),
+        ("https://me:secret@example.org/us/tilewise/", "https://example.org/us/tilewise"),
+        ("git@example.org:us/tilewise.git", "https://example.org/us/tilewise"),
+        ("ssh://git@example.org:2222/us/tilewise", "https://example.org/us/tilewise"),
+        ("/srv/tilewise.git", ""),
+        ("file:///srv/tilewise.git", ""),
+    ],
+)
+def test_links_follow_the_remote_and_leave_out_its_password(remote, monkeypatch, url, address):
+    monkeypatch.chdir(remote)
+    assert web_address("origin") == ""
+    git(remote, "remote", "add", "origin", url)
+    assert web_address("origin") == web_address(url) == address

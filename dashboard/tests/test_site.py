@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -14,6 +17,7 @@ from dashboard.schema import Run
 
 VIEWS = ("summary", "overview", "history", "compare", "roofline", "accuracy", "memory", "ladder")
 VIEWS += ("build", "coverage", "runs")
+SOURCE = "https://example.org/tilewise"
 AWKWARD = '=sum<b>"a",b</b></script><img src=x onerror=alert(1)>'
 
 
@@ -73,7 +77,7 @@ def site(tmp_path_factory, version_1, command):
     report = {"context": {"date": "2019-01-01T00:00:00Z", "host_name": "box"}, "benchmarks": [row]}
     (folder / "runs/imported.json").write_text(json.dumps(report))
 
-    done = command("build", folder / "runs", version_1, "--output", folder)
+    done = command("build", folder / "runs", version_1, "--output", folder, "--remote", SOURCE)
     assert (done.returncode, "cut.json: it is cut off" in done.stderr) == (1, True), done.stderr
     return folder
 
@@ -106,6 +110,19 @@ def visit(page, site):
         wait_until_drawn(page)
 
     return visit
+
+
+@pytest.fixture
+def publish(visit, tmp_path):
+    """Visits a site of these runs alone."""
+
+    def publish(fragment, *runs):
+        for run in runs:
+            files.write_run(run, tmp_path / "runs")
+        write_site(load.collect([tmp_path / "runs"]), tmp_path, SOURCE)
+        visit(fragment, tmp_path)
+
+    return publish
 
 
 def choose(page, **values):
@@ -151,7 +168,7 @@ def test_every_view_draws_and_fits_a_dark_phone(page, visit, site, tmp_path, sou
             assert page.locator("tbody tr").count() > 0, view
 
 
-def test_the_first_screen_holds_us_to_the_best_peer_and_picks_a_model(page, visit, tmp_path):
+def test_the_first_screen_holds_us_to_the_best_peer_and_picks_a_model(page, publish):
     run = synthetic.run(0, suites=["forward", "backward"])
     ours, cudnn, flash = run["cases"][0]["results"]
     flash["nanoseconds"] = [time / 2 for time in ours["nanoseconds"]]
@@ -162,9 +179,9 @@ def test_the_first_screen_holds_us_to_the_best_peer_and_picks_a_model(page, visi
         "option": "Tiny-1B 8/2/64, causal",
         "results": results,
     }
-    files.write_run(run, tmp_path / "runs")
-    write_site(load.collect([tmp_path / "runs"]), tmp_path)
-    visit("", tmp_path)
+    publish("", run)
+    assert page.get_by_text("the source").get_attribute("href") == SOURCE
+    assert page.get_by_text("the method").get_attribute("href").endswith("performance.md#method")
     assert [x[:4] for x in page.locator(".card strong").all_inner_texts()] == [
         "1.20",
         "0.50",
@@ -173,6 +190,49 @@ def test_the_first_screen_holds_us_to_the_best_peer_and_picks_a_model(page, visi
     choose(page, model="Tiny-1B")
     ((_, kind, case, _, peer, _),) = cells(page, "Cases")
     assert (kind, case, peer) == ("Training, forward", "Tiny-1B 8/2/64, causal", "FlashAttention-2")
+
+
+def test_the_first_screen_has_sustained_load_and_whole_models_from_another_card(page, publish):
+    loaded = synthetic.run(1, slowdown=1.5, suites=["forward"])
+    loaded["cases"] = loaded["cases"][:2]
+    for result in (result for case in loaded["cases"] for result in case["results"]):
+        result["harness"] = "sustained"
+    ours = {"harness": "sweep", "contender": "tilewise", "nanoseconds": [4e6]}
+    results = [ours, ours | {"contender": "sdpa", "peer": True, "nanoseconds": [3e6]}]
+    step = {"name": "sweep/models/0/0", "suite": "sweep_models", "results": results}
+    other = synthetic.run(2) | {"cases": [step | {"option": "Tiny-1B, training, 1 x 512"}]}
+    other["device"]["name"] = "Other GPU"
+    publish("", synthetic.run(0), loaded, other)
+    prefill, models = page.locator(".card").all_inner_texts()
+    assert prefill.startswith("1.20")
+    assert "Sustained 0.80×, rested 1.20×, over 2 cases" in prefill  # noqa: RUF001
+    assert models.split("\n")[:3] == ["0.75×", "Whole models", "Other GPU"]  # noqa: RUF001
+    follow(page, page.locator(".card a"))
+    choose(page, model="Tiny-1B")
+    assert cells(page, "Cases")[0][2:4] == ["Tiny-1B, training, 1 x 512", "4 ms"]
+
+
+def test_a_phone_shows_a_figure_before_the_filters(page, visit):
+    page.set_viewport_size({"width": 360, "height": 700})
+    visit("view=overview&device=Steady+GPU")
+    assert not page.is_visible("select")
+    assert page.locator(".card").first.bounding_box()["y"] < 350
+    page.click("summary")
+    choose(page, head="128", mask="causal")
+    assert page.inner_text("summary").endswith("128, causal")
+
+
+def test_the_stored_runs_fit_a_desktop_and_stay_under_the_roof(page, visit, tmp_path):
+    write_site(load.collect([files.RESULTS]), tmp_path, SOURCE)
+    page.set_viewport_size({"width": 1440, "height": 900})
+    visit("view=runs", tmp_path)
+    for view in VIEWS:
+        follow(page, page.locator("nav").get_by_text(view))
+        scrolls = "all => all.some(x => x.scrollWidth > x.clientWidth)"
+        assert not page.locator(".scroller").evaluate_all(scrolls), view
+    for dtype in ("bf16", "fp8"):
+        visit(f"view=roofline&device=NVIDIA+H100+80GB+HBM3&type={dtype}", tmp_path)
+        assert 50 < max(float(row[-1].rstrip("%")) for row in cells(page, "Cases")) <= 100
 
 
 def test_a_table_sorts_by_its_numbers_both_ways(page, visit):
@@ -184,11 +244,8 @@ def test_a_table_sorts_by_its_numbers_both_ways(page, visit):
         assert shown == sorted(times.values(), reverse=descending)
 
 
-def test_a_view_of_an_old_commit_says_so(page, visit, tmp_path):
-    for run in (build_figures(5, 160), HISTORY[6], HISTORY[7]):
-        files.write_run(run, tmp_path / "runs")
-    write_site(load.collect([tmp_path / "runs"]), tmp_path)
-    visit("view=build", tmp_path)
+def test_a_view_of_an_old_commit_says_so(page, publish):
+    publish("view=build", build_figures(5, 160), HISTORY[6], HISTORY[7])
     said = page.inner_text(".notice")
     assert said.startswith(f"This is of commit {HISTORY[5]['commit']['sha'][:7]}")
     assert "2 later commits" in said
@@ -270,14 +327,51 @@ def test_a_step_leads_to_its_commit_and_to_the_cause(page, visit):
     assert {(row[0], row[-1]) for row in rows} == {("slower", "registers 160 → 168 on sm_90a")}
 
 
-def test_a_recent_change_gives_its_commits_and_a_bisection(page, visit):
-    visit("view=history")
+def test_a_recent_change_links_to_its_diff(page, visit):
+    visit("view=history&device=Invented+GPU")
     old, new = (HISTORY[n]["commit"]["sha"] for n in (5, 6))
-    row = next(x for x in export(page, "Recent changes") if x["Commits"] == f"{old[:7]}..{new[:7]}")
-    assert float(row["Largest (% change)"]) == pytest.approx(5, abs=1.5)
-    assert (
-        f"git bisect start {new[:12]} {old[:12]} && ci/bench --suites {row['At']}" in row["Command"]
-    )
+    row = page.locator("section[aria-label='Recent changes'] tr", has_text=f"{old[:7]}..{new[:7]}")
+    change = row.first.locator("td").nth(1).inner_text()
+    assert float(change.rstrip("%")) == pytest.approx(5, abs=1.5)
+    assert row.first.get_by_text("diff").get_attribute("href") == f"{SOURCE}/compare/{old}...{new}"
+
+
+@pytest.mark.parametrize("change", [1.2, 0.8], ids=["slower", "faster"])
+def test_the_bisect_command_finds_the_commit(page, publish, tmp_path, change):
+    """In a repository of five commits, whose ci/bench gives the run that each one holds."""
+    clone, commits = tmp_path / "clone", []
+    (clone / "ci").mkdir(parents=True)
+    (clone / "build").mkdir()
+    (clone / "ci/bench").write_text('#!/bin/sh\ncp run.json "$8"\n')
+    (clone / "ci/bench").chmod(0o755)
+    (clone / "build/python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (clone / "build/python").chmod(0o755)
+    variables = os.environ | {
+        "PATH": f"{clone}/build:{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+    def shell(command):
+        return subprocess.check_output(command, shell=True, cwd=clone, env=variables, text=True)
+
+    runs = [synthetic.run(n, slowdown=change if n >= 3 else 1, suites=["short"]) for n in range(5)]
+    commit = "git add ci run.json && git -c user.name=A -c user.email= commit -qm A"
+    for run in runs:
+        (clone / "run.json").write_text(json.dumps(run))
+        commits.append(shell(f"git init -q && {commit} && git rev-parse HEAD").strip())
+        run["commit"]["sha"] = commits[-1]
+    publish("view=history", runs[0], runs[-1])
+    page.locator("section[aria-label='Recent changes'] td.number").first.click()
+    shell(page.inner_text("#reproduce code"))
+    assert shell("git rev-parse refs/bisect/bad").strip() == commits[3]
+
+
+def test_compare_joins_the_runs_of_a_commit_and_says_how_much_both_have(page, publish):
+    after = [synthetic.run(1, suites=[suite]) for suite in ("forward", "short", "decode")]
+    publish("view=compare", synthetic.run(0), *after)
+    assert len(cells(page, after[0]["commit"]["sha"][:7])) == 35
+    assert "35 of the later commit's 40 measurements" in page.inner_text("main")
+    assert page.get_by_text("See the diff").get_attribute("href").startswith(SOURCE)
 
 
 def test_compare_agrees_with_the_command(page, visit):

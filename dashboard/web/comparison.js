@@ -3,7 +3,7 @@
 import { index } from "data.js";
 import { geometricMean } from "lists.js";
 
-function ownResults(run) {
+export function ownResults(run) {
   const entries = run.cases.flatMap((entry) =>
     entry.results
       .filter((result) => !result.peer && (result.median || result.failure))

@@ -14,7 +14,7 @@ export const heading = (text) => element("h2", {}, text);
 export const paragraph = (...children) => element("p", {}, children);
 export const notice = (...children) => element("p", { class: "notice" }, children);
 
-/** Large figures, each {value, label, detail, tone}. */
+/** Large figures, each {value, label, detail, tone}. The detail may be a list of lines. */
 export function cards(items) {
   const card = ({ value, label, detail, tone }) =>
     element(
@@ -22,7 +22,7 @@ export function cards(items) {
       { class: "card" },
       element("strong", { class: tone }, value),
       label,
-      element("small", {}, detail),
+      [detail].flat().map((line) => line && element("small", {}, line)),
     );
   return element("div", { class: "cards" }, items.map(card));
 }

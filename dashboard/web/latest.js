@@ -23,12 +23,12 @@ export const NO_RUNS = "No run has timed Tilewise yet. ci/bench records one.";
 
 export const toneOf = (ratio) => (ratio >= 1.03 ? "good" : ratio <= 1 / 1.03 ? "bad" : undefined);
 
-export function chooseRows(state, { everySuite = false } = {}) {
+export function chooseRows(state, { everySuite = false, oneType = false } = {}) {
   let rows = state.filter(latest, "device", "Device", devicesOf(latest));
   const values = (name) => unique(rows.map((row) => row[name]));
   rows = state.filter(rows, "backend", "Backend", preferring(BACKENDS, values("backend")));
   rows = state.filter(rows, "pass", "Pass", preferring(["forward"], values("pass")));
-  rows = state.filter(rows, "type", "Type", [ALL, ...values("type")]);
+  rows = state.filter(rows, "type", "Type", [...(oneType ? [] : [ALL]), ...values("type")]);
   const suites = [...(everySuite ? [ALL] : []), ...preferring(SUITES, values("suite"))];
   rows = state.filter(rows, "suite", "Suite", suites, { title: suiteTitle });
   rows = state.filter(rows, "head", "Head size", [ALL, ...values("head").sort((a, b) => a - b)]);
@@ -65,6 +65,7 @@ export function contendersIn(rows) {
 }
 
 export function shapeTitle(row) {
+  if (row.ours.harness === "sweep" && row.option) return row.option;
   const head = row.value_size === row.head ? row.head : `${row.head}/${row.value_size}`;
   const keys = format.length(row.keys);
   const parts =
@@ -76,9 +77,9 @@ export function shapeTitle(row) {
 
 export function sourceOf(row, result = row.ours) {
   const rate = rateFor([row]);
-  const speed = `${format.digits(rate.of(row, result))} ${rate.unit}`;
+  const speed = row.flops ? `${format.digits(rate.of(row, result))} ${rate.unit}, ` : "";
   return {
-    title: `${contenderTitle(result, row.run)}: ${speed}, ${format.duration(result.median)}, ${row.name}`,
+    title: `${contenderTitle(result, row.run)}: ${speed}${format.duration(result.median)}, ${row.name}`,
     run: row.run,
     command: benchCommand(row.run, [row.name], row.backend, row.ours.harness),
   };

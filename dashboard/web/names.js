@@ -3,7 +3,6 @@
 import { index } from "data.js";
 
 export const BACKENDS = index.backends;
-export const PEERS = ["cudnn", "flash", "efficient", "unfused"];
 export const SUITES = ["forward", "backward", "decode", "models", "options", "short", "older"];
 
 const SUITE_TITLES = new Map([
@@ -51,12 +50,23 @@ const PEER_TITLES = new Map(Object.entries(index.peerTitles));
 
 // Each of these can be told from the others, and from both backgrounds.
 export const PALETTE = ["#2b7bf0", "#e08a00", "#1fa187", "#b45fd1", "#e0565b", "#8b93a1"];
-const PEER_COLOURS = new Map(PEERS.map((peer, i) => [peer, PALETTE[[1, 2, 3, 5][i]]]));
+const PEER_COLOURS = new Map([
+  ["fa3", PALETTE[4]],
+  ["fa3_scheduled_ahead", "#f09aa0"],
+  ["flashmla", "#9c6644"],
+  ["flex", "#8fae1b"],
+  ["cudnn", PALETTE[1]],
+  ["flash", PALETTE[2]],
+  ["efficient", PALETTE[3]],
+  ["unfused", PALETTE[5]],
+]);
+const OWN_PEER_COLOUR = "#6cc5e8";
+export const PEERS = [...PEER_COLOURS.keys()];
 
 export const suiteTitle = (suite) => [suite, SUITE_TITLES.get(suite)].filter(Boolean).join(": ");
 export const harnessTitle = (harness) => (harness === "native" ? "Google Benchmark" : harness);
 export const colourOf = ({ peer, contender }) =>
-  peer ? (PEER_COLOURS.get(contender) ?? PALETTE[4]) : PALETTE[0];
+  peer ? (PEER_COLOURS.get(contender) ?? OWN_PEER_COLOUR) : PALETTE[0];
 
 export function contenderTitle({ peer, contender }, run) {
   if (!peer) return `Tilewise ${contender}`;

@@ -9,6 +9,7 @@ export const link = (values) => `#${new URLSearchParams(values)}`;
 export class State {
   #asked = new URLSearchParams(location.hash.slice(1));
   #menus = [];
+  #titles = [];
   #missing = [];
   #chosen = {};
 
@@ -38,6 +39,7 @@ export class State {
       dispatchEvent(new HashChangeEvent("hashchange"));
     };
     const menu = element("select", { name, change }, options);
+    if (chosen !== ALL) this.#titles.push(title(chosen));
     this.#menus.push(element("label", {}, element("span", {}, label), menu));
     return chosen;
   }
@@ -46,6 +48,10 @@ export class State {
   filter(rows, name, label, values, options) {
     const chosen = this.choose(name, label, values, options);
     return rows.filter((row) => chosen === ALL || row[name] === chosen);
+  }
+
+  asked(name) {
+    return this.#asked.get(name);
   }
 
   get chosen() {
@@ -58,8 +64,12 @@ export class State {
 
   controls() {
     const stale = this.#missing.length > 0 && !history.state?.followed;
+    // On a phone the menus are folded away until they are asked for, so that a figure comes first.
+    const open = innerWidth > 600 || document.querySelector("details")?.open ? "" : null;
+    const summary = element("summary", {}, `Filters: ${this.#titles.join(", ")}`);
+    const menus = element("div", { class: "filters" }, this.#menus);
     return [
-      element("div", { class: "filters" }, this.#menus),
+      this.#menus.length > 0 && element("details", { open }, summary, menus),
       stale && notice(`This link asks for ${this.#missing.join(", ")}, which is not here.`),
     ];
   }

@@ -37,9 +37,10 @@ function cell(column, row) {
   const value = column.value(row);
   const text = value == null ? (column.absent ?? "–") : (column.format ?? String)(value);
   const classes = [column.format && "number", column.prose && "prose", column.tone?.(row)];
-  // On a phone, a case's name may break after a slash.
+  // A case's name may break after a slash.
   const pieces = text.split(/(?<=\/)/).map((piece, i) => [i > 0 && element("wbr"), piece]);
-  const content = column.link ? element("a", { href: column.link(row) }, pieces) : pieces;
+  const href = column.link?.(row);
+  const content = href ? element("a", { href }, pieces) : pieces;
   return element("td", { class: classes.filter(Boolean).join(" ") }, content);
 }
 

@@ -37,7 +37,8 @@ class Step:
     def visible_cache_elements(self) -> int:
         model = self.model
         lengths = zip(self.q_lengths, self.kv_lengths, strict=True)
-        keys = sum(min(k, q - 1 + (model.window or k)) for q, k in lengths)
+        visible = [min(k, q - 1 + (model.window or k)) for q, k in lengths]
+        keys = max(visible) if self.shared_pages else sum(visible)
         return keys * model.kv_heads * (model.head_size + model.value_size)
 
     @property

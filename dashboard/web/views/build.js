@@ -29,7 +29,7 @@ function byCommit(title, unit, curves, { x, axis }) {
     });
   });
   if (traces.length === 0) return null;
-  const most = traces.flatMap((trace) => trace.y).reduce((a, b) => Math.max(a, b), 1);
+  const most = traces.flatMap((trace) => trace.data).reduce((a, { y }) => Math.max(a, y), 4);
   return chart(title, traces, {
     x: axis,
     y: { title: unit, include: [0, 1.05 * most] },

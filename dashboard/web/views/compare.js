@@ -1,12 +1,12 @@
-// Any two runs, with what changed in each kernel between their commits.
+// Any two commits, with what changed in each kernel between them.
 
-import { compare } from "comparison.js";
+import { compare, ownResults } from "comparison.js";
 import { index, loadPart, runById } from "data.js";
-import { cards, notice, paragraph } from "dom.js";
+import { cards, element, notice, paragraph } from "dom.js";
 import * as format from "format.js";
-import { preferring } from "lists.js";
+import { groupBy, preferring } from "lists.js";
 import { commitTitle, harnessTitle } from "names.js";
-import { benchCommand } from "reproduce.js";
+import { benchCommand, diffAddress } from "reproduce.js";
 import { table } from "table.js";
 
 const TONES = {
@@ -22,20 +22,42 @@ const RESOURCES = {
   shared_bytes: "shared bytes",
 };
 
-function chooseRuns(state, runs) {
+/** Runs of one commit in one setting count as one. A run with edits, or no commit, stands alone. */
+const commitOf = (run) =>
+  run.sha && !run.modified ? [run.sha, run.device, run.driver, run.compiler].join() : run.id;
+
+/** The runs before and after. `commits` has each commit's runs, and all go newest first. */
+function chooseCommits(state, commits) {
+  const runsOf = (id) => commits.get(commitOf(runById.get(id)));
   const title = (id) => {
-    const run = runById.get(id);
-    return `${commitTitle(run)} · ${run.device} · ${run.backends.join(" ")} · ${run.recorded}`;
+    const [run] = runsOf(id);
+    return `${commitTitle(run)} · ${run.device} · ${run.compiler} · ${run.recorded.slice(0, 10)}`;
   };
-  const alike = (run) => runById.get(run.baseline);
-  const ids = runs.map((run) => run.id);
-  const initial = preferring(["cuda", "hip"], runs, (run) => run.kind).find(alike) ?? runs[0];
-  const after = runById.get(state.choose("after", "After", ids, { title, initial: initial.id }));
-  const earlier = alike(after) ?? runs.find((run) => run !== after);
-  return [
-    runById.get(state.choose("before", "Before", ids, { title, initial: earlier.id })),
-    after,
-  ];
+  // A link may name any of a commit's runs.
+  const choose = (name, label, initial) => {
+    const idOf = (runs) => (runs.find((run) => run.id === state.asked(name)) ?? runs[0]).id;
+    const ids = [...commits.values()].map(idOf);
+    return runsOf(state.choose(name, label, ids, { title, initial: idOf(initial) }));
+  };
+  const size = (runs) => runs.reduce((sum, run) => sum + run.cases, 0);
+  const baselineOf = (runs) =>
+    runs
+      .toSorted((a, b) => b.cases - a.cases)
+      .map((run) => run.baseline && runsOf(run.baseline))
+      .find((earlier) => earlier && earlier !== runs);
+  const all = preferring(["cuda", "hip"], [...commits.values()], ([run]) => run.kind);
+  const [newest] = all.find(baselineOf) ?? all[0];
+  const [initial] = all
+    .filter(([run]) => run.sha === newest.sha && run.device === newest.device)
+    .sort((a, b) => size(b) - size(a));
+  const after = choose("after", "After", initial);
+  return [choose("before", "Before", baselineOf(after) ?? all.find((x) => x !== after)), after];
+}
+
+/** A later run's measurement replaces an earlier one's. */
+async function joined(runs) {
+  const parts = await Promise.all(runs.toReversed().map((run) => loadPart(run.id)));
+  return { cases: parts.flatMap((part) => part.cases) };
 }
 
 async function kernelsAt(run) {
@@ -66,12 +88,12 @@ function reasons(row, oldKernels, newKernels) {
 }
 
 export default async function compareView(state) {
-  const runs = index.runs.filter((run) => run.cases > 0).reverse();
-  if (runs.length < 2) return paragraph("Comparing needs two runs. ci/bench records one.");
-  const [before, after] = chooseRuns(state, runs);
+  const commits = groupBy(index.runs.filter((run) => run.cases > 0).reverse(), commitOf);
+  if (commits.size < 2) return paragraph("Comparing needs runs of two commits. See ci/bench.");
+  const chosen = chooseCommits(state, commits);
+  const [[before], [after]] = chosen;
   const [old, now, oldKernels, newKernels] = await Promise.all([
-    loadPart(before.id),
-    loadPart(after.id),
+    ...chosen.map(joined),
     kernelsAt(before),
     kernelsAt(after),
   ]);
@@ -83,7 +105,8 @@ export default async function compareView(state) {
         `The ${name} differs: ${before[name] || "none"} before, ${after[name] || "none"} after.`,
       ),
     );
-  if (rows.length === 0) return [caveats, notice("These two runs have no measurement in common.")];
+  if (rows.length === 0)
+    return [caveats, notice("These two commits have no measurement in common.")];
 
   const tally = Object.entries(TONES)
     .map(([label, tone]) => ({
@@ -121,8 +144,12 @@ export default async function compareView(state) {
     run: after,
     command: benchCommand(after, [name], contender, harness),
   });
-  const note =
-    "A change counts when it is beyond the noise, both by the clock and relative to the peers.";
+  const href = diffAddress(before, after);
+  const note = [
+    `${rows.length} of the later commit's ${ownResults(now).size} measurements are in both. `,
+    "A change counts when it is beyond the noise, both by the clock and relative to the peers. ",
+    href && element("a", { href }, "See the diff"),
+  ];
   const title = `${commitTitle(after)} against ${commitTitle(before)}`;
   return [caveats, cards(tally), table(title, columns, rows, { note, source })];
 }

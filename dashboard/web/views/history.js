@@ -8,11 +8,12 @@ import * as format from "format.js";
 import { NO_RUNS } from "latest.js";
 import { preferring, unique } from "lists.js";
 import { BACKENDS, commitTitle, harnessTitle, PALETTE, SUITES, suiteTitle } from "names.js";
-import { benchCommand, bisectCommand } from "reproduce.js";
+import { benchCommand, bisectCommand, diffAddress } from "reproduce.js";
 import { ALL, link } from "state.js";
 import { table } from "table.js";
 
 const MOST_ROWS = 200;
+const MOST_CHANGES = 12;
 const UNITS = [
   ["s", 1e9],
   ["ms", 1e6],
@@ -128,12 +129,11 @@ function stepTable(state, all) {
   });
 }
 
-function changeTable(changes) {
-  const rows = changes.map((change) => ({
-    ...change,
-    before: index.runs[change.before],
-    after: index.runs[change.after],
-  }));
+function changeTable(changes, device) {
+  const rows = changes
+    .map((row) => ({ ...row, before: index.runs[row.before], after: index.runs[row.after] }))
+    .filter((row) => row.after.device === device)
+    .sort((a, b) => Number(b.ratio > 1) - Number(a.ratio > 1));
   const columns = [
     {
       title: "Commits",
@@ -141,8 +141,8 @@ function changeTable(changes) {
       link: ({ before, after }) => link({ view: "compare", before: before.id, after: after.id }),
     },
     {
-      title: "Largest",
-      unit: "% change",
+      title: "Largest change in time",
+      unit: "%",
       value: ({ ratio }) => 100 * (ratio - 1),
       format: format.change,
       tone: ({ ratio }) => (ratio > 1 ? "bad" : "good"),
@@ -150,17 +150,19 @@ function changeTable(changes) {
     { title: "Cases", value: (row) => row.cases, format: String },
     { title: "Backend", value: (row) => row.backend },
     { title: "At", value: (row) => row.case },
-    { title: "Device", value: (row) => row.after.device, prose: true },
-  ];
-  const source = (row) => ({
-    title: row.case,
-    run: row.after,
-    command: bisectCommand(row.before, row.after, [row.case], row.backend, row.harness),
-  });
+    { title: "Harness", value: (row) => harnessTitle(row.harness) },
+    index.repository && {
+      title: "Source",
+      value: () => "diff",
+      link: ({ before, after }) => diffAddress(before, after),
+    },
+  ].filter(Boolean);
+  const source = (row) => ({ title: row.case, run: row.after, command: bisectCommand(row) });
   const note =
-    "Each case is set against the last commit that measured it. " +
-    "A row gives the commands to list the changes and to bisect them.";
-  return rows.length > 0 && table("Recent changes", columns, rows, { note, source });
+    "In any suite on this device, slowdowns first. Each case is set against the last commit that " +
+    "measured it. Click a row for the command that bisects it.";
+  const options = { note, source, most: MOST_CHANGES };
+  return rows.length > 0 && table("Recent changes", columns, rows, options);
 }
 
 function pointTable(group, shown) {
@@ -198,8 +200,8 @@ export default async function history(state) {
         "A new driver, compiler or set of cases starts a new line.",
     ),
     timeChart(group, shown),
+    changeTable(await loadPart(index.changes), group.device),
     stepTable(state, all),
     pointTable(group, shown),
-    changeTable(await loadPart(index.changes)),
   ];
 }

@@ -8,19 +8,24 @@ import { chooseRows, contendersIn, latest, NO_RUNS, pointsOf, rateFor, sourceOf 
 import { table } from "table.js";
 
 const intensity = (row) => row.flops / row.bytes;
+const bitsOf = (row) => row.type.replace(/\D/g, "");
 
 export default async function roofline(state) {
   if (latest.length === 0) return paragraph(NO_RUNS);
-  const rows = chooseRows(state, { everySuite: true }).filter((row) => row.bytes > 0);
+  const rows = chooseRows(state, { everySuite: true, oneType: true }).filter(
+    (row) => row.bytes > 0,
+  );
   if (rows.length === 0) return paragraph("These cases do not say how many bytes they move.");
   const ceilings = rows[0].run.kind === "cpu" ? null : await ceilingsOf(state.chosen.device);
   const contenders = contendersIn(rows);
   const rate = rateFor(rows, { flops: true });
   // A kernel can beat the large product and the large read, so the roof is the best rate of any.
+  const bits = bitsOf(rows[0]);
+  if (ceilings && bits !== "16") ceilings.teraflops = 0; // The product is in 16 bits.
   for (const row of ceilings ? latest.filter((r) => r.device === state.chosen.device) : []) {
-    for (const result of row.type.endsWith("16") ? [row.ours, ...row.peers] : []) {
+    for (const result of bitsOf(row) === bits ? [row.ours, ...row.peers] : []) {
       ceilings.teraflops = Math.max(ceilings.teraflops, row.flops / result.median / 1e3);
-      const bytes = result.kv_bytes ?? row.bytes;
+      const bytes = result.peer ? (result.kv_bytes ?? row.bytes) : row.bytes;
       ceilings.terabytes = Math.max(ceilings.terabytes, bytes / result.median / 1e3);
     }
   }
@@ -37,9 +42,9 @@ export default async function roofline(state) {
     const corners = [Math.min(...all) / 1.5, ridge, Math.max(...all) * 1.5];
     traces.unshift(guide(corners, corners.map(roof)));
     about =
-      `The dashed roof is the best that anything has reached on this card in 16 bits: ` +
+      `The dashed roof is the best that anything has reached on this card in ${bits} bits: ` +
       `${format.digits(1e3 * ceilings.terabytes)} GB/s and ${format.digits(ceilings.teraflops)} TFLOP/s. ` +
-      "It counts a large read, a large matrix product, and every kernel here. fp8 can pass it.";
+      "It counts every kernel here, a large read, and in 16 bits a large matrix product.";
   }
   const columns = [
     { title: "Case", value: (row) => row.name },
@@ -48,10 +53,7 @@ export default async function roofline(state) {
     {
       title: "Share of the roof",
       unit: "%",
-      value: (row) =>
-        ceilings && row.type.endsWith("16")
-          ? (100 * rate.of(row, row.ours)) / roof(intensity(row))
-          : null,
+      value: (row) => ceilings && (100 * rate.of(row, row.ours)) / roof(intensity(row)),
       format: format.percent,
     },
   ];
