@@ -125,6 +125,59 @@ def test_a_packed_step_rotates_appends_and_attends(device, cache, own_positions)
         assert_close((out[None, tokens], lse[None, :, tokens]), expected, torch.float16)
 
 
+def in_chunks(size, q, k, v, **options):
+    positions = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device)[:, None]
+    same = positions // size == torch.arange(k.shape[1], device=q.device) // size
+    return unfused(q, k, v, mask=same, **options)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("keys", "size"), [(20, 1), (20, 4), (20, 99), (6, 4)])
+def test_a_query_sees_only_its_own_chunk(device, keys, size, causal):
+    q, k, v = inputs = leaves((B, S, H, D), *[(B, keys, 2, D)] * 2, device=device)
+    options = {"causal": causal, "window_size": (2, -1), "attention_chunk": size}
+    found = fa3.flash_attn_func(q, k, v, **options, return_attn_probs=True)
+    expected = in_chunks(size, *inputs, causal=causal, window=(2, None))
+    assert_close(found[1], expected[1], torch.float16)
+    assert_same_function(found[0], expected[0], inputs)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_chunks_count_from_each_packed_sequences_first_key(device, causal):
+    q, k, v = inputs = leaves((20, H, D), *[(30, 2, D)] * 2, device=device)
+    cu_q, cu_k, used_q, used_k = integers(device, [0, 8, 20], [0, 21, 30], [6, 12], [19, 7])
+    arguments = *inputs, cu_q, cu_k, 12, 21, used_q, used_k
+    out = fa3.flash_attn_varlen_func(*arguments, causal=causal, attention_chunk=5)
+    assert not out[6:8].any()
+    found, expected = [], []
+    for rows, keys in ((slice(0, 6), slice(0, 19)), (slice(8, 20), slice(21, 28))):
+        found.append(out[None, rows])
+        expected.append(in_chunks(5, q[None, rows], k[None, keys], v[None, keys], causal=causal)[0])
+    assert_same_function(found, expected, inputs)
+
+
+@pytest.mark.parametrize("queries", [1, S])
+def test_chunks_of_a_cache_count_from_its_left_padding_and_keep_their_descales(device, queries):
+    q, k, v = normal((B, queries, H, 64), *[(B, 32, 2, 64)] * 2, device=device)
+    descales = torch.tensor([[0.5, 2.0], [1.0, 4.0]], device=device)
+    (k_cache, k_meant), (v_cache, v_meant) = quantised(k, descales), quantised(v, descales)
+    ends, firsts = integers(device, [32, 20], [3, 0])
+    out, lse, *_ = fa3.flash_attn_with_kvcache(
+        *(q, k_cache, v_cache),
+        cache_seqlens=ends,
+        cache_leftpad=firsts,
+        k_descale=descales,
+        v_descale=descales,
+        causal=True,
+        attention_chunk=6,
+        return_softmax_lse=True,
+    )
+    for b, keys in enumerate(map(slice, firsts, ends)):
+        operands = q[b, None], k_meant[b, None, keys], v_meant[b, None, keys]
+        expected = in_chunks(6, *operands, causal=True)
+        assert_close((out[b, None], lse[b, None]), expected, torch.float16)
+
+
 def test_combine_merges_partial_results(device):
     q, k, v = normal((B, S, H, D), *[(B, 20, H, D)] * 2, device=device)
     parts = [unfused(q, *pair) for pair in zip(k.split(1, 1), v.split(1, 1), strict=True)]
@@ -136,8 +189,6 @@ def test_combine_merges_partial_results(device):
 
 def test_what_no_backend_takes_is_refused_by_name():
     x, cache = torch.ones(B, 1, H, D), torch.zeros(B, 9, H, D)
-    with pytest.raises(tilewise.Unsupported, match=r"^attention_chunk is 4"):
-        fa3.flash_attn_func(x, x, x, attention_chunk=4)
     with pytest.raises(tilewise.Unsupported, match=r"^qv is given"):
         fa3.flash_attn_with_kvcache(x, cache, cache, x, x, x, cache_seqlens=0)
     assert not cache.any()

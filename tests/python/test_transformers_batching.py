@@ -1,4 +1,4 @@
-"""Transformers' continuous batching, which takes only attention that it knows by name."""
+"""Transformers under flash-attn's names, which are all that its continuous batching takes."""
 
 import copy
 import sys
@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from against_eager import tiny
+from against_eager import assert_matches_eager, batch, tiny
 from transformers.utils import import_utils
 
 import tilewise
@@ -43,15 +43,19 @@ def in_place_of_flash_attn(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     tilewise.flash_attn.install(override=True)
     # Transformers remembers what was installed, and offers flash-attn only beside a GPU.
-    installed = {"flash_attn_interface": ["flash_attn_3"]}
+    installed = {"flash_attn": ["flash_attn"], "flash_attn_interface": ["flash_attn_3"]}
     if hasattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING"):  # Its form in Transformers 5.17.
-        monkeypatch.setitem(import_utils.PACKAGE_DISTRIBUTION_MAPPING, *installed.popitem())
+        for module, distributions in installed.items():
+            monkeypatch.setitem(import_utils.PACKAGE_DISTRIBUTION_MAPPING, module, distributions)
     else:
         monkeypatch.setattr(import_utils, "_package_distribution_mapping", lambda: installed)
     monkeypatch.setattr(import_utils, "is_torch_cuda_available", lambda: True)
-    import_utils.is_flash_attn_3_available.cache_clear()
+    checks = import_utils.is_flash_attn_2_available, import_utils.is_flash_attn_3_available
+    for check in checks:
+        check.cache_clear()
     yield
-    import_utils.is_flash_attn_3_available.cache_clear()
+    for check in checks:
+        check.cache_clear()
     for name in [name for name in sys.modules if name.startswith("flash_attn")]:
         del sys.modules[name]
 
@@ -71,6 +75,18 @@ def test_generate_batch_runs_in_place_of_flash_attention_3(name, device):
     eager = tiny(name)
     model = loaded_with(eager, "flash_attention_3")
     assert_generates_as_eager(eager, model.cuda().half() if device == "cuda" else model)
+
+
+@pytest.mark.usefixtures("in_place_of_flash_attn")
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_padded_batch_trains_in_place_of_flash_attention_2(name, device):
+    def ours(eager):
+        return loaded_with(eager, "flash_attention_2").to(eager.device, eager.dtype)
+
+    inputs = batch("left")
+    with mock.patch.object(call, "_launch", wraps=call._launch) as computed:
+        assert_matches_eager(tiny(name), device, inputs["attention_mask"].bool(), ours, **inputs)
+    assert computed.call_count == 4  # Two layers, and two passes.
 
 
 def test_generate_batch_runs_on_the_cpu_under_patch():

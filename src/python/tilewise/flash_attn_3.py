@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ._frameworks import torch_tensors
-from ._keywords import DENSE, expect_axes
+from ._keywords import integer
 from ._merge import merge
 from ._native.abi import Unsupported
-from .flash_attn import _common, _kvcache
+from .flash_attn import _chunks, _common, _kvcache
 
 __all__ = [
     "flash_attn_combine",
@@ -30,13 +30,12 @@ def _options(
     operands: Sequence[Tensor],
     descales: Sequence[Tensor | None],
     scores: tuple[Any, ...],
-    attention_chunk: int,
     return_lse: bool,
 ) -> dict[str, Any]:
-    if attention_chunk > 0:
-        raise Unsupported(f"attention_chunk is {attention_chunk}; no backend takes chunks")
     options = {**_common.score_options(*scores), "return_lse": bool(return_lse)}
     for name, x, descale in zip("qkv", operands, descales, strict=True):
+        if descale is None and isinstance(x, Tensor):
+            continue
         _common.expect_tensors(**{name: x, f"{name}_descale": descale})
         # Engines pass descales whatever the type, and FlashAttention-3 reads them only for fp8.
         if descale is not None and x.dtype == torch.float8_e4m3fn:
@@ -45,9 +44,48 @@ def _options(
 
 
 def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """MLA's scores q.k + qv.v are one dot product of longer heads, with the same default scale."""
+    """MLA's scores qv.v + q.k are one dot product of longer heads, with the same default scale.
+    The values are then the keys' first columns, which the latent kernel reads only once."""
+    if qv is None:
+        return q, k, v
     _common.expect_tensors(qv=qv)
-    return (q, k, v) if qv is None else (torch.cat([q, qv], -1), torch.cat([k, v], -1), v)
+    latent = torch.cat([v, k], -1)
+    return torch.cat([qv, q], -1), latent, latent[..., : v.shape[-1]]
+
+
+def _chunk_size(attention_chunk: Any) -> int:
+    size: int = integer(torch_tensors, "attention_chunk", attention_chunk, "int32")
+    return max(size, 0)
+
+
+def _attend(
+    operands: Sequence[Tensor],
+    attention_chunk: int,
+    options: dict[str, Any],
+    packing: tuple[Any, ...] = (None,) * 4,
+) -> Any:
+    """`packing` is both cu_seqlens and both max_seqlen. A side without cu_seqlens is dense."""
+    q, k, v = operands
+    cu_q, cu_k, max_q, max_k = packing
+    size = 0 if attention_chunk == 0 else _chunk_size(attention_chunk)
+    if cu_q is None and cu_k is None and not size:
+        return _common.attend(q, k, v, (), None, options)
+
+    dense_rows = q.shape[:2] if cu_q is None else None
+    if cu_q is None:
+        q, cu_q, max_q = _common.as_packed("q", q)
+    if cu_k is None:
+        (k, cu_k, max_k), v = _common.as_packed("k", k), v.flatten(0, 1)
+    cu_q, cu_k, max_q, max_k = _common.read_packing(cu_q, cu_k, max_q, max_k)
+    if size:
+        used = options.get("kv_lengths")
+        max_q = integer(torch_tensors, "max_seqlen_q", max_q)
+        cu_q, keys, options = _chunks.cut(
+            size, cu_q, max_q, cu_k.diff() if used is None else used, options
+        )
+        cu_k, options["kv_lengths"] = _chunks.refined(cu_k, keys), keys.diff().flatten()
+    result = _common.attend(q, k, v, (cu_q, cu_k, max_q, max_k), None, options)
+    return result if dense_rows is None else _common.as_dense(result, dense_rows)
 
 
 def flash_attn_func(
@@ -75,9 +113,9 @@ def flash_attn_func(
         (q_descale, k_descale, v_descale),
         (softmax_scale, causal, window_size, softcap),
     )
-    options = _options((q, k, v), descales, scores, attention_chunk, return_attn_probs)
+    options = _options((q, k, v), descales, scores, return_attn_probs)
     options["deterministic"] = bool(deterministic)
-    return _common.attend(*_with_qv(q, k, v, qv), (), None, options)
+    return _attend(_with_qv(q, k, v, qv), attention_chunk, options)
 
 
 def flash_attn_qkvpacked_func(
@@ -104,8 +142,8 @@ def flash_attn_qkvpacked_func(
         (q_descale, k_descale, v_descale),
         (softmax_scale, causal, window_size, softcap),
     )
-    options = _options((q, k, v), descales, scores, attention_chunk, return_attn_probs)
-    return _common.attend(q, k, v, (), None, {**options, "deterministic": bool(deterministic)})
+    options = _options((q, k, v), descales, scores, return_attn_probs)
+    return _attend((q, k, v), attention_chunk, {**options, "deterministic": bool(deterministic)})
 
 
 def flash_attn_varlen_func(
@@ -139,29 +177,10 @@ def flash_attn_varlen_func(
         (q_descale, k_descale, v_descale),
         (softmax_scale, causal, window_size, softcap),
     )
-    options = _options((q, k, v), descales, scores, attention_chunk, return_attn_probs)
+    options = _options((q, k, v), descales, scores, return_attn_probs)
     options.update(q_lengths=seqused_q, kv_lengths=seqused_k, deterministic=bool(deterministic))
-    q, k, v = _with_qv(q, k, v, qv)
-    if cu_seqlens_q is None and cu_seqlens_k is None:
-        return _common.attend(q, k, v, (), None, options)
-
-    dense_rows = q.shape[:2] if cu_seqlens_q is None else None
-    if cu_seqlens_q is None:
-        q, cu_seqlens_q, max_seqlen_q = _packed("q", q)
-    if cu_seqlens_k is None:
-        (k, cu_seqlens_k, max_seqlen_k), v = _packed("k", k), v.flatten(0, 1)
-    packing = _common.read_packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    out, lse = _common.attend(q, k, v, packing, None, {**options, "return_lse": True})
-    if dense_rows is not None:
-        out, lse = out.unflatten(0, dense_rows), lse.unflatten(1, dense_rows).transpose(0, 1)
-    return (out, lse) if return_attn_probs else out
-
-
-def _packed(name: str, x: Tensor) -> tuple[Tensor, Tensor, int]:
-    """A dense batch as a packed one, with its cu_seqlens and max_seqlen."""
-    expect_axes(torch_tensors, name, x, DENSE)
-    starts = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
-    return x.flatten(0, 1), starts, x.shape[1]
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return _attend(_with_qv(q, k, v, qv), attention_chunk, options, packing)
 
 
 def flash_attn_with_kvcache(
@@ -209,7 +228,7 @@ def flash_attn_with_kvcache(
         (q_descale, k_descale, v_descale),
         (softmax_scale, causal, window_size, softcap),
     )
-    options = _options((q, k_cache, v_cache), descales, scores, attention_chunk, return_softmax_lse)
+    options = _options((q, k_cache, v_cache), descales, scores, return_softmax_lse)
     _common.expect_tensors(page_table=page_table, cache_batch_idx=cache_batch_idx)
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = page_table[cache_batch_idx], None
@@ -221,6 +240,7 @@ def flash_attn_with_kvcache(
         options,
         cu_seqlens_q,
         None if cu_seqlens_q is None else torch_tensors.unwrapped(max_seqlen_q),
+        _chunk_size(attention_chunk),
     )
     return (*result, *result[1].new_empty(2, 0)) if return_softmax_lse else result
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._attention import attention, attention_paged, attention_varlen
 from .._frameworks import torch_tensors
-from .._keywords import array, real
+from .._keywords import DENSE, array, expect_axes, real
 
 
 def expect_tensors(**optional: Any) -> None:
@@ -40,20 +40,39 @@ def score_options(
     """As keywords of tilewise.attention. flash-attn spells "none" as -1 or 0."""
     if window is None or len(window) != 2 or window[0] is None or window[1] is None:
         raise ValueError(f"window_size is {window!r}; expected (left, right), with -1 for no bound")
-    softcap = real("softcap", torch_tensors.unwrapped(softcap))
-    expect_tensors(alibi_slopes=alibi_slopes)
-    return {
-        "scale": torch_tensors.unwrapped(scale),
+    left, right = window
+    options: dict[str, Any] = {
         "causal": bool(causal),
-        "window": tuple(int(side) if side >= 0 else None for side in window),
-        "softcap": None if softcap <= 0 else softcap,
-        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
+        "window": (int(left) if left >= 0 else None, int(right) if right >= 0 else None),
     }
+    if scale is not None:
+        options["scale"] = torch_tensors.unwrapped(scale)
+    if type(softcap) is not float:
+        softcap = real("softcap", torch_tensors.unwrapped(softcap))
+    if not softcap <= 0:
+        options["softcap"] = softcap
+    if alibi_slopes is not None:
+        options["alibi_slopes"] = array(torch_tensors, "alibi_slopes", alibi_slopes).detach()
+    return options
 
 
 def read_packing(cu_q: Tensor, cu_k: Tensor, max_q: Any, max_k: Any) -> tuple[Any, ...]:
     expect_tensors(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
     return cu_q, cu_k, torch_tensors.unwrapped(max_q), torch_tensors.unwrapped(max_k)
+
+
+def as_packed(name: str, x: Tensor) -> tuple[Tensor, Tensor, int]:
+    """A dense batch as a packed one, with its cu_seqlens and max_seqlen."""
+    expect_axes(torch_tensors, name, x, DENSE)
+    starts = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+    return x.flatten(0, 1), starts, x.shape[1]
+
+
+def as_dense(result: Any, rows: Sequence[int]) -> Any:
+    """The out, or (out, lse), of queries that went through `as_packed`. `rows` is (B, Sq)."""
+    if isinstance(result, Tensor):
+        return torch.unflatten(result, 0, rows)
+    return as_dense(result[0], rows), result[1].unflatten(1, rows).transpose(0, 1)
 
 
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:

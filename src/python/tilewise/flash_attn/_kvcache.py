@@ -9,7 +9,7 @@ from .._append import append
 from .._attention import attention, attention_paged
 from .._frameworks import torch_tensors
 from .._keywords import DENSE, PACKED, expect_axes, integer
-from . import _common, _rotary
+from . import _chunks, _common, _rotary
 
 
 class Cache(NamedTuple):
@@ -43,23 +43,24 @@ def append_and_attend(
     options: dict[str, Any],
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    chunk: int = 0,
 ) -> Any:
-    """`options` are keywords of tilewise.attention."""
+    """`options` are keywords of tilewise.attention, and `chunk` is attention_chunk."""
     _expect_arguments(q, cache, new, rotary, cu_seqlens_q)
     batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     k_cache, v_cache, table = cache.k, cache.v, cache.page_table
     # A dense cache is also a paged one, with one page for each sequence.
     if cache.batch_idx is not None:
         table = cache.batch_idx[:, None]
-    elif table is None and cu_seqlens_q is not None:
+    elif table is None and (cu_seqlens_q is not None or chunk):
         table = torch.arange(batch, dtype=torch.int32, device=q.device)[:, None]
     elif table is None:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 
     capacity = k_cache.shape[1] * (1 if table is None else table.shape[-1])
     most = capacity - (new.k.shape[1] if new.k is not None and new.cu_seqlens is None else 0)
-    # Without a causal mask or a window, flash-attn puts every query at the first one's position.
-    queries_advance = options["causal"] or options["window"] != (None, None)
+    # Without causality, a window or chunks, flash-attn puts each query at the first one's position.
+    queries_advance = options["causal"] or options["window"] != (None, None) or chunk > 0
     if rotary.cos is not None and rotary.sin is not None:
         _expect_tables(rotary.cos, rotary.sin, capacity, q.shape[-1])
         if rotary.seqlens is None and cu_seqlens_q is None:
@@ -84,6 +85,9 @@ def append_and_attend(
             where.update(k_scale=options.get("k_scale"), v_scale=options.get("v_scale"))
         append(k, new.v, k_cache, v_cache, lengths, **where)
 
+    if chunk and table is not None:
+        pages = cache._replace(seqlens=lengths, page_table=table)
+        return _attend_in_chunks(chunk, q, cu_seqlens_q, max_seqlen_q, pages, options)
     needs_padding = q.shape[-1] % 8 or v_cache.shape[-1] % 8
     if cache.batch_idx is not None and needs_padding and cu_seqlens_q is None:
         # GPU kernels need these head sizes padded, and pages are never copied, so gather the rows.
@@ -94,6 +98,31 @@ def append_and_attend(
             return attention(q, k_cache, v_cache, kv_lengths=lengths, **options)
         options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q)
         return attention_paged(q, k_cache, v_cache, table, lengths, **options)
+
+
+def _attend_in_chunks(
+    size: int, q: Tensor, cu_seqlens_q: Any, max_seqlen_q: Any, cache: Any, options: dict[str, Any]
+) -> Any:
+    """Each chunk gets its sequence's row of the page table, and its own range of the keys."""
+    if cu_seqlens_q is None:
+        result = _attend_in_chunks(size, *_common.as_packed("q", q), cache, options)
+        return _common.as_dense(result, q.shape[:2])
+    max_seqlen_q = integer(torch_tensors, "max_seqlen_q", max_seqlen_q)
+    first = torch.zeros_like(cache.seqlens) if cache.leftpad is None else cache.leftpad
+    chunks = _chunks.cut(size, cu_seqlens_q, max_seqlen_q, cache.seqlens - first, options)
+    bounds = first[:, None] + chunks.keys
+    with _common.without_autocast(q):
+        return attention_paged(
+            q,
+            cache.k,
+            cache.v,
+            cache.page_table.repeat_interleave(bounds.shape[1] - 1, 0),
+            bounds[:, 1:].flatten(),
+            kv_starts=bounds[:, :-1].flatten(),
+            cu_seqlens_q=chunks.cu_seqlens_q,
+            max_seqlen_q=max_seqlen_q,
+            **chunks.options,
+        )
 
 
 def _expect_arguments(
