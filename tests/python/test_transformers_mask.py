@@ -94,6 +94,13 @@ def test_any_mask_function_means_what_it_does_to_eager_attention(name):
         assert_acts_as(make_mask(**arguments), masks.eager_mask(**arguments))
 
 
+@pytest.mark.parametrize("name", ["causal", "bidirectional", "two windows", "bidirectional window"])
+def test_a_window_is_recognised_without_any_work_for_the_device(name):
+    with torch.autograd.profiler.profile() as profile:
+        make_mask(2, LENGTH, LENGTH, mask_function=DESCRIBED[name])
+    assert {event.name for event in profile.function_events} == {"aten::empty"}
+
+
 @pytest.mark.parametrize("q_offset", [0, 130])
 @pytest.mark.parametrize("kind", ["images", "chunks"])
 def test_overlays_and_continued_chunks_are_block_masks(monkeypatch, kind, q_offset):

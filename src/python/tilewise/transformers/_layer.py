@@ -33,8 +33,7 @@ def attend(
     """The function of Transformers' AttentionInterface. It takes (B, H, S, D), and returns the
     result as (B, Sq, H, Dv), and the attention weights if they were asked for."""
     _refuse_other_kernels_arguments(kwargs)
-    # Learned queries may serve the whole batch, and adapters may leave q and k in float32.
-    query, key = _like(query, value), _like(key, value)
+    query, key = _like(query, key, value)
     visibility, mask_bias, memo = _visibility(module, query, key, attention_mask, kwargs)
 
     if _needs_eager(module, kwargs):
@@ -68,7 +67,7 @@ def attend_windows(
         kwargs.pop("max_length_q"),
     )
     del kwargs["cu_seq_lens_k"], kwargs["max_length_k"]
-    query, key = _like(query, value), _like(key, value)
+    query, key = _like(query, key, value)
     visibility = _without_a_mask(layer, query, kwargs)
     options = _score_options(layer, query, None, kwargs)
     if not _needs_eager(layer, kwargs) and not _goes_to_pytorch(
@@ -80,10 +79,13 @@ def attend_windows(
     return torch.cat([attend(layer, q, k, v, None, **kwargs)[0] for q, k, v in windows], 1), None
 
 
-def _like(x: Tensor, value: Tensor) -> Tensor:
-    if x.size(0) != value.size(0):
-        x = x.expand(value.shape[0], -1, -1, -1)
-    return x if x.dtype == value.dtype else x.to(value.dtype)
+def _like(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """q and k with v's batch size and type. Learned queries may serve the whole batch, and adapters
+    may leave q and k in float32."""
+    batch_size, dtype = v.shape[0], v.dtype
+    if q.shape[0] == k.shape[0] == batch_size and q.dtype == k.dtype == dtype:
+        return q, k
+    return q.expand(batch_size, -1, -1, -1).to(dtype), k.expand(batch_size, -1, -1, -1).to(dtype)
 
 
 def _refuse_other_kernels_arguments(kwargs: dict[str, Any]) -> None:
@@ -93,7 +95,7 @@ def _refuse_other_kernels_arguments(kwargs: dict[str, Any]) -> None:
             "block_indices: no backend takes block-sparse attention. Load this model with "
             'attn_implementation="sdpa"'
         )
-    if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
+    if "cache" in kwargs and type(kwargs["cache"]).__name__ == "PagedAttentionCache":
         raise Unsupported(
             "cache: continuous batching takes only attention that it knows by name. Call "
             'tilewise.flash_attn.install(), and load with attn_implementation="flash_attention_3"'

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,13 +13,13 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from .._block_mask import from_strips
+from .._frameworks import torch_tensors
 from .._native.block_mask import CELL
 from .._pytorch.mask_mods import rows_in_a_strip
-from ._tracing import Conditions, trace
+from ._tracing import Conditions, trace, trace_indices
 from ._visibility import Visibility
 
 aten = torch.ops.aten
-_FIELDS = operator.attrgetter(*Visibility._fields)  # Faster than torch.compile could trace.
 
 
 @dataclasses.dataclass
@@ -41,16 +40,16 @@ class LazyMask(Tensor):
     values from it. torch.compile traces the fields, so the mask also crosses graph boundaries.
     """
 
-    zero: Tensor  # Gives the type and device, and torch.compile needs at least one inner tensor.
+    like: Tensor  # Gives the type and device, and torch.compile needs at least one inner tensor.
     shared: _Storage
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, zero: Tensor, shape: Any, *fields: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=zero.dtype, device=zero.device)
+    def __new__(cls: Any, like: Tensor, shape: Any, *fields: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
-    def __init__(self, zero: Tensor, shape: Any, *fields: Any) -> None:
-        self.zero, self.shared = zero, _Storage()
+    def __init__(self, like: Tensor, shape: Any, *fields: Any) -> None:
+        self.like, self.shared = like, _Storage()
         vars(self).update(zip(Visibility._fields, fields, strict=True))
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -69,12 +68,12 @@ class LazyMask(Tensor):
         fields = _description(self)._replace(max_seqlen=None)._asdict()
         tensors = [name for name, x in fields.items() if isinstance(x, Tensor)]
         constants = {name: x for name, x in fields.items() if name not in tensors}
-        return ["zero", *tensors, *["exposed_values"] * self.exposed], constants
+        return ["like", *tensors, *["exposed_values"] * self.exposed], constants
 
     @staticmethod
     def __tensor_unflatten__(tensors: Any, constants: Any, shape: Any, strides: Any) -> LazyMask:
         fields = {**tensors, **constants}
-        mask = LazyMask(fields["zero"], shape, *(fields[name] for name in Visibility._fields))
+        mask = LazyMask(fields["like"], shape, *(fields[name] for name in Visibility._fields))
         if "exposed_values" in fields:
             mask.shared = _Storage(fields["exposed_values"], exposed=True)
         return mask
@@ -85,14 +84,14 @@ class LazyMask(Tensor):
         mask = args[0]
         if isinstance(mask, LazyMask) and not mask.exposed:
             if op in (aten.detach.default, aten.alias.default):
-                alias = LazyMask(mask.zero, mask.shape, *_description(mask))
+                alias = LazyMask(mask.like, mask.shape, *_description(mask))
                 alias.shared = mask.shared
                 return alias
             if op in (aten.clone.default, aten._to_copy.default):
-                zero = op(mask.zero, **{**kwargs, "memory_format": None})
-                if zero.is_floating_point():
-                    fields = tree_map_only(Tensor, lambda x: x.to(zero.device), _description(mask))
-                    return LazyMask(zero, mask.shape, *fields)
+                like = op(mask.like, **{**kwargs, "memory_format": None})
+                if like.is_floating_point():
+                    fields = tree_map_only(Tensor, lambda x: x.to(like.device), _description(mask))
+                    return LazyMask(like, mask.shape, *fields)
 
         exposes = any(argument.alias_info is not None for argument in op._schema.arguments)
         args, kwargs = tree_map_only(cls, lambda x: _values(x, exposes), (args, kwargs))
@@ -108,7 +107,9 @@ def _values(mask: LazyMask, expose: bool) -> Tensor:
     if values is None:
         batch_size, _, q_length, kv_length = mask.shape
         visible = _description(mask).dense(batch_size, q_length, kv_length, mask.device)
-        values = torch.where(visible, mask.zero, torch.finfo(mask.dtype).min).contiguous()
+        values = torch.where(
+            visible, mask.like.new_zeros(()), torch.finfo(mask.dtype).min
+        ).contiguous()
     if expose or type(values) is Tensor:  # A tracer's stand-in must not outlive its subgraph.
         shared.values = values
     shared.exposed |= expose
@@ -119,13 +120,19 @@ def read(mask: Tensor, q: Tensor, k: Tensor) -> tuple[Visibility, Tensor | None,
     """Any mask as a visibility and a bias, for q and k of (B, H, S, D). The dictionary is for
     results that every layer with this mask can share."""
     if isinstance(mask, LazyMask):
-        compiling = torch.compiler.is_compiling()
-        # For a graph's input, torch.compile would read the attributes as they were on entry.
-        current: Any = mask.detach() if compiling else mask
-        if isinstance(current, LazyMask) and not current.exposed:
-            visibility = _description(current) if compiling else Visibility._make(_FIELDS(current))
-            if mask.shape == (q.shape[0], 1, q.shape[2], k.shape[2]):
-                return visibility, None, {} if compiling else mask.shared.memo
+        visibility, memo = None, {}
+        if torch.compiler.is_compiling():
+            # For a graph's input, torch.compile would read the attributes as they were on entry.
+            current = mask.detach()
+            if isinstance(current, LazyMask) and not current.exposed:
+                visibility = _description(current)
+        elif not mask.shared.exposed:
+            memo = mask.shared.memo
+            visibility = memo.get("visibility") or memo.setdefault("visibility", _description(mask))
+        if visibility is not None:
+            batch_size, _, q_length, _ = q.shape
+            if mask.shape == (batch_size, 1, q_length, k.shape[2]):
+                return visibility, None, memo
             if visibility.hides_nothing():  # Eager attention would have got None.
                 return visibility, None, {}
         mask = mask.view(mask.shape)  # An ordinary tensor.
@@ -149,11 +156,14 @@ def make_mask(
     **unused: Any,
 ) -> Tensor:
     """The function of Transformers' AttentionMaskInterface."""
-    zero = torch.zeros((), dtype=dtype, device=device)
+    like = torch.empty((), dtype=dtype, device=device)
     shape = batch_size, 1, q_length, kv_length
     # generate() makes a static cache's masks here and passes them to a compiled decoding step,
     # which must get the same kinds of field each time.
-    may_synchronise = not is_tracing(zero) and (q_length > 1 or allow_is_causal_skip)
+    is_traced = not torch_tensors.may_synchronise(like) and is_tracing(
+        like
+    )  # The first is quicker.
+    may_synchronise = not is_traced and (q_length > 1 or allow_is_causal_skip)
     if may_synchronise:
         q_offset = int(q_offset)
         if (
@@ -163,9 +173,9 @@ def make_mask(
         ):
             attention_mask = None
 
-    visibility = _known(mask_function)
+    visibility = _window(mask_function, is_traced)
     # use_vmap marks a function from outside masking_utils, which could fail the compiler's tracing.
-    if visibility is None and not (use_vmap and is_tracing(zero)):
+    if visibility is None and not (use_vmap and is_traced):
         queries = torch.arange(q_length, device=device)[None] + q_offset
         keys = torch.arange(kv_offset, kv_offset + kv_length, device=device)[None]
         if (conditions := trace(mask_function, batch_size, queries, keys)) is not None:
@@ -179,7 +189,7 @@ def make_mask(
                 *sizes, mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
             )
 
-        visibility = _evaluated(evaluate, zero, shape, may_synchronise)
+        visibility = _evaluated(evaluate, like, shape, may_synchronise)
 
     if attention_mask is not None:
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -207,7 +217,10 @@ def make_mask(
         if real is not None and visibility.right == 0 and unseen < kv_length:
             real[:, unseen:] = real[:, unseen - 1, None]  # A static cache's free slots.
         visibility = visibility.summarised()
-    return LazyMask(zero, shape, *visibility)
+    mask = LazyMask(like, shape, *visibility)
+    if not is_traced:
+        mask.shared.memo["visibility"] = visibility
+    return mask
 
 
 def _evaluated(
@@ -228,27 +241,36 @@ def _evaluated(
     return Visibility(blocks=from_strips(like, shape, strips).buffer)
 
 
-def _known(mask_function: Any) -> Visibility | None:
-    """The two usual functions, which are not worth the launches that tracing them takes."""
+def _window(mask_function: Any, is_traced: bool) -> Visibility | None:
+    """What the function means if that is only a window, which takes no launch to find out."""
     if mask_function is masking_utils.causal_mask_function:
         return Visibility(right=0)
-    return Visibility() if mask_function is masking_utils.bidirectional_mask_function else None
+    if mask_function is masking_utils.bidirectional_mask_function:
+        return Visibility()
+    conditions = None if is_traced else trace_indices(mask_function)
+    return None if conditions is None else _narrowest(conditions)
+
+
+def _narrowest(conditions: Conditions) -> Visibility | None:
+    """The window that is within every band. None if a side is negative."""
+    lefts = [band.left for band in conditions.bands if band.left is not None]
+    rights = [band.right for band in conditions.bands if band.right is not None]
+    if any(side < 0 for side in lefts + rights):
+        return None
+    return Visibility(min(lefts) if lefts else None, min(rights) if rights else None)
 
 
 def _express(
     conditions: Conditions, batch_size: int, queries: Tensor, keys: Tensor, aligned: bool
 ) -> Visibility | None:
     """None if it takes a condition for each pair. `aligned` says that query i is key i."""
-    lefts = [band.left for band in conditions.bands if band.left is not None]
-    rights = [band.right for band in conditions.bands if band.right is not None]
-    if any(side < 0 for side in lefts + rights):
+    visibility = _narrowest(conditions)
+    if visibility is None:
         return None
     real = None
     for allowed in conditions.keys:
         real = allowed.expand(batch_size, -1) & (True if real is None else real)
-    visibility = Visibility(
-        min(lefts) if lefts else None, min(rights) if rights else None, real_keys=real
-    )
+    visibility = visibility._replace(real_keys=real)
 
     # A packed batch's causality and window are stated on position_ids, not on the indices.
     remapped = [x for x in conditions.bands if x.of_query is not queries or x.of_key is not keys]

@@ -219,3 +219,18 @@ def trace(mask_function: Any, batch_size: int, queries: Tensor, keys: Tensor) ->
             return _as_conditions(mask_function(_Term(None, batch), 0, query, key))
     except Exception:  # If the function itself is at fault, it raises again when it is evaluated.
         return None
+
+
+def trace_indices(mask_function: Any) -> Conditions | None:
+    """`trace` without tensors. None unless the function is only bands on the indices themselves."""
+    nothing: Any = _Untouchable()
+    query, key = _Term("query", nothing, is_index=True), _Term("key", nothing, is_index=True)
+    try:
+        conditions = _as_conditions(mask_function(_Term(None, nothing), 0, query, key))
+    except Exception:
+        return None
+    return None if conditions.equal else conditions
+
+
+class _Untouchable:
+    """Stands for a term's values. It is no number and no index, so any use of it raises."""

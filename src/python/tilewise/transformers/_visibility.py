@@ -53,24 +53,31 @@ class Visibility(NamedTuple):
         """With the lengths that let a kernel skip work. Finding them waits for the device, so it
         is done once for all layers, and not at all while a graph is traced or captured."""
         real, starts = self.real_keys, self.cu_seqlens
+        if real is None and starts is None:
+            return self
         result = self._replace(kv_starts=None, kv_lengths=None, max_seqlen=None)
-        if (real is None and starts is None) or is_tracing(starts if real is None else real):
+        if is_tracing(starts if real is None else real):
             return result
         if starts is not None:
             result = result._replace(max_seqlen=int(starts.diff().max()))
         if real is None:
             return result
-        if real.all():
+        if real.numel() == 0:
             return result._replace(real_keys=None)
 
-        if starts is None:  # The usual case, in half the launches that documents take.
-            kv_starts = real.view(torch.uint8).argmax(1, keepdim=True).int()
-            kv_lengths = kv_starts + real.sum(1, keepdim=True, dtype=torch.int32)
-            key = torch.arange(real.shape[1], device=real.device)
-            if not torch.equal((key >= kv_starts) & (key < kv_lengths), real):
+        if starts is None:  # The usual case, in a few launches and one wait.
+            first = real.view(torch.uint8).argmax(1).int()
+            counts = real.sum(1, dtype=torch.int32)
+            rises = (real[:, 1:] > real[:, :-1]).sum(1, dtype=torch.int32)
+            rows = list(zip(*torch.stack([first, counts, rises]).tolist(), strict=True))
+            if all(count == real.shape[1] for _, count, _ in rows):
+                return result._replace(real_keys=None)
+            if any(rise > (start > 0) for start, _, rise in rows):  # A second run of real keys.
                 return result
-            return result._replace(kv_starts=kv_starts[:, 0], kv_lengths=kv_lengths[:, 0])
+            return result._replace(kv_starts=first, kv_lengths=first + counts)
 
+        if real.all():
+            return result._replace(real_keys=None)
         before = torch.nn.functional.pad(real.flatten().cumsum(0), (1, 0))  # Real keys so far.
         skipped, counts = before[starts[:-1]], before[starts].diff()
         first = torch.searchsorted(before, skipped + 1) - 1
