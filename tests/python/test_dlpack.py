@@ -6,6 +6,7 @@ import pytest
 
 import tilewise
 from tilewise._frameworks import framework_of
+from tilewise._native import dlpack
 
 
 def operands(dtype="float32"):
@@ -24,6 +25,15 @@ def test_results_are_of_the_same_library_and_equal_numpys(dtype):
             np.testing.assert_array_equal(np.from_dlpack(ours), theirs)
 
 
+def test_a_repeated_call_exports_each_array_once(monkeypatch):
+    arrays = list(map(xp.asarray, operands()))
+    tilewise.attention(*arrays)
+    exported, export = [], dlpack.export
+    monkeypatch.setattr(dlpack, "export", lambda *x: exported.append(x[1]) or export(*x))
+    out = tilewise.attention(*arrays)
+    assert [sum(x is array for x in exported) for array in (*arrays, out)] == [1] * 4
+
+
 def test_a_cache_is_written_in_place_unless_it_is_read_only():
     k, v, _ = operands()
     caches = np.zeros((2, 2, 64, 2, 16), "float32")
@@ -36,6 +46,7 @@ def test_a_cache_is_written_in_place_unless_it_is_read_only():
 
 def test_another_library_or_type_is_named():
     q, k, v = operands()
+    tilewise.attention(*map(xp.asarray, (q, k, v)))  # Caches a call of these shapes.
     with pytest.raises(TypeError, match=r"k is a .*expected an array of array_api_strict"):
         tilewise.attention(xp.asarray(q), k, v)
     with pytest.raises(TypeError, match=r"q has type .*complex64, which Tilewise does not take"):
@@ -60,3 +71,30 @@ def test_a_gpu_array_is_used_on_the_stream_that_its_library_names(device, named,
     framework = framework_of("q", OnGpu())
     assert framework.describe("q", OnGpu(), [])[3:] == ((2, 3), [3, 1])
     assert [framework.stream(0)] == asked == [used]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_cupy_arrays_are_computed_on_cupys_current_stream(dtype):
+    cupy = pytest.importorskip("cupy")
+    wait = cupy.RawKernel(
+        'extern "C" __global__ void wait() {'
+        "  for (long long start = clock64(); clock64() - start < 200000000;) {}"
+        "}",
+        "wait",
+    )
+    values = cupy.asarray(np.stack(operands(dtype)))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        # Loading a kernel, or a stream's first allocation, may wait for the device.
+        arrays = cupy.zeros_like(values)
+        cupy.copyto(arrays, arrays + 1)
+        tilewise.attention(*arrays, causal=True)
+        cupy.cuda.Device().synchronize()
+        wait((1,), (1,), ())
+        cupy.copyto(arrays, values)
+        out = tilewise.attention(*arrays, causal=True)
+        assert not stream.done
+        found = out.get()
+    expected = tilewise.attention(*values.get().astype("float64"), causal=True)
+    np.testing.assert_allclose(
+        found, expected, rtol=0, atol={"float16": 4e-3, "float32": 1e-5}[dtype]
+    )

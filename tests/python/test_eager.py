@@ -64,13 +64,12 @@ def test_batched_gradients_go_through_the_operator():
     )
 
 
-def test_sdpa_trains_without_views_of_its_arguments():
+def test_sdpa_trains_without_views_of_its_arguments_or_result():
     inputs = leaves(*[(2, 3, 9, 8)] * 3, dtype=torch.float64)
     found = tilewise.sdpa(*inputs, is_causal=True)
-    ((node, _),) = found.grad_fn.next_functions
-    assert [
-        x.variable is leaf for (x, _), leaf in zip(node.next_functions, inputs, strict=True)
-    ] == [True] * 3
+    edges = zip(found.grad_fn.next_functions, inputs, strict=True)
+    assert [x.variable is leaf for (x, _), leaf in edges] == [True] * 3
+    assert found.transpose(1, 2).is_contiguous()
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
     with Recorder():  # The backward pass then takes the operator, which needs the other layout.
         watched = grad(found.sum(), inputs, retain_graph=True)

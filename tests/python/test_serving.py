@@ -14,6 +14,7 @@ from unfused import assert_close, unfused
 import tilewise
 from tilewise._frameworks import torch_tensors
 from tilewise._native import call
+from tilewise._native.prepared import ROWS_FIRST
 
 H, HK, D = 4, 2, 32
 
@@ -55,8 +56,8 @@ def test_an_unaligned_query_is_copied_but_pages_are_not(any_layout_device):
     assert_close(tilewise.attention_paged(q, *pages.arguments), unfused(q, k, v)[0])
 
     odd = {"q": q[..., :7], "k": pages.k[..., :7], "v": pages.v[..., :7], "page_table": pages.table}
-    prepared = call.prepare_forward(torch_tensors, odd, {}, False, False)
-    assert {"k", "v"} <= {array.name for array in prepared.borrowed}
+    prepared = call.prepare_forward(torch_tensors, odd, {}, False, ROWS_FIRST)
+    assert {"k", "v"} <= {[*odd, "out"][x.index] for x in prepared.borrowed}
 
 
 def test_under_autocast_the_pages_decide_the_type(device):

@@ -23,6 +23,7 @@ from ._keywords import (
 )
 from ._native.call import forward
 from ._native.framework import Framework, Given
+from ._native.prepared import ROWS_FIRST
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -254,7 +255,7 @@ def _run(
     with_lse = return_lse is not False and flag("return_lse", return_lse)
     direct, q, k, v, out, given = read_call(framework, q, k, v, layout, options)
     if direct:
-        results = forward(framework, q, k, v, given, with_lse, False, out)
+        results = forward(framework, q, k, v, given, with_lse, ROWS_FIRST, out)
     else:
         from . import ops
 

@@ -10,7 +10,7 @@ from ._keywords import DENSE, PACKED, PAGED, expect_operands, flag, integers, re
 from ._native import abi
 from ._native.call import prepare_forward
 from ._native.framework import Given
-from ._native.prepared import TENSOR_OFFSETS, launches, plan, unallocated
+from ._native.prepared import ROWS_FIRST, TENSOR_OFFSETS, launches, plan, unallocated
 
 _MAX_LENGTH = 2**29
 
@@ -158,7 +158,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     chosen = None
     reasons = {}
     for name in dict.fromkeys(abi.backend_names() + [asked] * (asked != "auto")):
-        prepared = prepare_forward(framework, arrays, given | {"backend": name}, False, False)
+        prepared = prepare_forward(framework, arrays, given | {"backend": name}, False, ROWS_FIRST)
         try:
             found = plan(framework, prepared)
         except abi.Unsupported as error:

@@ -120,9 +120,9 @@ def _save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tenso
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors = dict(zip(("d_out", "d_lse", "q", "k", "v", "out", "lse"), arguments, strict=False))
-    results = call.backward(torch_tensors, tensors, _given(arguments[8:]), with_bias=arguments[7])
-    return tuple(results[n] if n in results else tensors["q"].new_empty(0) for n in _GRADIENTS)
+    d_out, d_lse, *saved, with_bias = arguments[:8]
+    results = call.backward(torch_tensors, saved, d_out, d_lse, _given(arguments[8:]), with_bias)
+    return tuple(saved[0].new_empty(0) if x is None else x for x in results)
 
 
 def _fake_attention_backward(*arguments: Any) -> tuple[Tensor, ...]:

@@ -6,14 +6,15 @@ Results and workspaces come from that library's own `empty`, and so from its mem
 import functools
 import secrets
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._native import dlpack
+from .._native.abi import DeviceType
 from .._native.framework import Description
 
-_CUDA, _HIP = 1, 2
-_DEFAULT_STREAMS = {_CUDA: 1, _HIP: 0}  # As DLPack numbers them, and as each runtime accepts them.
+# As DLPack numbers them, and as each runtime accepts them.
+_DEFAULT_STREAMS = {DeviceType.CUDA: 1, DeviceType.HIP: 0}
 
 
 class DLPackArrays:
@@ -46,15 +47,17 @@ class DLPackArrays:
         if self._export(name, array).is_read_only:
             raise ValueError(f"{name} is read-only; expected a writeable array")
 
-    def shape(self, array: Any) -> Hashable:
-        return tuple(array.shape)
+    def locator(self, arrays: Sequence[Any]) -> Callable[..., list[int] | None]:
+        expected = [self.describe("an array", x, [])[1:] for x in arrays]
 
-    def guard(self, array: Any) -> Callable[[Any], bool]:
-        def layout(x: Any) -> object:
-            return self.describe("an array", x, [])[1:]
+        def locate(*others: Any) -> list[int] | None:
+            try:
+                found = [self.describe("an array", x, []) for x in others]
+            except (TypeError, ValueError):  # Preparing the call will name the array.
+                return None
+            return [x[0] for x in found] if [x[1:] for x in found] == expected else None
 
-        expected = layout(array)
-        return lambda other: layout(other) == expected
+        return locate
 
     def address(self, array: Any) -> int:
         return self.describe("an array", array, [])[0]
@@ -63,10 +66,15 @@ class DLPackArrays:
         return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
+        return self.allocator(like, shape, dtype or self.dtype_name(like.dtype), ())()
+
+    def allocator(
+        self, like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int]
+    ) -> Callable[[], Any]:
         library, home = _library_of(like)
-        return library.empty(
-            tuple(shape), dtype=getattr(library, dtype) if dtype else like.dtype, **home
-        )
+        # The library may have no name for a type that it holds, as CuPy has none for bfloat16.
+        element = like.dtype if dtype == self.dtype_name(like.dtype) else getattr(library, dtype)
+        return functools.partial(library.empty, tuple(shape), dtype=element, **home)
 
     def convert(self, like: Any, values: Any, dtype: str) -> Any:
         library, home = _library_of(like)
@@ -87,11 +95,12 @@ class DLPackArrays:
         return self._stream or 0
 
     def _export(self, name: str, array: Any) -> dlpack.Export:
-        return dlpack.export(name, array, self._stream if _device_type(array) else None)
+        on_cpu = _device_type(array) is DeviceType.CPU
+        return dlpack.export(name, array, None if on_cpu else self._stream)
 
 
-def _device_type(array: Any) -> int:
-    return dlpack.DEVICE_TYPES.get(array.__dlpack_device__()[0], 0)
+def _device_type(array: Any) -> DeviceType:
+    return dlpack.DEVICE_TYPES.get(array.__dlpack_device__()[0], DeviceType.CPU)
 
 
 def _library_of(array: Any) -> tuple[Any, dict[str, Any]]:

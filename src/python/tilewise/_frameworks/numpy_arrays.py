@@ -1,7 +1,8 @@
 """NumPy, as a Framework."""
 
+import functools
 import secrets
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,16 +49,12 @@ def will_write(name: str, array: Any) -> None:
         raise ValueError(f"{name} is read-only; expected a writeable array")
 
 
-def shape(array: Any) -> Hashable:
-    return array.shape  # type: ignore[no-any-return]
+def locator(arrays: Sequence[Any]) -> Callable[..., list[int] | None]:
+    def layouts(arrays: Sequence[Any]) -> object:
+        return [(x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays]
 
-
-def guard(array: Any) -> Callable[[Any], bool]:
-    def layout(x: Any) -> object:
-        return x.shape, x.strides, x.dtype, x.flags.aligned
-
-    expected = layout(array)
-    return lambda other: layout(other) == expected
+    expected = layouts(arrays)
+    return lambda *others: list(map(address, others)) if layouts(others) == expected else None
 
 
 def address(array: Any) -> int:
@@ -73,6 +70,12 @@ def dtype_name(dtype: Any) -> str:
 
 def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     return np.empty(shape, dtype or like.dtype.newbyteorder("="))
+
+
+def allocator(
+    like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int]
+) -> Callable[[], Any]:
+    return functools.partial(np.empty, shape, dtype)
 
 
 def convert(like: Any, values: Any, dtype: str) -> Any:

@@ -1,6 +1,7 @@
 """PyTorch, as a Framework."""
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,10 @@ stream: Callable[[int], int] = getattr(
     lambda index: torch.cuda.current_stream(index).cuda_stream,
 )
 
+_compiler: Any = torch._C._dynamo.guards
 _CODES = {getattr(torch, name): code for name, code in DTYPES.items()}
 _DTYPES = {name: getattr(torch, name) for name in (*DTYPES, "uint8")}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _DEVICES = {torch.device("cpu"): CPU}
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -123,14 +126,25 @@ def will_write(name: str, array: Any) -> None:
     torch.autograd.graph.increment_version(array)  # Autograd may have saved it.
 
 
-def shape(array: Any) -> Hashable:
-    return None if array.is_nested else array.shape
-
-
-def guard(array: Any) -> Callable[[Any], bool]:
+def _guard(*arrays: Any) -> Callable[..., bool]:
     """The compiler's own guard, which takes a quarter of the time of reading the attributes."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    guards = _compiler.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
+
+
+def locator(arrays: Sequence[Any]) -> Callable[..., list[int] | None]:
+    if len(set(map(id, arrays))) == len(arrays):
+        matches = _guard(*arrays)
+        return lambda *others: [*map(address, others)] if matches(*others) else None
+    guards = [_guard(x) for x in arrays]  # One for all would fail if a tensor came twice.
+
+    def locate(*others: Any) -> list[int] | None:
+        for guard, other in zip(guards, others):  # noqa: B905
+            if not guard(other):
+                return None
+        return [*map(address, others)]
+
+    return locate
 
 
 def device_of(name: str, device: torch.device) -> Device:
@@ -142,13 +156,35 @@ def device_of(name: str, device: torch.device) -> Device:
 
 
 def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+    is_known = type(dtype) is torch.dtype and dtype in _NAMES
+    return _NAMES[dtype] if is_known else str(dtype).removeprefix("torch.")
 
 
 def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     if dtype is not None and _DTYPES[dtype] is not like.dtype:
         return like.new_empty(shape, dtype=_DTYPES[dtype])
     return like.new_empty(*shape) if shape else like.new_empty(())  # Unpacked, it parses faster.
+
+
+def allocator(
+    like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int]
+) -> Callable[[], Any]:
+    """Where it can, it allocates as the compiler's generated code does: past the dispatcher, in a
+    third of the time, but only on the current device."""
+    shape, strides, element = tuple(shape), tuple(strides), _DTYPES[dtype]
+    if like.is_cpu:
+        return functools.partial(_compiler._empty_strided_cpu, shape, strides, element)
+    quick, current = _compiler._empty_strided_cuda, torch._C._cuda_getDevice
+    if torch.cuda.device_count() == 1:
+        return functools.partial(quick, shape, strides, element)
+    device, index = like.device, like.device.index
+
+    def allocate() -> Any:
+        if current() == index:
+            return quick(shape, strides, element)
+        return torch.empty_strided(shape, strides, dtype=element, device=device)
+
+    return allocate
 
 
 def convert(like: Any, values: Any, dtype: str) -> Any:

@@ -39,6 +39,7 @@ DTYPES = {
     "bool": 8,
 }
 DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
+ELEMENT_BYTES = dict(zip(DTYPES.values(), (2, 2, 4, 8, 1, 4, 8, 1), strict=True))
 
 
 class DeviceType(enum.IntEnum):
@@ -210,6 +211,13 @@ def _declare_functions() -> None:
 
 
 _declare_functions()
+
+
+def by_addresses(function: Any) -> Any:
+    """The function, taking an integer for each pointer to a struct."""
+    parameters = (x if x is c_size_t else c_void_p for x in function.argtypes)
+    return ctypes.CFUNCTYPE(function.restype, *parameters)((function.__name__, library))
+
 
 _ERRORS: dict[int, type[Exception]] = {
     INVALID_ARGUMENT: ValueError,

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 from . import abi
 from .framework import Description
 
-# DLPack's device types, with pinned and managed memory, as tw_device_type.
-DEVICE_TYPES = {1: 0, 3: 0, 11: 0, 2: 1, 13: 1, 10: 2}
+# DLPack's device types, with pinned and managed memory.
+DEVICE_TYPES = {
+    **dict.fromkeys((1, 3, 11), abi.DeviceType.CPU),
+    **dict.fromkeys((2, 13), abi.DeviceType.CUDA),
+    10: abi.DeviceType.HIP,
+}
 _TYPE_NAMES = {0: "int", 2: "float", 4: "bfloat"}
 _NARROW_TYPES = {6: "bool", 10: abi.FLOAT8}
 _READ_ONLY = 1
@@ -79,5 +83,5 @@ def export(name: str, array: Any, stream: int | None) -> Export:
         for axis in range(tensor.rank)
     ]
     first = (tensor.data or 0) + tensor.byte_offset
-    device = abi.Device(abi.DeviceType(kind), tensor.device_id) if kind else abi.CPU
+    device = abi.CPU if kind is abi.DeviceType.CPU else abi.Device(kind, tensor.device_id)
     return Export((first, device, abi.DTYPES[type_name], shape, strides), bool(flags & _READ_ONLY))

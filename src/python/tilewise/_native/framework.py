@@ -1,6 +1,6 @@
 """What the package needs from an array library."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .abi import Device
@@ -42,11 +42,9 @@ class Framework(Protocol):
     def will_write(self, name: str, array: Any) -> None:
         """Announces a change to one of the caller's arrays, or refuses it."""
 
-    def shape(self, array: Any) -> Hashable:
-        """A cache key. Never raises."""
-
-    def guard(self, array: Any) -> Callable[[Any], bool]:
-        """A test of whether another array has the same description, but for its address."""
+    def locator(self, arrays: Sequence[Any]) -> Callable[..., list[int] | None]:
+        """A function of as many arrays. It returns their addresses if they have the descriptions of
+        these in all else, and otherwise None."""
 
     @property
     def address(self) -> Callable[[Any], int]: ...
@@ -55,6 +53,12 @@ class Framework(Protocol):
 
     def empty(self, like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
         """A contiguous array, by default of `like`'s type."""
+
+    def allocator(
+        self, like: Any, shape: Sequence[int], dtype: str, strides: Sequence[int]
+    ) -> Callable[[], Any]:
+        """A quicker `empty`, to be called many times. It does not keep `like` alive. Only PyTorch
+        is asked for strides that are not contiguous."""
 
     def convert(self, like: Any, values: Any, dtype: str) -> Any:
         """An array of this type. Numbers and lists go to `like`'s device; arrays do not move."""

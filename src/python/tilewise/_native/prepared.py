@@ -30,34 +30,75 @@ _HEAD_TENSORS = frozenset(("q", "k", "v", "out", "d_out", "d_q", "d_k", "d_v"))
 Shape = tuple[int, ...]
 
 
-class Borrowed(NamedTuple):
-    """One of the caller's arrays, which the kernel uses in place."""
+class Result(NamedTuple):
+    """An array that each call allocates and returns."""
 
-    name: str
+    shape: Shape
+    dtype: str
+    strides: Shape
+
+
+class Axes(NamedTuple):
+    """Which tensors are (B, H, S, D), as PyTorch has them. The library takes any strides, so this
+    spares a caller the views, each of which would cost a node of autograd's graph."""
+
+    heads_first: bool = False
+    """q, k, v and their gradients."""
+    out_strides: Shape | None = None
+    """If given, out and d_out too. out is allocated with these strides."""
+
+    def is_heads_first(self, name: str) -> bool:
+        if name in ("out", "d_out"):
+            return self.out_strides is not None
+        return self.heads_first and name in _HEAD_TENSORS
+
+    def rows_first(self, name: str, values: Sequence[int]) -> Shape:
+        """A tensor's shape or strides in the library's order of axes, or back again."""
+        if not self.is_heads_first(name):
+            return tuple(values)
+        return values[0], values[2], values[1], values[3]
+
+    def result(self, name: str, shape: Shape, dtype: str) -> Result:
+        """`shape` is in the library's order, and by default the result is contiguous in that."""
+        strides = self.out_strides if name == "out" else None
+        strides = strides or self.rows_first(name, _contiguous_strides(shape))
+        return Result(self.rows_first(name, shape), dtype, strides)
+
+
+ROWS_FIRST = Axes()
+HEADS_FIRST = Axes(heads_first=True)
+
+
+class Borrowed(NamedTuple):
+    """An array that the kernel uses in place."""
+
+    index: int  # type: ignore[assignment]
+    """Its place among the caller's arrays, followed by the results."""
     word: int
     """Where its address goes, in pointers from the start of the structs."""
     alignment: int
     """In bytes. A later call whose address is no multiple of this must be prepared again."""
 
 
-class Allocated(NamedTuple):
-    """A contiguous array that each call allocates: a result, or a copy of an input."""
+class Staged(NamedTuple):
+    """An array that the kernel cannot use in place. Each call allocates a contiguous stand-in."""
 
-    name: str
+    index: int  # type: ignore[assignment]
     word: int
     shape: Shape
     dtype: str
     head_size: int | None
     """The size of the last axis without its padding. None if it has none."""
+    is_written: bool
 
 
 class Prepared(NamedTuple):
     args: abi.Args
     """Complete but for the addresses. It also keeps the backend's name alive."""
     device: abi.Device
+    results: list[Result]
     borrowed: list[Borrowed]
-    copies: list[Allocated]
-    results: list[Allocated]
+    staged: list[Staged]
     is_reusable: bool
     """False if an array is copied only because of its address."""
 
@@ -80,15 +121,17 @@ def result_dtype(framework: Framework, q: Any, given: Given) -> str:
     return "bfloat16" if own == abi.FLOAT8 else own
 
 
+def _contiguous_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent or 1
+    return tuple(reversed(strides))
+
+
 def unallocated(device: abi.Device, dtype: int, shape: Sequence[int]) -> Description:
     """A contiguous tensor with a null address, which is enough for planning."""
-    return 0, device, dtype, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def _heads_second(description: Description) -> Description:
-    """From (B, H, S, D) to (B, S, H, D)."""
-    *rest, (b, h, s, d), (by_b, by_h, by_s, by_d) = description
-    return *rest, (b, s, h, d), (by_b, by_s, by_h, by_d)  # type: ignore[return-value]
+    return 0, device, dtype, shape, _contiguous_strides(shape)
 
 
 def _has_aligned_strides(description: Description, element_bytes: int, alignment: int) -> bool:
@@ -113,16 +156,16 @@ def prepare(
     framework: Framework,
     arrays: dict[str, Any],
     given: Given,
-    results: dict[str, tuple[Shape, str]],
-    heads_first: bool = False,
+    results: dict[str, Result],
+    axes: Axes,
 ) -> Prepared:
     """Fills in the structs, and decides which arrays must be copied or padded for the kernel.
 
     Args:
         arrays: The caller's arrays by their names in C, optional ones included.
         given: The options.
-        results: The shape and type of each result. One that is also in `arrays` goes there.
-        heads_first: Whether q, k and v are (B, H, S, D).
+        results: What the pass writes. One that is also in `arrays` goes there.
+        axes: Which of all these have their heads first.
     """
     args = (BackwardArgs if "d_out" in arrays else abi.Args)(ctypes.sizeof(abi.Args))
     if isinstance(args, BackwardArgs):
@@ -130,13 +173,9 @@ def prepare(
     _set_scalars(args, given)
 
     def describe_to_library(name: str, description: Description) -> None:
-        transposed = heads_first and name in ("q", "k", "v")
-        pack(
-            args,
-            TENSOR_OFFSETS[name],
-            name,
-            _heads_second(description) if transposed else description,
-        )
+        *rest, shape, strides = description
+        ordered: Any = *rest, axes.rows_first(name, shape), axes.rows_first(name, strides)
+        pack(args, TENSOR_OFFSETS[name], name, ordered)
 
     caches = ("k", "v") if "page_table" in arrays else ()
     tensors: dict[str, Description] = {}
@@ -147,9 +186,9 @@ def prepare(
         else:
             tensors[name] = framework.describe(name, array, unreadable[name])
     device = tensors["q"][1]
-    for name, (shape, dtype) in results.items():
-        if name not in arrays:
-            tensors[name] = unallocated(device, abi.DTYPES[dtype], shape)
+    allocated = {name: x for name, x in results.items() if name not in arrays}
+    for name, result in allocated.items():
+        tensors[name] = 0, device, abi.DTYPES[result.dtype], result.shape, result.strides
     for name, description in tensors.items():
         describe_to_library(name, description)
 
@@ -161,32 +200,28 @@ def prepare(
         args.flags |= OPTIONS["scale"].flag
 
     borrowed: list[Borrowed] = []
-    allocated: list[Allocated] = []
+    staged: list[Staged] = []
     is_reusable = True
-    for name, description in tensors.items():
+    for index, (name, description) in enumerate(tensors.items()):
         address, home, code, extents, strides = description
         word = TENSOR_OFFSETS[name] // ctypes.sizeof(ctypes.c_void_p)
         alignment = row_alignment if name in _HEAD_TENSORS and name not in caches else 0
         padding = -extents[-1] % head_size_multiple if alignment else 0
-        in_place = name in arrays and not unreadable[name] and not padding
+        in_place = not unreadable.get(name) and not padding
         if in_place and alignment:
-            in_place = _has_aligned_strides(description, arrays[name].itemsize, alignment)
+            in_place = _has_aligned_strides(description, abi.ELEMENT_BYTES[code], alignment)
             # The gradient of a sum is broadcast, which the fastest kernels' TMA loads cannot read.
             in_place &= name != "d_out" or 0 not in strides
             if in_place and address % alignment:
                 in_place = is_reusable = False
         if in_place:
-            borrowed.append(Borrowed(name, word, alignment or 1))
+            borrowed.append(Borrowed(index, word, alignment or 1))
             continue
         padded = (*extents[:-1], extents[-1] + padding) if padding else tuple(extents)
         describe_to_library(name, unallocated(home, code, padded))
-        allocated.append(
-            Allocated(name, word, padded, abi.DTYPE_NAMES[code], extents[-1] if padding else None)
-        )
-    copies = [x for x in allocated if x.name not in results]
-    return Prepared(
-        args, device, borrowed, copies, [x for x in allocated if x.name in results], is_reusable
-    )
+        unpadded = extents[-1] if padding else None
+        staged.append(Staged(index, word, padded, abi.DTYPE_NAMES[code], unpadded, name in results))
+    return Prepared(args, device, list(allocated.values()), borrowed, staged, is_reusable)
 
 
 def structs(args: abi.Args) -> tuple[Any, ...]:

@@ -58,7 +58,7 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, modified: bool, *learned: Tensor | 
             dtype = torch.get_autocast_dtype(device.type)
     backward = torch_tensors.any_needs_gradient(q, k, v, *learned)
     # Under torch.compile these may be symbolic, and the check needs their values.
-    d, dv = operator.index(q.size(-1)), operator.index(v.size(-1))
+    d, dv = operator.index(q.shape[-1]), operator.index(v.shape[-1])
     modified = True if modified else False  # noqa: SIM210
     return refusal_of_kind(device, dtype, d, dv, modified, backward)
 

@@ -13,6 +13,7 @@ from .. import ops  # noqa: F401  A backward pass may need its operator.
 from .._attention import attention
 from .._frameworks import torch_autograd, torch_tensors
 from .._keywords import read_options
+from .._native.prepared import HEADS_FIRST, Axes
 from . import fallback
 
 
@@ -45,30 +46,40 @@ def attention_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Te
     if torch._C._is_any_autocast_enabled():
         q, k, v, options["bias"] = torch_tensors.autocast(q, k, v, options.get("bias"))
     given = read_options(torch_tensors, q, **options)
-    return torch_autograd.attend(q, k, v, given, with_lse=False, heads_first=True)[0]
+    return torch_autograd.attend(q, k, v, given, False, HEADS_FIRST)[0]
+
+
+def is_direct(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
+    """Whether a call without a mask can take the fast path: it is eager, it needs neither autocast
+    nor broadcasting, and a backend takes it."""
+    if not type(query) is type(key) is type(value) is Tensor or query.is_nested:
+        return False
+    if not torch_tensors.is_eager(query, key, value) or torch._C._is_any_autocast_enabled():
+        return False
+    q, v = query.shape, value.shape
+    if not needs_no_broadcasting(q, key.shape, v, enable_gqa):
+        return False
+    backward = torch_tensors.any_needs_gradient(query, key, value)
+    return not fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, backward)
 
 
 def attend_directly(
-    query: Any, key: Any, value: Any, is_causal: bool, scale: float | None, enable_gqa: bool
-) -> Tensor | None:
-    """The fast path for an eager call without a mask. Returns None if the call needs autocast or
-    broadcasting, or no backend takes it."""
-    if not type(query) is type(key) is type(value) is Tensor or query.is_nested:
-        return None
-    if not torch_tensors.is_eager(query, key, value) or torch._C._is_any_autocast_enabled():
-        return None
-    q, v = query.shape, value.shape
-    if not needs_no_broadcasting(q, key.shape, v, enable_gqa):
-        return None
-    backward = torch_tensors.any_needs_gradient(query, key, value)
-    if fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, backward):
-        return None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    strides: tuple[int, ...] | None = None,
+) -> Tensor:
+    """The fast path. The result is (B, H, L, Ev), and has these strides, or else rows first."""
+    if strides is None:
+        (_, heads, rows, _), size = query.shape, value.shape[3]
+        strides = rows * heads * size, size, heads * size, 1
     given = {}
     if is_causal is not False or scale is not None:
         q_offset = 0 if is_causal else None
         given = read_options(torch_tensors, query, causal=is_causal, scale=scale, q_offset=q_offset)
-    out, _ = torch_autograd.attend(query, key, value, given, with_lse=False, heads_first=True)
-    return out.transpose(1, 2)
+    return torch_autograd.attend(query, key, value, given, False, Axes(True, strides))[0]
 
 
 def attend(

@@ -53,10 +53,9 @@ def sdpa(
             dropout_p = real("dropout_p", torch_tensors.unwrapped(dropout_p))
         if scale is not None:
             scale = torch_tensors.unwrapped(scale)
-        if attn_mask is None and dropout_p == 0:
-            out = heads_first.attend_directly(query, key, value, is_causal, scale, enable_gqa)
-            if out is not None:
-                return out
+        is_plain = attn_mask is None and dropout_p == 0
+        if is_plain and heads_first.is_direct(query, key, value, enable_gqa):
+            return heads_first.attend_directly(query, key, value, is_causal, scale)
         _expect_tensors(query, key, value, attn_mask)
         if not heads_first.is_trivial(query, value, dropout_p):
             reason = fallback.refusal(query, key, value, mask is not None or dropout_p > 0, mask)

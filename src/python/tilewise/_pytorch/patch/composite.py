@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
+from ..._native.prepared import Shape
 from .. import heads_first, interception, report
 from . import common
 
@@ -48,31 +49,35 @@ def _sdpa(
     if not _is_eager(query, key, value, attn_mask) or query.is_meta:
         return None
     arguments = query, key, value, attn_mask, dropout_p, is_causal
+    is_plain = attn_mask is None and dropout_p == 0 and not interception.by_sdpa_kernel()
+
+    def strides_of(shape: Shape) -> Shape:
+        backend = torch._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return _strides_of_result(backend, query.shape, query.stride(), query.is_cuda, shape)
+
     try:
-        out = None
-        if attn_mask is None and dropout_p == 0 and not interception.by_sdpa_kernel():
-            out = heads_first.attend_directly(query, key, value, is_causal, scale, enable_gqa)
-        if out is None:
-            if min(query.ndim, key.ndim, value.ndim) < 2 or heads_first.is_trivial(
-                query, value, dropout_p
-            ):
-                return None
-            if common.refusal(query, key, value, attn_mask, dropout_p):
-                return None
+        if is_plain and heads_first.is_direct(query, key, value, enable_gqa):
+            strides = strides_of((*query.shape[:3], value.shape[3]))
+            out = heads_first.attend_directly(query, key, value, is_causal, scale, strides)
+        elif (
+            min(query.ndim, key.ndim, value.ndim) < 2
+            or heads_first.is_trivial(query, value, dropout_p)
+            or common.refusal(query, key, value, attn_mask, dropout_p)
+        ):
+            return None
+        else:
             out = heads_first.attend(*arguments, scale, enable_gqa)
+            out = common.with_strides(out, strides_of(out.shape))
     except common.REJECTIONS:
         return None
-    backend = torch._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
     report.took("scaled_dot_product_attention")
-    return common.with_strides(
-        out, _strides_of_result(backend, query.shape, query.stride(), query.is_cuda, out.shape)
-    )
+    return out
 
 
 @functools.lru_cache(maxsize=256)
 def _strides_of_result(
-    backend: int, q_shape: torch.Size, q_strides: tuple[int, ...], on_gpu: bool, shape: torch.Size
-) -> tuple[int, ...]:
+    backend: int, q_shape: Shape, q_strides: Shape, on_gpu: bool, shape: Shape
+) -> Shape:
     """What the backend that PyTorch would have chosen gives. Callers rely on it, with view()."""
     pads_head_size = backend == _FLASH and on_gpu and shape[-1] % 8
     if backend == _MATH or pads_head_size:

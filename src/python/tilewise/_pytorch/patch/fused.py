@@ -17,6 +17,7 @@ from ..._frameworks import torch_tensors
 from ..._keywords import read_options
 from ..._native import call
 from ..._native.framework import Given
+from ..._native.prepared import HEADS_FIRST
 from .. import fallback, report
 from . import common
 
@@ -105,7 +106,7 @@ def _forward(backend: _Backend, operator: Any, *arguments: Any, **keywords: Any)
         return report.handed_back(reason)
     query, key, _ = this.operands
     try:
-        out, lse = call.forward(torch_tensors, *this.operands, this.options(), heads_first=True)
+        out, lse = call.forward(torch_tensors, *this.operands, this.options(), True, HEADS_FIRST)
     except common.REJECTIONS:
         return report.handed_back(common.OTHER_REASON)
     report.took(backend.operator)
@@ -131,18 +132,15 @@ def _backward(backend: _Backend, operator: Any, *arguments: Any, **keywords: Any
     kind = query.device, query.dtype, query.shape[3], value.shape[3], this.bias is not None
     if reason := fallback.refusal_of_kind(*kind, True):
         return fallback.warn_once(reason)
-    names = {"q": "query", "k": "key", "v": "value", "out": "out", "d_out": "grad_out"}
-    tensors = {ours: this.named[theirs].transpose(1, 2) for ours, theirs in names.items()}
-    lse = this.named["logsumexp"].flatten(2)[..., : query.shape[2]]
+    out, d_out = (this.named[name].transpose(1, 2) for name in ("out", "grad_out"))
+    saved = *this.operands, out, this.named["logsumexp"].flatten(2)[..., : query.shape[2]]
     with_bias = this.bias is not None and this.named.get("grad_input_mask", [False])[-1]
     try:
-        found = call.backward(
-            torch_tensors, {**tensors, "lse": lse, "d_lse": None}, this.options(), with_bias
+        gradients = call.backward(
+            torch_tensors, saved, d_out, None, this.options(), with_bias, HEADS_FIRST
         )
     except common.REJECTIONS:
         return None
-    gradients: list[Any] = [found[f"d_{name}"].transpose(1, 2) for name in "qkv"]
-    gradients.append(found.get("d_bias"))
     return tuple(
         None if meta is None else common.with_strides(gradient, meta.stride())
         for gradient, meta in zip(gradients, this.meta_results(), strict=False)
