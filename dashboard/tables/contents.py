@@ -87,7 +87,8 @@ TABLES: dict[str, Table] = {
             for size in (64, 128)
         }
     ),
-    "mask_costs": partial(forms.times, cases=Cases("mask_costs")),
+    "mask_costs": partial(forms.times, cases=Cases("mask_costs", "^(?!.* of the tiles)")),
+    "skipped_tiles": partial(forms.times, cases=Cases("mask_costs", " of the tiles")),
     "common": ratios(both_passes("fp16", "older", "flash", "kokkos") | both_passes("fp32", "fp32")),
     "latent": ratios(
         {"Latent decoding": LATENT_DECODING, "Top-k": TOP_K} | both_passes("Head size 512", "wide")
