@@ -125,6 +125,16 @@ def test_a_packed_step_rotates_appends_and_attends(device, cache, own_positions)
         assert_close((out[None, tokens], lse[None, :, tokens]), expected, torch.float16)
 
 
+def test_fp8_keys_are_rotated_on_their_way_into_the_cache(device):
+    q, k, v = normal((B, 1, H, 64), *[(B, 1, 2, 64)] * 2, device=device)
+    caches = torch.zeros(2, B, 16, 2, 64, device=device).to(FP8)
+    cos, sin = torch.zeros(16, 32, device=device), torch.ones(16, 32, device=device)
+    tables = {"rotary_cos": cos.to(FP8), "rotary_sin": sin.to(FP8), "rotary_interleaved": False}
+    fa3.flash_attn_with_kvcache(q, *caches, k.to(FP8), v.to(FP8), cache_seqlens=3, **tables)
+    first, second = k.to(FP8).float().chunk(2, -1)
+    assert torch.equal(caches[0, :, 3:4].float(), torch.cat([-second, first], -1))
+
+
 def in_chunks(size, q, k, v, **options):
     positions = torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device)[:, None]
     same = positions // size == torch.arange(k.shape[1], device=q.device) // size

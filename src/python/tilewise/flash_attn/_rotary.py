@@ -10,7 +10,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Rotates pairs of x's first 2n channels, where cos and sin broadcast to (*x.shape[:-1], n).
     A pair is two neighbours if `interleaved`, and otherwise channels i and n + i."""
     pairs = cos.shape[-1]
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
     cos, sin = cos.to(wide), sin.to(wide)
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
