@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import accuracy
 import torch
 from reporting import Report, parser, timed
-from timing import BURST, Timer
+from timing import Timer
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -17,7 +17,6 @@ import tilewise
 from tilewise import flash_attn, flash_attn_3
 
 CALLS = 50
-ROUNDS = 4
 TOKENS = 16
 
 
@@ -70,15 +69,13 @@ def checked_call(
 
 
 def burst(entry: Entry, call: Callable[[], Tensor]) -> list[float]:
-    def seconds_per_call() -> float:
+    with entry.context():
+        call()  # Warms the host's caches, which the last entry has filled.
         start = time.perf_counter()
         for _ in range(CALLS - 1):
             call()
         call().cpu()  # Waits for the device.
-        return (time.perf_counter() - start) / CALLS
-
-    with entry.context():
-        return [seconds_per_call() for _ in range(BURST)]
+        return [(time.perf_counter() - start) / CALLS]
 
 
 def main() -> None:
@@ -100,7 +97,7 @@ def main() -> None:
             for name, entry in entries(device).items()
             if not compiled or name in ("PyTorch", "attention", "sdpa")
         }
-        seconds = Timer(device, eager=True).compare(bursts, ROUNDS)
+        seconds = Timer(device, eager=True).compare(bursts)
         theirs = seconds.pop("PyTorch")
         for name, ours in seconds.items():
             report.add(f"{title}, {name}", timed({"tilewise": ours, "PyTorch": theirs}))

@@ -11,6 +11,8 @@ REST_SECONDS = 0.1
 REST_PER_BUSY_SECOND = 20
 SUSTAINED_SECONDS = 0.25
 HEAD_START_CYCLES = 1_000_000
+EAGER_ROUNDS = range(6, 61)
+EAGER_SECONDS = 0.6
 
 Measure = Callable[[], list[float]]
 
@@ -25,7 +27,8 @@ def method(rounds: int, *, sustained: bool = False) -> str:
         f"One process. {rounds} rounds in alternating order, each {before} and then a burst of "
         f"{BURST} timed calls. On a GPU a call is a graph replay between events, after evicting "
         "L2, which for decoding is left clean. A whole model's step is eager instead, and is timed "
-        "on the host."
+        "on the host: the contenders take single steps in turn, with no rest, for "
+        f"{EAGER_SECONDS} s and {EAGER_ROUNDS[0]} to {EAGER_ROUNDS[-1]} rounds."
     )
 
 
@@ -36,7 +39,7 @@ class Timer:
         """Eviction leaves L2 full of lines to write back, which a call that is bound by memory
         would pay for. `clean_l2` replaces them with lines that were only read. An `eager` call is
         timed on the host, and must itself wait for the device."""
-        self._clean_l2 = clean_l2
+        self._clean_l2, self._eager = clean_l2, eager
         self._on_gpu = device.type != "cpu" and not eager
         self._captured: list[Callable[[], object]] = []
         self._more_than_l2 = torch.empty(
@@ -45,6 +48,8 @@ class Timer:
 
     def prepare(self, call: Callable[[], object]) -> Measure:
         """Returns a function that times one burst of `call`, in seconds. `call` has run before."""
+        if self._eager:
+            return lambda: [_time_on_host(call)]
         if not self._on_gpu:
             return lambda: [_time_on_host(call) for _ in range(BURST)]
         graph = torch.cuda.CUDAGraph()
@@ -66,6 +71,8 @@ class Timer:
         and the order is reversed in every other round. A short burst draws little energy, and needs
         only a short rest. If `sustained`, each follows the contender's own work instead.
         """
+        if self._eager:
+            return _in_turn(contenders)
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
         rest = REST_SECONDS
         for round_index in range(rounds):
@@ -93,6 +100,18 @@ class Timer:
             stop.record()
         torch.cuda.synchronize()
         return [start.elapsed_time(stop) / 1e3 for start, stop in pairs]
+
+
+def _in_turn(contenders: Mapping[str, Measure]) -> dict[str, list[float]]:
+    """A shared host's speed drifts by more, from one burst to the next, than contenders differ."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    end = time.perf_counter() + EAGER_SECONDS
+    for done in range(1, EAGER_ROUNDS.stop):
+        for name in list(contenders)[:: 1 if done % 2 else -1]:
+            seconds[name] += contenders[name]()
+        if done in EAGER_ROUNDS and time.perf_counter() > end:
+            break
+    return seconds
 
 
 def _event() -> torch.cuda.Event:
