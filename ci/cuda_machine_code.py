@@ -28,8 +28,8 @@ RULES = {
 SM90_MMA = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
 SM90_SERVING = RULES["sm90"]._replace(instructions=("HGMMA", "LDGSTS"))
 # How sm90's results leave shared memory: by TMA store, and for dQ by bulk reduction. At head sizes
-# 192 and 256 the backward pass computes dQ in a kernel of its own, with no reduction.
-STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*_d(192|256)_)": "UBLKRED"}
+# over 128 the backward pass computes dQ in a kernel of its own, with no reduction.
+STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*_d(192|256|512)_)": "UBLKRED"}
 BLACKWELL = ("sm_100", "sm_120")
 
 

@@ -73,7 +73,7 @@ TEST_CASE("The backward pass takes exactly the types and head sizes of the suppo
                    .head_size = size,
                    .softcap = size % 24 == 0 ? 5.0 : 0.0});
   }
-  for (const int size : {1, 7, 100, 576, 577})
+  for (const int size : {1, 7, 100, 512, 520, 576, 577})
     differentiate_in_each_type({.queries = 9, .keys = 40, .head_size = size});
 }
 

@@ -78,7 +78,7 @@ TEST_CASE("Rows outside the lengths and the window change no bit of a gradient",
 }
 
 TEST_CASE("Deterministic gradients are bitwise repeatable", "[backward]") {
-  const int head_size = GENERATE(64, 128, 256);
+  const int head_size = GENERATE(64, 128, 256, 512);
   // In float32, rounding does not hide a change in the order of a sum.
   expect_repeatable({.batch = 2,
                      .queries = target().size(2048 * 64 / head_size, 150, 140),
@@ -116,7 +116,7 @@ TEST_CASE("Under batch_invariant, other sequences and capacity change no bit of 
             .keys = 333,
             .heads = 2,
             .kv_heads = 1,
-            .head_size = GENERATE(64, 128, 256),
+            .head_size = GENERATE(64, 128, 256, 320),
             .left = 250,
             .batch_invariant = true,
             .backward = true,

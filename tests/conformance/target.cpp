@@ -154,10 +154,10 @@ bool narrow_types(Target& narrowed) {
 }
 
 int largest_head_on_sm90(const support::Case& spec) {
-  if (spec.backward || spec.type == TW_FLOAT8_E4M3 || !spec.block_mask.empty()) return 256;
+  if (spec.type == TW_FLOAT8_E4M3 || !spec.block_mask.empty()) return 256;
   const bool is_plain = spec.alibi.empty() && spec.bias.empty() && spec.mask.empty() &&
                         spec.dropout == 0 && spec.score_scale() > 0;
-  if (spec.latent && spec.value_size <= 512 && is_plain) return 576;
+  if (spec.latent && spec.value_size <= 512 && is_plain && !spec.backward) return 576;
   return spec.fp8_cache ? 256 : 512;
 }
 

@@ -1,5 +1,7 @@
 // Latent (MLA) attention, whose values are a view of its keys, and head size 512.
 
+#include <string_view>
+
 #include "catch.hpp"
 #include "conformance/target.hpp"
 
@@ -106,8 +108,91 @@ TEST_CASE("Head size 512 takes every option", "[latent]") {
     spec.dropout = 0.2;
     spec.sinks = true;
   }
-  SECTION("gradients") { spec.backward = true; }
   conform(spec);
+}
+
+support::Case wide_pass() {
+  return {.type = each_type(),
+          .batch = 2,
+          .queries = target().size(333, 100, 100),
+          .keys = target().size(700, 170, 170),
+          .heads = 2,
+          .kv_heads = 1,
+          .head_size = 512,
+          .causal = true,
+          .backward = true};
+}
+
+TEST_CASE("Gradients at head sizes over 256 are right for any shape", "[wide][backward]") {
+  support::Case spec = wide_pass();
+  SECTION("causal") {}
+  SECTION("narrower keys") { spec.head_size = 136; }
+  SECTION("narrower values, in float32") {
+    spec.head_size = 328;
+    spec.value_size = 72;
+    spec.float_gradients = true;
+  }
+  SECTION("a window and lengths") {
+    spec.left = 40;
+    spec.q_lengths = {spec.queries, 20};
+    spec.kv_starts = {0, 70};
+    spec.kv_lengths = {50, spec.keys};
+  }
+  SECTION("packed") {
+    spec = spec.packed({3, 0, 97, 33}, {70, 5, 130, 0});
+    spec.spare_rows = 7;
+  }
+  SECTION("few keys, so that their rows are split") {
+    spec.batch = 1;
+    spec.queries = 700;
+    spec.keys = 50;
+    spec.causal = false;
+  }
+  SECTION("more jobs than the device has SMs") {
+    spec.batch = target().size(300, 20, 20);
+    spec.queries = spec.keys = 40;
+    for (int b = 0; b < spec.batch; ++b) spec.kv_lengths.push_back(b * 7 % 41);
+  }
+  SECTION("no queries") { spec.queries = 0; }
+  SECTION("no keys") { spec.keys = 0; }
+  conform(spec);
+}
+
+TEST_CASE("Gradients at head size 512 take every option", "[wide][backward]") {
+  support::Case spec = wide_pass();
+  SECTION("a key mask") { spec.mask = {2, 1, 1, spec.keys}; }
+  SECTION("dropout and sinks") {
+    spec.dropout = 0.2;
+    spec.sinks = spec.d_sinks = spec.d_lse = true;
+  }
+  SECTION("modified scores") {
+    spec.softcap = 5;
+    spec.alibi = {2};
+    spec.bias = spec.mask = {2, spec.queries, spec.keys};
+    spec.d_bias = true;
+  }
+  conform(spec);
+}
+
+// Only the common algorithm has this forward pass, so the two passes go to different backends.
+TEST_CASE("sm90 differentiates under a block mask at head size 512",
+          "[wide][block mask][backward]") {
+  if (std::string_view(target().backend) != "sm90") return;
+  support::Case spec = wide_pass();
+  spec.queries = target().size(900, 200, 200);
+  spec.keys = target().size(1100, 270, 270);
+  const bool by_head = GENERATE(false, true);
+  spec.block_mask = {2, by_head ? spec.heads : 1, spec.queries, spec.keys};
+  spec.causal = by_head;
+  spec.softcap = by_head ? 4 : 0;
+  support::Attention attention(spec);
+  attention.upload(context(), target().device, "auto");
+  CHECK(attention.backward_plan().backend == "sm90");
+  attention.enqueue(stream());
+  attention.enqueue_backward(stream());
+  attention.download();
+  CHECK(attention.guards_intact());
+  check_results(attention);
 }
 
 }  // namespace

@@ -285,6 +285,10 @@ TEST_CASE("A plan lists every launch of sm90, in the order of the stream") {
   backward = problem_of(DType::kFloat16, 256);
   backward.pass = tw::Pass::kBackward;
   CHECK(launches(backward) == "backward_preprocess backward_dq sm90_backward_f16_d256_plain");
+  backward = problem_of(DType::kFloat16, 512);
+  backward.pass = tw::Pass::kBackward;
+  CHECK(launches(backward) ==
+        "backward_preprocess sm90_backward_f16_d512_modified backward_dv backward_dq");
 }
 
 TEST_CASE("Split-Q fills every card from one short sequence, and leaves a large batch whole") {

@@ -117,8 +117,10 @@ TW_DEVICE void prefetch_row(const Problem& problem, const Strip& strip, int row)
 // with no such warp, and the main kernel would then wait on it for ever.
 TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
   const Writer writer = warps_of_first_blocks(kClearingBlocks);
-  if (writer.thread() == 0)
-    *pass.workspace.next_key_block() = *pass.workspace.next_query_block() = 0;
+  if (writer.thread() == 0) {
+    *pass.workspace.next_key_block() = *pass.workspace.next_query_block() =
+        *pass.workspace.next_value_block() = 0;
+  }
   TW_NO_UNROLL
   for (std::int64_t i = writer.thread(); i < pass.workspace.semaphores(); i += writer.threads())
     pass.workspace.semaphore({})[i] = 0;

@@ -118,7 +118,7 @@ class Workspace {
             (problem.keys > launch.kernel->key_tile || problem.cells));
   }
 
-  [[nodiscard]] std::size_t bytes() const { return counters_offset_ + 2 * sizeof(unsigned); }
+  [[nodiscard]] std::size_t bytes() const { return counters_offset_ + 3 * sizeof(unsigned); }
   [[nodiscard]] TW_INLINE const KeptKeysTable& kept_keys() const { return kept_keys_; }
   [[nodiscard]] float* split_q_partials() const { return part<float>(partials_offset_); }
   [[nodiscard]] TW_INLINE float* bias_partials() const { return part<float>(bias_offset_); }
@@ -161,6 +161,8 @@ class Workspace {
     return part<unsigned>(counters_offset_);
   }
   [[nodiscard]] TW_INLINE unsigned* next_query_block() const { return next_key_block() + 1; }
+  // Where dV has a kernel of its own, that takes its key tiles from this one.
+  [[nodiscard]] TW_INLINE unsigned* next_value_block() const { return next_key_block() + 2; }
 
  private:
   static constexpr int kTermBytes = 16;

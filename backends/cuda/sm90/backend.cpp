@@ -11,7 +11,7 @@ KernelTable kernels();
 
 namespace {
 
-// Heads over 256 have only the kernels of wide.cuh.
+// Heads over 256 have only the kernels of wide.cuh and backward/wide.cuh.
 std::optional<Refusal> refuse_wide_heads(const Problem& problem) {
   const int size = larger(problem.head_size, problem.value_size);
   const auto limit = [&](const char* unless, int largest) -> std::optional<Refusal> {
@@ -19,7 +19,7 @@ std::optional<Refusal> refuse_wide_heads(const Problem& problem) {
     return Refusal{text(size == problem.head_size ? "q" : "v", " has head size ", size, "; ",
                         unless, " the limit is ", largest)};
   };
-  if (problem.pass == Pass::kBackward) return limit("in the backward pass", 256);
+  if (problem.pass == Pass::kBackward) return limit("in the backward pass", 512);
   if (problem.type == DType::kFloat8E4M3) return limit("in float8_e4m3", 256);
   if (problem.cells) return limit("with a block_mask", 256);
   const bool is_fp8 = problem.kv_type != problem.type;

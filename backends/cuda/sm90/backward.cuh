@@ -5,7 +5,7 @@
 //   warpgroups 1, 2   consumers: the five GEMMs, by one of the three BackwardSchedules
 //
 // They meet only at the pipelines in BackwardShared. Under kSeparateDq, the kernel of dq_kernel.cuh
-// runs first.
+// runs first. Head sizes over 256 have the kernels of backward/wide.cuh.
 #pragma once
 
 #include "cuda/backward/stages.hpp"
@@ -14,32 +14,11 @@
 #include "cuda/sm90/backward/dq_kernel.cuh"
 #include "cuda/sm90/backward/ping_pong_consumer.cuh"
 #include "cuda/sm90/backward/producer.cuh"
+#include "cuda/sm90/backward/roles.cuh"
 #include "cuda/sm90/backward/staggered_consumer.cuh"
-#include "cuda/tma/tensor_map.hpp"
+#include "cuda/sm90/backward/wide.cuh"
 
 namespace tw::sm90 {
-
-template <class Shared, class Producer, class Consumer, class Arguments>
-TW_DEVICE void take_roles(const Arguments& arguments) {
-  auto& shared = ptx::shared_memory<Shared>();
-  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
-  if (warp == 0 && ptx::elect_one()) shared.init_barriers();
-  if (warp == 1 && arguments.has_maps && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(arguments.v);
-    ptx::prefetch_tensor_map(arguments.k);
-    ptx::prefetch_tensor_map(arguments.q);
-    ptx::prefetch_tensor_map(arguments.d_out);
-  }
-  __syncthreads();  // The barriers exist.
-
-  if (warp < kGroupWarps) {
-    ptx::shrink_registers<40>();
-    Producer(arguments, shared).run(warp);
-  } else {
-    ptx::grow_registers<232>();
-    Consumer(arguments, shared, warp / kGroupWarps - 1).run();
-  }
-}
 
 template <class Config, BackwardSchedule kSchedule = Config::kSchedule>
 using BackwardConsumer =
@@ -60,18 +39,6 @@ template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     dq_kernel(const __grid_constant__ DqArguments arguments) {
   take_roles<DqShared<Config>, DqProducer<Config>, DqConsumer<Config>>(arguments);
-}
-
-template <class Arguments>
-void set_maps(Arguments& arguments, int query_tile, int key_tile) {
-  const Problem& problem = arguments.pass.problem;
-  // A map cannot be empty, and with no rows or no keys nothing is loaded.
-  if (problem.batch == 0 || problem.queries == 0 || problem.keys == 0) return;
-  arguments.has_maps = true;
-  arguments.q = query_map(problem, problem.q, problem.type, problem.head_size, query_tile);
-  arguments.k = key_map(problem, problem.k, problem.head_size, key_tile);
-  arguments.v = key_map(problem, problem.v, problem.value_size, key_tile);
-  arguments.d_out = query_map(problem, problem.d.out, problem.type, problem.value_size, query_tile);
 }
 
 inline std::int64_t dq_blocks(const Problem& problem, const Launch& launch) {

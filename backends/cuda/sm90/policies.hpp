@@ -263,6 +263,13 @@ struct BackwardPolicy {
   int teraflops;
 };
 
+// See backward/wide.cuh. Steps with no modifier take a path of their own, so it needs no plain
+// form.
+struct WideBackwardPolicy {
+  int register_columns;  // Of each operand that a block holds: whole panels, as many as fit.
+  int teraflops;
+};
+
 namespace backward_policies {
 
 using enum BackwardSchedule;
@@ -293,6 +300,8 @@ inline constexpr BackwardPolicy d128_bias{
 inline constexpr BackwardPolicy d128_dropout{
     .head_size = 128, .schedule = kPingPong, .stages = 3, .modifiers = kDropout, .teraflops = 520};
 inline constexpr BackwardPolicy d128_modified = with(d128_dropout, kGeneral, 400);
+
+inline constexpr WideBackwardPolicy d512_modified{.register_columns = 192, .teraflops = 360};
 // clang-format on
 
 inline constexpr BackwardPolicy d64_softcap = with(d64_short_plain, kSoftcap, 480);

@@ -33,6 +33,18 @@ def _decoder(
 
 
 _LOCAL_AND_GLOBAL = *["sliding_attention"] * (LAYERS - 1), "full_attention"
+_GEMMA_4 = _decoder(
+    "Gemma-4",
+    "gemma4_text",
+    2304,
+    8,
+    4,
+    256,
+    global_head_dim=512,
+    sliding_window=512,
+    layer_types=_LOCAL_AND_GLOBAL,
+    vocab_size_per_layer_input=VOCABULARY,
+)
 FAMILIES = (
     _decoder("Llama-3-8B", "llama", 4096, 32, 8, 128),
     _decoder("Qwen2.5-0.5B", "qwen2", 896, 14, 2, 64),
@@ -60,6 +72,7 @@ FAMILIES = (
         "qwen2_5_vl_vision",
         (("depth", LAYERS), ("hidden_size", 1280), ("fullatt_block_indexes", (LAYERS - 1,))),
     ),
+    _GEMMA_4,
 )
 
 
@@ -116,3 +129,4 @@ _SHAPES: dict[str, list[tuple[Any, ...]]] = {
     "tower": [("training", 1, 1024), ("prefill", 1, 256), ("prefill", 4, 4096)],
 }
 STEPS = [Step(family, *shape) for family in FAMILIES for shape in _SHAPES[family.kind]]
+STEPS.append(Step(_GEMMA_4, "training", 1, 8192))  # One long document, for its global layers.
