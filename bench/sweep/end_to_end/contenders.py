@@ -60,7 +60,13 @@ def _model(family: Family, implementation: str, device: torch.device) -> Any:
         build = auto.from_config
     torch.manual_seed(0)
     with device:
-        return build(config, attn_implementation=implementation, dtype=torch.bfloat16)
+        model = build(config, attn_implementation=implementation, dtype=torch.bfloat16)
+    if family.model_type == "gemma4_text":
+        # It leaves the scale to its norms. Their first weights of 1 would spread the logits by 16
+        # or more, and softmax would then magnify every rounding from layer to layer.
+        for attention in (layer.self_attn for layer in model.model.layers):
+            torch.nn.init.constant_(attention.q_norm.weight, attention.head_dim**-0.5)
+    return model
 
 
 def _inputs(step: Step, device: torch.device) -> dict[str, Any]:
