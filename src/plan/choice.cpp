@@ -28,7 +28,8 @@ bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modi
 // lengths favour small tiles.
 double estimate_time(const Kernel& kernel, Features route, const Problem& problem,
                      const Device& device) {
-  if (route == kServing) return estimate_microseconds(kernel, route, problem, device);
+  if (route == kServing && !problem.batch_invariant)
+    return estimate_microseconds(kernel, route, problem, device);
   // A kernel's rate assumes that all its blocks_per_sm fit the SM's shared memory.
   const int resident =
       kernel.shared_bytes == 0
@@ -144,26 +145,41 @@ Assignment weigh_against(const Kernel& serving, KernelTable kernels, const Probl
   return best;
 }
 
+// For a problem that no other route of the backend takes.
+OrRefusal<Assignment> serve_alone(const Kernel& serving, const Problem& problem) {
+  if (problem.lacks_workspace)
+    return Refusal{text("workspace is absent; ", serving.name, " needs one")};
+  if (problem.batch > serving.most_sequences) {
+    return Refusal{text("q has ", problem.batch, " sequences; ", serving.name, " takes up to ",
+                        serving.most_sequences)};
+  }
+  if (!can_serve(problem)) {
+    return Refusal{text("q has ", problem.batch, " sequences of ", problem.heads, " heads and ",
+                        problem.queries, " queries; ", serving.name,
+                        " takes up to 2^29 rows in a sequence, and 2^35 in all")};
+  }
+  return Assignment{.serving = &serving};
+}
+
+// A tile holds the heads of one token, which a prefill kernel's cannot.
+OrRefusal<Assignment> assign_top_k(KernelTable kernels, const Problem& problem,
+                                   const Device& device) {
+  if (const Kernel* serving = kernel_for(kernels, kServing, problem, device))
+    return serve_alone(*serving, problem);
+  const Kernel* decode = kernel_for(kernels, kDecode, problem, device);
+  if (decode == nullptr) return refuse_missing_kernel(problem);
+  return Assignment{.decode = decode, .decoded_queries = larger(problem.queries, 1)};
+}
+
 }  // namespace
 
 OrRefusal<Assignment> choose_assignment(KernelTable kernels, const Problem& problem,
                                         const Device& device) {
+  if (problem.top_k) return assign_top_k(kernels, problem, device);
   if (may_serve(problem)) {
     const Kernel* serving = kernel_for(kernels, kServing, problem, device);
     if (serving != nullptr && problem.batch <= serving->most_sequences)
       return weigh_against(*serving, kernels, problem, device);
-  }
-  // Some problems have only one route.
-  const auto alone = [&](Features route) { return kernel_for(kernels, route, problem, device); };
-  if (can_serve(problem) && (problem.top_k || alone(kPrefill) == nullptr)) {
-    const Kernel* serving = alone(kServing);
-    if (serving != nullptr && problem.batch <= serving->most_sequences)
-      return Assignment{.serving = serving};
-  }
-  if (problem.top_k) {
-    const Kernel* decode = alone(kDecode);
-    if (decode == nullptr) return refuse_missing_kernel(problem);
-    return Assignment{.decode = decode, .decoded_queries = larger(problem.queries, 1)};
   }
   const Routes routes = choose_routes(problem, device);
   Assignment result;
@@ -173,10 +189,9 @@ OrRefusal<Assignment> choose_assignment(KernelTable kernels, const Problem& prob
   if (routes.prefill || result.decode == nullptr) {
     const auto choice = choose_kernel(kernels, kPrefill, problem, device);
     if (const auto* refusal = std::get_if<Refusal>(&choice)) {
-      if (alone(kServing) == nullptr) return *refusal;
-      return Refusal{problem.lacks_workspace
-                         ? "workspace is absent, and this head size needs one"
-                         : text("q has ", problem.batch, " sequences; too many at this head size")};
+      // The widest heads have only a serving kernel.
+      const Kernel* serving = kernel_for(kernels, kServing, problem, device);
+      return serving == nullptr ? *refusal : serve_alone(*serving, problem);
     }
     result.prefill = std::get<const Kernel*>(choice);
   }

@@ -92,10 +92,14 @@ bool is_wanted(const Backend& backend, const char* name) {
   return is_auto(name) || std::string_view(name) == backend.name;
 }
 
-// A backend that has no top-k kernel of its own takes the common algorithm's.
+// Top-k is the one exception to "a named backend runs its own kernels or refuses". Every backend
+// must compute it, and only sm90 has a kernel for it. So where a backend's own table has nothing
+// for such a problem, it borrows the common algorithm's. Its own limits on devices, types and
+// layouts still apply, and the plan names the kernel that will run.
 OrRefusal<Plan> plan_on(const Backend& backend, const Problem& problem, const Device& device) {
   OrRefusal<Plan> own = make_plan(backend, problem, device);
-  if (!problem.top_k || std::holds_alternative<Plan>(own)) return own;
+  const bool may_borrow = problem.top_k && &backend != &kKokkosBackend;
+  if (!may_borrow || std::holds_alternative<Plan>(own)) return own;
   Backend borrowing = backend;
   borrowing.kernels = kKokkosBackend.kernels;
   return make_plan(borrowing, problem, device);
