@@ -12,17 +12,19 @@ struct Combiner {
   static constexpr int kHeld = smaller(kLoads / Row::kRuns, kLanes);
 
   // By kLanes lanes, which compute the weights of as many splits at once. The rows of a warp have
-  // the same number of splits. With 0 splits and no `writes`, it is a dry run.
+  // the same number of splits. With 0 splits and no `writes`, it is a dry run. It takes
+  // kValueSize columns, from `first_column` on.
   TW_DEVICE static void combine(const TypedProblem<float>& problem, SplitKvRow<float> partials,
                                 const Sequence& sequence, int batch, GqaRow row, int splits,
-                                bool writes) {
+                                bool writes, int first_column = 0) {
     constexpr PartialState<float> kNothing{-kInfinity<float>, 0};
-    const float* output = partials.output(0);
+    const float* output = partials.output(0) + first_column;
+    const int columns = problem.value_size - first_column;
     Row held[kHeld];
     const auto load = [&](int count) TW_LAMBDA {
       TW_UNROLL
       for (int i = 0; i < kHeld; ++i, output += partials.stride)
-        held[i] = Row::load(output, i < count ? problem.value_size : 0);
+        held[i] = Row::load(output, i < count ? columns : 0);
       __syncwarp();  // Or ptxas would save registers by sinking each load to its use.
     };
     PartialState<float> combined = kNothing;
@@ -33,8 +35,7 @@ struct Combiner {
       const PartialState<float> own =
           Row::lane() < count ? partials.state(first + Row::lane()) : kNothing;
       load(count);
-      for (int i = 0; i < count - kHeld; ++i)
-        Row::prefetch(output + i * partials.stride, problem.value_size);
+      for (int i = 0; i < count - kHeld; ++i) Row::prefetch(output + i * partials.stride, columns);
 
       const float top =
           across_lanes<kLanes>(ptx::Math::max(own.row_max, combined.row_max), ptx::Math::max);
@@ -54,7 +55,7 @@ struct Combiner {
       }
       sum = next;
     }
-    sum.template finish<Element>(combined, problem, sequence, batch, row, writes);
+    sum.template finish<Element>(combined, problem, sequence, batch, row, writes, first_column);
   }
 };
 

@@ -49,15 +49,19 @@ struct OutputRow {
   }
 
   // Normalises the row, whose splits are all in `combined`. With `writes`, stores out and lse.
+  // It may be a slice of a wider row, and then the first slice stores the lse.
   template <class Element>
   TW_DEVICE void finish(PartialState<float> combined, const TypedProblem<float>& problem,
-                        const Sequence& sequence, int batch, GqaRow row, bool writes = true) const {
-    const auto scales =
-        finish_combined<ptx::Math>(combined, problem, sequence, batch, row, writes && lane() == 0);
+                        const Sequence& sequence, int batch, GqaRow row, bool writes = true,
+                        int first_column = 0) const {
+    const auto scales = finish_combined<ptx::Math>(combined, problem, sequence, batch, row,
+                                                   writes && lane() == 0 && first_column == 0);
     OutputRow result{};
     if (!scales.empty[0]) result.add(scales.factor[0], *this);
     const int token = sequence.query_rows.begin + row.token;
-    result.for_each_run(writes ? problem.value_size : 0, [&](float4 four, int column) TW_LAMBDA {
+    const int columns = writes ? problem.value_size - first_column : 0;
+    result.for_each_run(columns, [&](float4 four, int column) TW_LAMBDA {
+      column += first_column;
       if (problem.out_type == DType::kFloat32) {
         *reinterpret_cast<float4*>(problem.out.at<float>(batch, row.head, token) + column) = four;
       } else {
