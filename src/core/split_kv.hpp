@@ -67,6 +67,21 @@ class KvSplits {
   int key_tile_ = 1;
 };
 
+// How a serving kernel splits under batch_invariant: by the sequence's own keys and rows alone.
+struct InvariantSplits {
+  static constexpr int kKeys = 1024;  // No split is longer, until one of the limits below is met.
+  static constexpr int kMost = 32;
+  // The workspace must have room for every sequence's partial results, so each gets only so many
+  // rows of them. A sequence with more rows of its own has less need of splits.
+  static constexpr int kMostPartials = 2048;
+
+  // `rows` are those of all heads.
+  TW_INLINE static int count(int keys, int rows) {
+    const int room = smaller(kMostPartials / larger(rows, 1), int{kMost});
+    return larger(smaller(ceil_div(keys, kKeys), room), 1);
+  }
+};
+
 // How a launch that decodes divides its work.
 struct DecodeTiling {
   int tokens = 0;     // The most queries that it takes of a sequence; 0 if it does not decode.

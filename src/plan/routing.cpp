@@ -131,7 +131,10 @@ int most_splits(const Problem& problem, Features route) {
   constexpr int kFewestServedKeys = 768;  // Fewer take less time than a combine does.
   const int keys = most_visible_keys(problem);
   if (route == kDecode) return clamped(ceil_div(keys, kSplitSizes.begin), 1, kMostSplits);
-  if (route == kPrefill || problem.batch_invariant || keys < kFewestServedKeys) return 1;
+  if (route == kPrefill) return 1;
+  if (problem.batch_invariant)
+    return clamped(ceil_div(keys, InvariantSplits::kKeys), 1, InvariantSplits::kMost);
+  if (keys < kFewestServedKeys) return 1;
   return smaller(keys / kSplitSizes.begin, kMostServedSplits);
 }
 
@@ -145,8 +148,8 @@ bool may_serve(const Problem& problem) {
   // The decode kernel reads memory at full speed for the rows of one MMA, and needs no scheduler.
   if (problem.queries <= kAlwaysDecoded && 1.0 * problem.queries * problem.group_size() <= 16)
     return false;
-  // A serving kernel's splits depend on the whole batch, so under batch_invariant it makes none.
-  if (!can_serve(problem) || problem.batch_invariant || problem.top_k) return false;
+  // Weighing the routes looks at the whole batch, which batch_invariant rules out.
+  if (!can_serve(problem) || problem.batch_invariant) return false;
   // Where a row sees few keys, a tile of one head wastes much of them on its diagonal or its edge.
   constexpr int kFewKeys = 1024;
   const bool packing_pays =

@@ -48,21 +48,11 @@ int differences(const Attention& first, const Attention& other, int b) {
   return count;
 }
 
-void invariance(Cache cache) {
-  // One token, a few, and a chunk of prefill. Rounding the output would hide most differences.
-  const int queries = GENERATE(1, 4, 20);
-  const int keys = queries > 8 ? target().size(3000, 700, 150) : target().size(2600, 1700, 1100);
+// `base` has one sequence, with as many keys as its cache holds.
+void expect_invariant(Cache cache, const Case& base) {
+  const int queries = base.queries;
+  const int keys = base.keys;
   const int chunk = target().size(600, 70, 20);
-  const Case base{.queries = queries,
-                  .keys = keys,
-                  .heads = target().size(8, 2, 2),
-                  .kv_heads = target().size(2, 1, 1),
-                  .head_size = target().size(128, 32, 16),
-                  .causal = true,
-                  .left = queries == 4 ? std::optional<std::int64_t>(keys - 30) : std::nullopt,
-                  .kv_lengths = {keys},
-                  .batch_invariant = true,
-                  .float_out = true};
   Attention alone(stored_in(cache, base));
   verify(alone);
 
@@ -99,6 +89,26 @@ void invariance(Cache cache) {
   Attention replayed(stored_in(cache, earlier));
   replay(replayed, among_others(mixed, 1));
   CHECK(differences(alone, replayed, 1) == 0);
+}
+
+// Rounding the output would hide most differences.
+Case invariant_step(int queries, int keys) {
+  return {.queries = queries,
+          .keys = keys,
+          .heads = target().size(8, 2, 2),
+          .kv_heads = target().size(2, 1, 1),
+          .head_size = target().size(128, 32, 16),
+          .causal = true,
+          .left = queries == 4 ? std::optional<std::int64_t>(keys - 30) : std::nullopt,
+          .kv_lengths = {keys},
+          .batch_invariant = true,
+          .float_out = true};
+}
+
+void invariance(Cache cache) {
+  const int queries = GENERATE(1, 4, 20);  // One token, a few, and a chunk of prefill.
+  const int keys = queries > 8 ? target().size(3000, 700, 150) : target().size(2600, 1700, 1100);
+  expect_invariant(cache, invariant_step(queries, keys));
 }
 
 void graphs(Cache cache) {
@@ -190,6 +200,15 @@ void bad_pages(Cache cache) {
 
 TEST_EACH_CACHE("Under batch_invariant, other sequences change no bit of a serving step",
                 "[decode]", invariance)
+TEST_CASE("Under batch_invariant, other sequences change no bit of a latent step", "[latent]") {
+  Case spec = invariant_step(4, target().size(2600, 1100, 1100));
+  spec.kv_heads = 1;
+  spec.head_size = 576;
+  spec.value_size = 512;
+  spec.latent = true;
+  if (!target().covers(spec)) SKIP("the target has no such head size");
+  expect_invariant(Cache::kPaged, spec);
+}
 TEST_EACH_CACHE("A captured graph is right when replayed with other lengths", "[decode]", graphs)
 TEST_EACH_CACHE("Decoding is bitwise repeatable", "[decode]", repeatability)
 TEST_EACH_CACHE("A serving step reports bad lengths, or stays in bounds", "[decode][sample]",

@@ -39,7 +39,13 @@ constexpr Kernel kPersistent = [] {
   kernel.workspace_bytes = [](const Problem&, const Launch&) { return std::size_t{20}; };
   return kernel;
 }();
+constexpr Kernel kServer = [] {
+  Kernel kernel = kernel_of("server", kServing, kPlain, 512);
+  kernel.most_sequences = 100;
+  return kernel;
+}();
 constexpr std::array kTable{&kWide, &kPersistent, &kNarrow, &kDecoder};
+constexpr std::array kServerAlone{&kServer};
 
 constexpr Backend kBackend{
     .refuse = [](const Problem&, const Device&) { return std::optional<Refusal>(); },
@@ -104,6 +110,32 @@ TEST_CASE("The launches of a mixed batch take disjoint sequences and disjoint wo
   CHECK(prefill.workspace.bytes == 20);
   CHECK(decode.workspace.offset == 32);
   CHECK(plan.workspace_bytes == 32 + decode.workspace.bytes);
+}
+
+TEST_CASE("Where only a serving kernel could take a problem, a refusal names the limit") {
+  Backend backend = kBackend;
+  backend.kernels = [](DType, const Device&) -> KernelTable { return kServerAlone; };
+  Problem problem = problem_of(1000);
+  const auto verdict = [&] { return make_plan(backend, problem, {.type = DeviceType::kCuda}); };
+  const auto reason = [&] { return std::get<Refusal>(verdict()).reason; };
+  SECTION("none") {
+    problem.batch_invariant = true;
+    const Plan plan = std::get<Plan>(verdict());
+    CHECK(launch_names(plan) == "server combine");
+    CHECK(plan.launches.at(0).decode.splits.most() == 8);
+  }
+  SECTION("sequences") {
+    problem.batch = 101;
+    CHECK(reason() == "q has 101 sequences; server takes up to 100");
+  }
+  SECTION("rows") {
+    problem.queries = kMaxLength / 4;
+    CHECK(reason().ends_with("server takes up to 2^29 rows in a sequence, and 2^35 in all"));
+  }
+  SECTION("a workspace") {
+    problem.lacks_workspace = true;
+    CHECK(reason() == "workspace is absent; server needs one");
+  }
 }
 
 TEST_CASE("A call with no rows has no launch") { CHECK(plan_of(problem_of(0)).launches.empty()); }

@@ -44,8 +44,13 @@ class OneWave {
     return {end - count, end};
   }
 
-  // Takes the shortest splits that fit the wave. The first block lists them for the combine.
-  TW_DEVICE void split_keys() {
+  // Only bad offsets give more than the workspace holds.
+  TW_DEVICE void take_invariant_splits() {
+    const int splits = work_.invariant_splits(arguments_);
+    if (total(work_.rows * splits) <= arguments_.schedule.partial_capacity) splits_ = splits;
+  }
+
+  TW_DEVICE void take_shortest_splits_that_fit() {
     const Schedule& schedule = arguments_.schedule;
     const int room = arguments_.kv_heads.divide(arguments_.workers).quotient;
     const float longest = cuda::across_lanes<cuda::kWarpSize>(work_.longest, ptx::Math::max);
@@ -61,6 +66,16 @@ class OneWave {
         break;
       }
       size += ceilf(size / 32);
+    }
+  }
+
+  // The first block lists the splits for the combine.
+  TW_DEVICE void split_keys() {
+    const Schedule& schedule = arguments_.schedule;
+    if (TW_RARELY(arguments_.problem.batch_invariant)) {
+      take_invariant_splits();
+    } else {
+      take_shortest_splits_that_fit();
     }
     const int rows = splits_ > 1 ? work_.rows : 0;
     first_partial_ = place(rows * splits_).begin;

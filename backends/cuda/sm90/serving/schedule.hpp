@@ -49,7 +49,7 @@ class Schedule {
   Schedule(const Problem& problem, const Launch& launch, void* workspace)
       : most_splits(launch.decode.splits.most()),
         heads_(problem.heads),
-        stride_(SplitKvRow<float>::stride_for(problem.value_size)) {
+        stride_(ceil_div(SplitKvRow<float>::stride_for(problem.value_size), kSector) * kSector) {
     const std::int64_t tokens = problem.packed_queries.starts
                                     ? problem.packed_queries.rows
                                     : std::int64_t{problem.batch} * problem.queries;
@@ -59,22 +59,30 @@ class Schedule {
     const auto row_tiles = smaller<std::int64_t>(
         tokens * group / tile_rows + problem.batch,
         std::int64_t{problem.batch} * ceil_div(problem.queries * group, tile_rows));
+    const std::int64_t all_partials = most_splits > 1 ? tokens * problem.heads * most_splits : 0;
+    std::int64_t added_entries = kMostWaves * launch.workers;
+    const int budget = kPartialBytesPerSm / (stride_ * static_cast<int>(sizeof(float)));
+    std::int64_t room = std::int64_t{launch.workers} * budget;
     // Over half a wave of long jobs could be better split into several waves.
-    is_one_wave = problem.batch <= kMostOneWaveSequences &&
-                  row_tiles * problem.kv_heads <= launch.workers / (most_splits > 1 ? 2 : 1);
-    entry_capacity = static_cast<int>(row_tiles) + kMostWaves * launch.workers;
-    if (most_splits > 1) {
-      const int budget = kPartialBytesPerSm / (stride_ * static_cast<int>(sizeof(float)));
-      partial_capacity = static_cast<int>(smaller<std::int64_t>(
-          tokens * problem.heads * most_splits, std::int64_t{launch.workers} * budget));
+    int spread = most_splits > 1 ? 2 : 1;
+    if (problem.batch_invariant) {  // No sequence may go short of splits for the sake of another.
+      room = std::int64_t{problem.batch} * InvariantSplits::kMostPartials;
+      added_entries = smaller(row_tiles * (most_splits - 1), room);
+      spread = most_splits;
     }
+    is_one_wave = problem.batch <= kMostOneWaveSequences &&
+                  row_tiles * problem.kv_heads <= launch.workers / spread;
+    entry_capacity = static_cast<int>(row_tiles + added_entries);
+    partial_capacity = static_cast<int>(smaller(all_partials, room));
     const auto take = [&]<class T>(T*& array, std::size_t count) {
       if (workspace != nullptr) array = reinterpret_cast<T*>(static_cast<char*>(workspace) + size_);
       size_ += count * sizeof(T);
     };
     take(counts, 1);
-    take(entries, entry_capacity);
+    // With the counts and its header before it, each partial output starts a sector.
+    static_assert(sizeof(ScheduleCounts) / sizeof(float) + SplitKvRow<float>::kHeader == kSector);
     take(partials_, static_cast<std::size_t>(partial_capacity) * stride_);
+    take(entries, entry_capacity);
     take(split_sequences, problem.batch);
   }
 
@@ -85,8 +93,8 @@ class Schedule {
   // The partial results of one row, of a sequence that has `splits` of them.
   [[nodiscard]] TW_INLINE SplitKvRow<float> partials(int first_partial, int splits,
                                                      GqaRow row) const {
-    return {partials_ + (first_partial + (row.token * heads_ + row.head) * splits) * stride_,
-            stride_};
+    const std::int64_t first = first_partial + (row.token * heads_ + row.head) * splits;
+    return {partials_ + first * stride_, stride_};
   }
 
   ScheduleCounts* counts = nullptr;
@@ -99,6 +107,7 @@ class Schedule {
 
  private:
   static constexpr int kMostOneWaveSequences = 32;
+  static constexpr int kSector = 8;      // The floats that L2 reads or writes at once.
   static constexpr int kMostWaves = 10;  // That splitting may add.
   static constexpr int kPartialBytesPerSm = 320 << 10;
 

@@ -49,27 +49,28 @@ TW_DEVICE float sum_of_lanes(float x) {
 }
 
 // One size of KV split. The candidates rise from a ninth of an SM's share of the work to twice that
-// share, and the last splits nothing.
+// share, and the last splits nothing. Under batch_invariant all the others are the fixed rule.
 class Candidate {
  public:
   TW_DEVICE Candidate(const ServingArguments& arguments, float share, int index)
-      : most_splits_(static_cast<float>(arguments.schedule.most_splits)) {
+      : arguments_(arguments), most_splits_(static_cast<float>(arguments.schedule.most_splits)) {
     const float size = Math::max(share * Math::exp2(static_cast<float>(index - 48) / 15), 1);
     per_size_ = index == kCandidates - 1 ? 0 : Math::reciprocal(size);
   }
 
   [[nodiscard]] TW_DEVICE float splits(const SequenceWork& work) const {
+    if (TW_RARELY(arguments_.problem.batch_invariant && per_size_ != 0))
+      return static_cast<float>(work.invariant_splits(arguments_));
     return clamped(ceilf(work.longest * per_size_), 1.F, most_splits_);
   }
 
   // When the last job should end, or infinity if the workspace is too small. Full-size jobs end in
   // whole waves. Shorter ones come last, and leave the SMs uneven by about half of one.
-  [[nodiscard]] TW_DEVICE float time(const ServingArguments& arguments,
-                                     const SequenceWork* sequences, int lane) const {
-    const auto kv_heads = static_cast<float>(arguments.problem.kv_heads);
+  [[nodiscard]] TW_DEVICE float time(const SequenceWork* sequences, int lane) const {
+    const auto kv_heads = static_cast<float>(arguments_.problem.kv_heads);
     const float partial_cost =
-        kPartialScores * Math::reciprocal(static_cast<float>(arguments.tile_rows.value() *
-                                                             arguments.key_tile.value()));
+        kPartialScores * Math::reciprocal(static_cast<float>(arguments_.tile_rows.value() *
+                                                             arguments_.key_tile.value()));
     float entries = 0;
     float partials = 0;
     float most_splits = 1;
@@ -78,7 +79,7 @@ class Candidate {
     float full_time = 0;
     float short_time = 0;
     float short_squares = 0;
-    for (int batch = lane; batch < arguments.problem.batch; batch += kLanesPerCandidate) {
+    for (int batch = lane; batch < arguments_.problem.batch; batch += kLanesPerCandidate) {
       const SequenceWork work = sequences[batch];
       if (work.rows == 0) continue;
       const float count = splits(work);
@@ -109,7 +110,7 @@ class Candidate {
     most_splits = cuda::across_lanes<kLanesPerCandidate>(most_splits, Math::max);
     longest = cuda::across_lanes<kLanesPerCandidate>(longest, Math::max);
 
-    const auto workers = static_cast<float>(arguments.workers);
+    const auto workers = static_cast<float>(arguments_.workers);
     float end = longest;
     if (entries * kv_heads > workers) {
       const float waves = ceilf((full_jobs - 0.5F) * Math::reciprocal(workers));
@@ -118,12 +119,13 @@ class Candidate {
       end = Math::max(end, (full_time + short_time) * Math::reciprocal(workers) + unevenness);
     }
     if (most_splits == 1) return end;
-    const bool fits = partials <= static_cast<float>(arguments.schedule.partial_capacity) &&
-                      entries <= static_cast<float>(arguments.schedule.entry_capacity);
+    const bool fits = partials <= static_cast<float>(arguments_.schedule.partial_capacity) &&
+                      entries <= static_cast<float>(arguments_.schedule.entry_capacity);
     return fits ? end + kCombineCost + kSplitCost * most_splits : kInfinity<float>;
   }
 
  private:
+  const ServingArguments& arguments_;
   float most_splits_;
   float per_size_;
 };
@@ -151,7 +153,11 @@ TW_DEVICE Candidate choose_split(const ServingArguments& arguments, SchedulerSha
   const auto thread = static_cast<int>(threadIdx.x);
   const int index = thread / kLanesPerCandidate;
   const int lane = thread % kLanesPerCandidate;
-  const float time = Candidate(arguments, share, index).time(arguments, shared.work, lane);
+  if (TW_RARELY(arguments.problem.batch_invariant)) {  // Only bad offsets leave it no room.
+    const bool fits = Candidate(arguments, share, 0).time(shared.work, lane) < kInfinity<float>;
+    return {arguments, share, fits ? 0 : kCandidates - 1};
+  }
+  const float time = Candidate(arguments, share, index).time(shared.work, lane);
   if (lane == 0) shared.times[index] = time;
   __syncthreads();  // Every candidate is timed.
   // A time's last bits make way for its index, so that one maximum finds both.

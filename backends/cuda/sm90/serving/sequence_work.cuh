@@ -29,6 +29,10 @@ struct alignas(16) SequenceWork {
             tokens * arguments.problem.heads, ptx::Math::max(typical, key_tiles_from(last)),
             typical};
   }
+
+  [[nodiscard]] TW_DEVICE int invariant_splits(const ServingArguments& arguments) const {
+    return InvariantSplits::count(static_cast<int>(longest) * arguments.key_tile.value(), rows);
+  }
 };
 
 }  // namespace tw::sm90
