@@ -35,6 +35,21 @@ def test_generate(name, padding, cache):
     torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("error:Tilewise passes")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma4_text", {"num_key_value_heads": 2, "head_dim": 16, "global_head_dim": 512}),
+        ("deepseek_v3", {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}),
+    ],
+)
+def test_the_widest_real_heads_are_not_handed_over(device, name, settings):
+    """Gemma 4's last layer has heads of 512. DeepSeek's have keys of 192 and values of 128."""
+    inputs = batch("left")
+    model = tiny(name, vocab_size_per_layer_input=64, **settings)
+    assert_matches_eager(model, device, inputs["attention_mask"].bool(), **inputs)
+
+
 def test_a_compiled_decoding_step_is_one_graph(device):
     model, inputs = tiny("llama").to(device, torch.float16), batch("left")
     inputs = {name: x.to(device) for name, x in inputs.items()}
