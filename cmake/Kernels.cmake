@@ -34,7 +34,7 @@ set(tilewise_sm90_serving_tiles
   d64_tall d96_tall d128 d128_tall d192_tall d256 d128_modified d256_modified)
 list(TRANSFORM tilewise_sm90_serving_tiles APPEND _fp8 OUTPUT_VARIABLE over_fp8_caches)
 list(APPEND tilewise_sm90_serving_tiles ${over_fp8_caches})
-set(tilewise_sm90_wide_tiles d512_latent d576_latent d576_latent_fp8 d512 d512_modified)
+set(tilewise_sm90_wide_tiles d512_latent d576_latent d576_latent_fp8 d512 d512_fp8 d512_modified)
 set(tilewise_sm90_forward_e4m3_tiles d64_plain d128_plain d256_plain d128_modified d256_modified)
 
 set(tilewise_hip_types f16 bf16)

@@ -38,11 +38,15 @@ class KeyList {
 
   [[nodiscard]] TW_INLINE const int* entry(int slot) const { return entries_ + slot * stride_; }
 
-  // kNone unless lengths, causality and the window let the token see it. So no index can lead
-  // outside the cache.
+  // Whether lengths, causality and the window let the token see an entry's key. So no index can
+  // lead outside the cache.
+  [[nodiscard]] TW_INLINE bool sees(int key) const {
+    return key >= visible_.begin && key < visible_.end;
+  }
+
   [[nodiscard]] TW_INLINE int key_at(int slot) const {
     const int key = *entry(slot);
-    return key >= visible_.begin && key < visible_.end ? key : kNone;
+    return sees(key) ? key : kNone;
   }
 
   // Hides the scores of those of `slots` that hold no key. The fragment starts at `first_slot`.

@@ -158,7 +158,7 @@ int largest_head_on_sm90(const support::Case& spec) {
   const bool is_plain = spec.alibi.empty() && spec.bias.empty() && spec.mask.empty() &&
                         spec.dropout == 0 && spec.score_scale() > 0;
   if (spec.latent && spec.value_size <= 512 && is_plain && !spec.backward) return 576;
-  return spec.fp8_cache ? 256 : 512;
+  return spec.fp8_cache && !is_plain ? 256 : 512;
 }
 
 }  // namespace

@@ -52,6 +52,7 @@ TEST_CASE("Latent keys have other sizes, and options", "[latent]") {
     spec.softcap = 3;
     spec.left = 100;
   }
+  SECTION("logits that keep raising the row max") { spec.scale = 40; }
   SECTION("a tree") { spec.tree_mask = {3, 3}; }
   SECTION("ALiBi") { spec.alibi = {4}; }
   SECTION("batch invariance") { spec.batch_invariant = true; }
@@ -99,6 +100,11 @@ TEST_CASE("Head size 512 takes every option", "[latent]") {
     spec.queries = 1;
     spec.keys = 1100;
     spec.page_size = 16;
+  }
+  SECTION("an fp8 cache") {
+    spec.fp8_cache = support::bytes_of(spec.type) == 2;
+    if (spec.fp8_cache) spec.k_scale = spec.v_scale = {2, 2};
+    spec.value_size = 504;
   }
   SECTION("modified") {
     spec.softcap = 5;

@@ -31,6 +31,13 @@ TW_DEVICE int fresh_thread_index() {
   return index;
 }
 
+// The same pointer, with its origin hidden. A constant that is added to it then stays an immediate.
+template <class T>
+TW_DEVICE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Lanes 8m to 8m+7 give the addresses of matrix m's rows.
 TW_DEVICE Matrices load_matrices(std::uint32_t row_address) {
   Matrices m;

@@ -22,12 +22,13 @@ std::optional<Refusal> refuse_wide_heads(const Problem& problem) {
   if (problem.pass == Pass::kBackward) return limit("in the backward pass", 512);
   if (problem.type == DType::kFloat8E4M3) return limit("in float8_e4m3", 256);
   if (problem.cells) return limit("with a block_mask", 256);
-  const bool is_fp8 = problem.kv_type != problem.type;
-  if (!problem.is_latent() || problem.value_size > 512)
-    return limit("unless v is a view of up to 512 leading columns of k,", is_fp8 ? 256 : 512);
-  if ((ScoreScales<float>(problem).modifiers & ~(kSoftcapModifier | kTreeModifier)) != 0)
-    return limit("with these options on the scores", is_fp8 ? 256 : 512);
-  return std::nullopt;
+  if ((ScoreScales<float>(problem).modifiers & ~(kSoftcapModifier | kTreeModifier)) != 0) {
+    return problem.kv_type == problem.type
+               ? limit("with these options on the scores", 512)
+               : limit("with these options on the scores of a float8_e4m3 cache", 256);
+  }
+  if (problem.is_latent() && problem.value_size <= 512) return std::nullopt;
+  return limit("unless v is a view of up to 512 leading columns of k,", 512);
 }
 
 std::optional<Refusal> refuse(const Problem& problem, const Device& device) {

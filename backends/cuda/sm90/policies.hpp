@@ -235,6 +235,7 @@ inline constexpr WidePolicy d576_latent{.head_size = 576, .latent = true, .stage
 inline constexpr WidePolicy d576_latent_fp8{
     .head_size = 576, .latent = true, .fp8 = true, .stages = 5, .teraflops = 400};
 inline constexpr WidePolicy d512{.head_size = 512, .stages = 3, .teraflops = 300};
+inline constexpr WidePolicy d512_fp8{.head_size = 512, .fp8 = true, .stages = 3, .teraflops = 200};
 inline constexpr WidePolicy d512_modified{.head_size = 512, .modified = true, .stages = 3, .teraflops = 200};
 // clang-format on
 

@@ -12,8 +12,8 @@
 // tile's rows may come from several heads, and its keys from anywhere and in e4m3.
 #pragma once
 
-#include "cuda/runtime/launch.cuh"
 #include "cuda/sm90/serving/consumer.cuh"
+#include "cuda/sm90/serving/launch.cuh"
 #include "cuda/sm90/serving/producer.cuh"
 
 namespace tw::sm90 {
@@ -35,20 +35,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     ServingConsumer<Config>(arguments, shared, warp / kGroupWarps - 1).run();
   }
 }
-
-template <class Config>
-inline constexpr Stage kServingLoop{
-    .enqueue =
-        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          const ServingArguments arguments(problem, launch, context.workspace);
-          cuda::launch_kernel(serving_kernel<Config>, arguments,
-                              {.blocks = launch.blocks,
-                               .threads = Config::kThreads,
-                               .shared_bytes = sizeof(ServingShared<Config>),
-                               .overlaps = !arguments.schedule.is_one_wave},
-                              context.stream);
-        },
-    .load = [] { cuda::load_kernel(serving_kernel<Config>, sizeof(ServingShared<Config>)); }};
 
 template <class Element, const ServingPolicy& kPolicy>
 constexpr Kernel serving(const char* name) {
@@ -75,7 +61,10 @@ constexpr Kernel serving(const char* name) {
           .most_sequences = kMostServedSequences,
           .persistent = true,
           .clears_unowned_rows = true,
-          .stages = kStagesOf<kScheduleServing, kServingLoop<Config>, kCombineServing>,
+          .stages = kStagesOf<
+              kScheduleServing,
+              kServingLoop<serving_kernel<Config>, Config::kThreads, sizeof(ServingShared<Config>)>,
+              kCombineServing>,
           .workspace_bytes = Schedule::bytes};
 }
 

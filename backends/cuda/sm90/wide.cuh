@@ -5,18 +5,17 @@
 // specialise by GEMM, and each keeps its own operand in registers:
 //
 //   warpgroup 0        holds Q. S = Q K, softmax, and P to shared memory
-//   warpgroups 1, 2    hold 256 columns of O each. O += P V, and under that GEMM they gather the
-//   cache
+//   warpgroups 1, 2    hold 256 columns of O each. O += P V, and the gathering of the cache
 //
 // With no Q in it, shared memory holds five or six tiles of 32 latent keys, and reading K is the
-// only traffic of Q K. One barrier a tile keeps the three in step, so that each softmax runs under
+// only traffic of Q K. Each P is held back until the next Q K ends, so that each softmax runs under
 // a P V:
 //
 //   warpgroup 0        softmax(j)   Q K(j+1) | softmax(j+1)   Q K(j+2) |
 //   warpgroups 1, 2    P V(j-1)              | P V(j)                  |
 #pragma once
 
-#include "cuda/runtime/launch.cuh"
+#include "cuda/sm90/serving/launch.cuh"
 #include "cuda/sm90/wide/output_group.cuh"
 #include "cuda/sm90/wide/score_group.cuh"
 
@@ -28,7 +27,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   auto& shared = ptx::shared_memory<WideShared<Config>>();
   ptx::start_next_grid();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
-  if (warp == 0 && ptx::elect_one()) shared.init_barriers();  // The first job's barrier shows them.
+  // No other warp uses an mbarrier until this one has posted the first job, so none need wait here.
+  if (warp == 0 && ptx::elect_one()) shared.init_barriers();
 
   if (warp < kGroupWarps) {
     ptx::grow_registers<Config::kScoreRegisters>();
@@ -39,41 +39,31 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
-template <class Config>
-inline constexpr Stage kWideLoop{
-    .enqueue =
-        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          const ServingArguments arguments(problem, launch, context.workspace);
-          cuda::launch_kernel(wide_kernel<Config>, arguments,
-                              {.blocks = launch.blocks,
-                               .threads = Config::kThreads,
-                               .shared_bytes = sizeof(WideShared<Config>),
-                               .overlaps = !arguments.schedule.is_one_wave},
-                              context.stream);
-        },
-    .load = [] { cuda::load_kernel(wide_kernel<Config>, sizeof(WideShared<Config>)); }};
-
 template <class Element, const WidePolicy& kPolicy>
 constexpr Kernel wide(const char* name) {
   using Config = WideConfig<Element, kPolicy>;
   static_assert(sizeof(WideShared<Config>) <= kSharedLimit);
-  return {.name = name,
-          .type = kDTypeOf<Element>,
-          .features = kServing | kPagedCache | kTopK | (kPolicy.fp8 ? kFp8Cache : kSameTypeCache) |
-                      (kPolicy.latent ? kOnlyLatent : 0),
-          .modifiers = kPolicy.modified ? kGeneral
-                                        : ModifierSet{.optional = kSoftcapModifier | kTreeModifier},
-          .head_size = Config::kHeadSize,
-          .value_size = Config::kValueSize,
-          .query_tile = Config::kTileRows,
-          .key_tile = Config::kKeyTile,
-          .shared_bytes = sizeof(WideShared<Config>),
-          .teraflops = kPolicy.teraflops,
-          .overheads = {.call = 16, .tile = 5, .splitting = 8.9F},
-          .most_sequences = kMostServedSequences,
-          .persistent = true,
-          .stages = kStagesOf<kScheduleServing, kWideLoop<Config>, kCombineServing>,
-          .workspace_bytes = Schedule::bytes};
+  return {
+      .name = name,
+      .type = kDTypeOf<Element>,
+      .features = kServing | kPagedCache | kTopK | (kPolicy.fp8 ? kFp8Cache : kSameTypeCache) |
+                  (kPolicy.latent ? kOnlyLatent : 0),
+      .modifiers =
+          kPolicy.modified ? kGeneral : ModifierSet{.optional = kSoftcapModifier | kTreeModifier},
+      .head_size = Config::kHeadSize,
+      .value_size = Config::kValueSize,
+      .query_tile = Config::kTileRows,
+      .key_tile = Config::kKeyTile,
+      .shared_bytes = sizeof(WideShared<Config>),
+      .teraflops = kPolicy.teraflops,
+      .overheads = {.call = 16, .tile = 5, .splitting = 8.9F},
+      .most_sequences = kMostServedSequences,
+      .persistent = true,
+      .stages =
+          kStagesOf<kScheduleServing,
+                    kServingLoop<wide_kernel<Config>, Config::kThreads, sizeof(WideShared<Config>)>,
+                    kCombineServing>,
+      .workspace_bytes = Schedule::bytes};
 }
 
 }  // namespace tw::sm90

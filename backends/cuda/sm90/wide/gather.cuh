@@ -1,5 +1,6 @@
-// How the wide kernel's output groups fill the stages. Eight threads take each key, and look its
-// row up for themselves, so pages of any size and top-k lists cost the same as a dense cache.
+// How the wide kernel's output groups fill the stages. Eight threads copy each key of a tile. Each
+// of the eight looks up that key for another tile, so that pages of any size and top-k lists cost
+// one look-up in eight tiles.
 #pragma once
 
 #include "core/cache.hpp"
@@ -12,35 +13,34 @@ namespace tw::sm90 {
 template <class Config>
 class WideGather {
  public:
-  // How many tiles each load runs ahead of P V. A stage of K is free a tile before one of V is.
-  static constexpr int kValueLead = Config::kStages - 1;
-  static constexpr int kKeyLead = Config::kLatent ? kValueLead : Config::kStages;
-  static constexpr int kWideningLead = 2;
+  // For a job that has keys. Its tiles must be requested in order.
+  TW_DEVICE WideGather(const ServingArguments& arguments, WideShared<Config>& shared,
+                       const WideJob& job)
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        shared_(shared),
+        job_(job),
+        entry_(load_entry(0)) {}
 
-  TW_DEVICE WideGather(const ServingArguments& arguments, WideShared<Config>& shared)
-      : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
+  TW_DEVICE void request_keys(int tile, int stage) {
+    if (TW_RARELY(tile % unsigned{kRowThreads} == 0)) look_up(tile);
+    copy(shared_.stages[stage].k, key_, tile, problem_.head_size);
+    if constexpr (!Config::kFp8) shared_.keys_full[stage].arrive_after_copies();
+  }
 
-  // Does what falls due once P V has reached `tile`, which may be as low as -kKeyLead.
-  // `first_stage` is that of the job's first tile.
-  TW_DEVICE void step(const WideJob& job, int tile, unsigned first_stage) const {
-    const auto stage_of = [&](int nth) TW_LAMBDA { return (first_stage + nth) % Config::kStages; };
-    const auto is_due = [&](int nth) TW_LAMBDA { return nth >= 0 && nth < job.tiles; };
-    if (const int nth = tile + kValueLead; !Config::kLatent && is_due(nth)) {
-      copy(shared_.stages[stage_of(nth)].values(), row_of(job, nth, problem_.v),
-           problem_.value_size);
-      shared_.values_full[stage_of(nth)].arrive_after_copies();
-    }
-    if (const int nth = tile + kKeyLead; is_due(nth)) {
-      copy(shared_.stages[stage_of(nth)].k, row_of(job, nth, problem_.k), problem_.head_size);
-      if constexpr (!Config::kFp8) shared_.keys_full[stage_of(nth)].arrive_after_copies();
-    }
-    if constexpr (Config::kFp8) {
-      ptx::commit_copies();
-      if (const int nth = tile + kWideningLead; is_due(nth)) {
-        ptx::wait_for_copies<kKeyLead - kWideningLead>();
-        widen_in_place(shared_.stages[stage_of(nth)].k);
-        shared_.keys_full[stage_of(nth)].arrive();
-      }
+  // Follows request_keys, for a cache that is not latent.
+  TW_DEVICE void request_values(int tile, int stage) const {
+    copy(shared_.stages[stage].v, value_, tile, problem_.value_size);
+    if constexpr (!Config::kFp8) shared_.values_full[stage].arrive_after_copies();
+  }
+
+  // An fp8 tile is full only after this.
+  TW_DEVICE void widen(int stage) const {
+    widen_in_place(shared_.stages[stage].k);
+    shared_.keys_full[stage].arrive();
+    if constexpr (!Config::kLatent) {
+      widen_in_place(shared_.stages[stage].v);
+      shared_.values_full[stage].arrive();
     }
   }
 
@@ -53,22 +53,37 @@ class WideGather {
 
   TW_DEVICE static unsigned thread() { return ptx::fresh_thread_index() - kGroupThreads; }
 
-  // Null if the thread's place in the tile has no key.
-  [[nodiscard]] TW_DEVICE const Stored* row_of(const WideJob& job, int tile,
-                                               const View& cache) const {
-    int key = job.keys.begin + tile * Config::kKeyTile + static_cast<int>(thread() / kRowThreads);
-    if (key >= job.keys.end) return nullptr;
-    if (job.list) {
-      ptx::prefetch_to_l1(job.list.entry(smaller(key + Config::kKeyTile, job.keys.end - 1)));
-      key = job.list.key_at(key);
-      if (key == KeyList::kNone) return nullptr;
+  // Among the job's keys, or the slots of its list: the one that this thread looks up.
+  [[nodiscard]] TW_DEVICE int own_place(int first_tile) const {
+    const unsigned own = thread();
+    return job_.keys.begin + first_tile * Config::kKeyTile +
+           static_cast<int>(own % kRowThreads * Config::kKeyTile + own / kRowThreads);
+  }
+
+  // The first load of a look-up: from the top-k list, or else from the page table. A place past the
+  // job's end repeats the last.
+  [[nodiscard]] TW_DEVICE int load_entry(int first_tile) const {
+    const int place = smaller(own_place(first_tile), job_.keys.end - 1);
+    if (problem_.top_k) return *job_.list.entry(place);
+    if (!problem_.is_paged()) return 0;
+    return listed_page(problem_.paging, job_.batch, arguments_.page_size.divide(place).quotient);
+  }
+
+  TW_DEVICE void look_up(int first_tile) {
+    const int place = own_place(first_tile);
+    const int key = problem_.top_k ? entry_ : place;
+    key_ = value_ = nullptr;
+    if (place < job_.keys.end && (!problem_.top_k || job_.list.sees(key))) {
+      Slot slot{job_.batch, job_.sequence.key_rows.begin + key};
+      if (problem_.is_paged()) {
+        const auto [index, row] = arguments_.page_size.divide(key);
+        const int page = problem_.top_k ? listed_page(problem_.paging, job_.batch, index) : entry_;
+        slot = {clamped(page, 0, problem_.paging.pages - 1), row};
+      }
+      key_ = slot.in<const Stored>(problem_.k, job_.kv_head);
+      value_ = slot.in<const Stored>(problem_.v, job_.kv_head);
     }
-    Slot slot{job.batch, job.sequence.key_rows.begin + key};
-    if (problem_.is_paged()) {
-      const auto [page, row] = arguments_.page_size.divide(key);
-      slot = {page_at(problem_.paging, job.batch, page), row};
-    }
-    return slot.in<const Stored>(cache, job.kv_head);
+    entry_ = load_entry(first_tile + kRowThreads);
   }
 
   // A chunk of e4m3 will widen to two, and waits in the place of one of them. Half of the threads
@@ -93,16 +108,20 @@ class WideGather {
   }
 
   template <class Tile>
-  TW_DEVICE static void copy(const Tile& tile, const Stored* row, int columns) {
-    const int first = static_cast<int>(thread() % kRowThreads) * kChunkColumns;
+  TW_DEVICE static void copy(const Tile& tile, const Stored* looked_up, unsigned nth, int columns) {
+    const unsigned own = thread();
+    const Stored* row = cuda::pointer_of_lane(
+        looked_up, static_cast<int>(own / kRowThreads * kRowThreads + nth % kRowThreads));
+    const auto first = static_cast<int>(own % kRowThreads) * kChunkColumns;
     const int left = row == nullptr ? 0 : columns - first;
+    const Stored* source = ptx::opaque(row + first);
     const std::uint32_t target = own_chunk(tile);
     for_each_chunk<Tile>([&](int offset, int column) TW_LAMBDA {
       if constexpr (Config::kFp8) {
-        ptx::copy_async(target + offset, row + first + column,
+        ptx::copy_async(target + offset, source + column,
                         clamped(left - column, 0, cuda::kChunkBytes));
       } else {
-        ptx::copy_async(target + offset, row + first + column, column < left);
+        ptx::copy_async(target + offset, source + column, column < left);
       }
     });
   }
@@ -117,10 +136,11 @@ class WideGather {
     }
   }
 
-  TW_DEVICE static void widen_in_place(const typename Config::KeyTile& tile) {
+  template <class Tile>
+  TW_DEVICE static void widen_in_place(const Tile& tile) {
     const std::uint32_t own = own_chunk(tile);
     const bool is_second = thread() % kRowThreads >= 4;
-    for_each_chunk<typename Config::KeyTile>([&](int offset, int) TW_LAMBDA {
+    for_each_chunk<Tile>([&](int offset, int) TW_LAMBDA {
       const auto store = [&](std::uint32_t to, std::uint32_t low, std::uint32_t high) TW_LAMBDA {
         const uint2 left = ptx::widen_halves(low);
         const uint2 right = ptx::widen_halves(high);
@@ -136,6 +156,10 @@ class WideGather {
   const ServingArguments& arguments_;
   const Problem& problem_;
   WideShared<Config>& shared_;
+  const WideJob& job_;
+  const Stored* key_ = nullptr;  // The rows that this thread has looked up. Null is no key.
+  const Stored* value_ = nullptr;
+  int entry_;  // For its next look-up, and loaded so early that nothing waits for it.
 };
 
 }  // namespace tw::sm90

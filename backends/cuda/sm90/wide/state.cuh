@@ -16,7 +16,6 @@ struct WideConfig {
   static constexpr int kValueSize = 512;
   static constexpr int kKeyTile = 32;
   static constexpr int kStages = kPolicy.stages;
-  static_assert(kLatent || !kFp8);
 
   static constexpr int kConsumers = 1;  // As a ServingJob counts them: one for every 64 rows.
   static constexpr int kTileRows = kGroupRows;
@@ -27,35 +26,44 @@ struct WideConfig {
 
   // The registers hold 512 columns of Q. Any others, the rotary part in MLA, go to shared memory.
   static constexpr int kHeldColumns = 512;
+  using Queries = ptx::Matrices[kHeldColumns / 16];
   using QueryTail = cuda::SharedTile<Element, kHeadSize == kHeldColumns ? 8 : kGroupRows, 64>;
   using KeyTile = cuda::SharedTile<Element, kKeyTile, kHeadSize>;
   using ValueTile = cuda::SharedTile<Element, kKeyTile, kValueSize>;
   using WeightTile = cuda::SharedTile<Element, kGroupRows, 2 * kKeyTile>;  // Two P, side by side.
   using Scores = cuda::Accumulator<1, kKeyTile>;
   using Output = cuda::Accumulator<1, kValueSize / 2>;
+
+  // With only the modifiers that this kernel has code for.
+  TW_DEVICE static ScoreScales<float> scales_of(const TypedProblem<float>& problem) {
+    const ScoreScales<float>& all = problem.scales;
+    return kModified ? all : all.with_modifiers(all.modifiers & kSoftcapModifier);
+  }
 };
 
 struct WideJob : ServingJob {
   KeyList list;
+  int index;  // In the launch.
   int tiles;
-  Interval unmasked;  // The keys that every row sees.
+  Interval unmasked;     // The keys that every row sees.
+  Interval plain_tiles;  // Those whose scores need neither a mask nor a modifier.
   // From the score group, once it has seen every key: what turns each row of O into its result.
   float factors[kGroupRows];
   bool empty[kGroupRows];
-
-  // Under top-k a token's heads are padded to whole tiles. A padding row gets a token that no
-  // sequence has.
-  [[nodiscard]] TW_DEVICE GqaRow row(const ServingArguments& arguments, int index) const {
-    const int group = arguments.kv_heads.divide(arguments.problem.heads).quotient;
-    const auto [token, head] = arguments.group.divide(first_row + index);
-    return {head < group ? token : kMaxLength, kv_head * group + smaller(head, group - 1)};
-  }
 };
+
+// A row of a job's tile. Under top-k a token's heads are padded to whole tiles, and a padding row
+// gets a token that no sequence has.
+TW_DEVICE GqaRow row_of(const ServingArguments& arguments, const ServingJob& job, int index) {
+  const int group = arguments.kv_heads.divide(arguments.problem.heads).quotient;
+  const auto [token, head] = arguments.group.divide(job.first_row + index);
+  return {head < group ? token : kMaxLength, job.kv_head * group + smaller(head, group - 1)};
+}
 
 // The row of the tile that holds a lane's row r of an accumulator.
 TW_DEVICE int held_row(int r) {
-  const int thread = ptx::fresh_thread_index() % kGroupThreads;
-  return thread / cuda::kWarpSize * 16 + thread % cuda::kWarpSize / 4 + 8 * r;
+  const unsigned thread = ptx::fresh_thread_index() & (kGroupThreads - 1);
+  return static_cast<int>(thread / cuda::kWarpSize * 16 + thread % cuda::kWarpSize / 4) + 8 * r;
 }
 
 template <class Config>
@@ -71,24 +79,27 @@ struct WideShared {
   };
 
   std::conditional_t<Config::kLatent, LatentStage, TwoTileStage> stages[Config::kStages];
-  typename Config::WeightTile p;
   typename Config::QueryTail q_tail;
-  float rescales[2][kGroupRows];
+  typename Config::WeightTile weights[ceil_div(Config::kStages, 2)];  // A P for each stage.
+  float2 rescales[Config::kStages][kGroupThreads];  // Of a thread's two rows of O, before that P.
   WideJob jobs[2];  // The output groups still write one job's rows while the next is posted.
 
-  // Stages need no barrier to say that they are empty, since the lockstep shows it.
+  // No barrier says that a stage is empty, since its last readers are those who fill it.
   ptx::MBarrier keys_full[Config::kStages];
   ptx::MBarrier values_full[Config::kStages];
+  ptx::MBarrier weights_full[Config::kStages];
 
   TW_DEVICE void init_barriers() {
     TW_UNROLL
     for (int stage = 0; stage < Config::kStages; ++stage) {
       keys_full[stage].init(Config::kGatherThreads);
       values_full[stage].init(Config::kGatherThreads);
+      weights_full[stage].init(kGroupWarps);
     }
   }
-
-  TW_DEVICE static void lockstep() { ptx::barrier_sync(1, Config::kThreads); }
 };
+
+// The named barriers, by whom they join.
+enum WideBarrier : std::uint8_t { kJobPosted = 1, kFactorsPosted, kScoreGroup, kOutputGroups };
 
 }  // namespace tw::sm90

@@ -63,4 +63,9 @@ TW_INLINE void store_shared(std::uint32_t address, std::uint32_t word) {
 
 inline int fresh_thread_index() { return static_cast<int>(threadIdx.x); }
 
+template <class T>
+T* opaque(T* pointer) {
+  return pointer;
+}
+
 }  // namespace tw::ptx
