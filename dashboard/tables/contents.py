@@ -24,11 +24,14 @@ def both_passes(title: str, suite: str, peers: str = "", backend: str = "") -> d
     }
 
 
-def rested_and_sustained(title: str, suite: str, matching: str = "") -> dict[str, Cases]:
-    return {
-        f"{title}, rested": Cases(suite, matching),
-        f"{title}, sustained": Cases(suite, matching, sustained=True),
-    }
+def rested_and_sustained(store: Store) -> str:
+    rows = []
+    for suite, matching in (("forward", "_s8192_"), ("backward", "_s8192_"), ("decode", "")):
+        if loaded := store.select(sustained := Cases(suite, matching, sustained=True)):
+            title = f"`{suite}`{' at 8k' * bool(matching)}"
+            rested = Cases(suite, matching, device=loaded[0].run.device.name)
+            rows += [(f"{title}, rested", rested), (f"{title}, sustained", sustained)]
+    return forms.ratios(store, rows)
 
 
 HEADLINE = {
@@ -62,11 +65,7 @@ TABLES: dict[str, Table] = {
     ),
     "forward": partial(forms.by_length, cases=Cases("forward")),
     "backward": partial(forms.by_length, cases=Cases("backward")),
-    "sustained": ratios(
-        rested_and_sustained("`forward` at 8k", "forward", "_s8192_")
-        | rested_and_sustained("`backward` at 8k", "backward", "_s8192_")
-        | rested_and_sustained("`decode`", "decode")
-    ),
+    "sustained": rested_and_sustained,
     "older": ratios(
         both_passes("`sm80`", "older", "flash", "sm80")
         | both_passes("`sm75`", "older", "efficient", "sm75")

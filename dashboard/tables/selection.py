@@ -2,10 +2,14 @@
 
 import dataclasses
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 
 from ..latest import BACKENDS, Measurement, latest
 from ..schema import Run
+
+ENOUGH_CASES = 0.75
+"""The share of another device's cases with which a newer one takes its place in a table."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Cases:
     """By default, the one that `auto` would take."""
     sustained: bool = False
     device: str = ""
-    """By default, that of the newest run with any of these cases."""
+    """By default, the last to be measured of those that have most of these cases."""
 
     def has(self, x: Measurement) -> bool:
         return (
@@ -55,11 +59,14 @@ class Store:
         found = [x for x in found if x.peers or not beside_peers]
         if not found:
             self.absent.append(cases)
-        chosen: dict[str, Measurement] = {}
+            return []
+        by_device: dict[str, dict[str, Measurement]] = defaultdict(dict)
         for x in found:
-            if x.run.device.name == found[-1].run.device.name:
-                chosen[x.case.name] = min(chosen.get(x.case.name, x), x, key=_rank)
-        return list(chosen.values())
+            chosen = by_device[x.run.device.name]
+            chosen[x.case.name] = min(chosen.get(x.case.name, x), x, key=_rank)
+        enough = ENOUGH_CASES * max(map(len, by_device.values()))
+        newest_first = (by_device[x.run.device.name] for x in reversed(found))
+        return list(next(chosen for chosen in newest_first if len(chosen) >= enough).values())
 
 
 def _rank(x: Measurement) -> int:

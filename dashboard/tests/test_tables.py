@@ -90,6 +90,13 @@ def test_sustained_times_stand_beside_rested_ones():
     ]
 
 
+def test_a_newer_device_takes_a_row_only_with_most_of_its_cases():
+    for count, device in ((5, "Invented GPU"), (25, "Newer GPU")):
+        newer = synthetic.run(1)
+        newer["device"]["name"], newer["cases"] = "Newer GPU", newer["cases"][:count]
+        assert rows("suites", synthetic.run(0), newer)["`forward`"]["Run"].startswith(device)
+
+
 def test_a_new_seed_replaces_the_last_one_unless_it_ran_with_no_peer():
     old, new, alone = sweep(0, 7, 4, 4, 4), sweep(1, 8, None, 2), sweep(2, 9, None)
     row = rows("training", old, new, alone)["Forward"]
