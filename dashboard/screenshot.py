@@ -13,7 +13,7 @@ PICTURE = Path(__file__).resolve().parents[1] / "docs/dashboard.png"
 def main() -> None:
     with tempfile.TemporaryDirectory() as site, chromium() as browser:
         write_site(load.collect([files.RESULTS]), Path(site))
-        page = browser.new_page(viewport={"width": 1120, "height": 1200})
+        page = browser.new_page(viewport={"width": 1120, "height": 1600})
         page.goto(Path(site, "index.html").as_uri())
         wait_until_drawn(page)
         height = page.evaluate("document.querySelector('.charts').getBoundingClientRect().bottom")
