@@ -24,6 +24,7 @@ from transformers import masking_utils
 
 import tilewise
 import tilewise.transformers
+from tilewise._native import call
 from tilewise.transformers import _handover, _layer
 
 TOLERANCE = 2e-4  # Of the Euclidean norm. Rounding gives about 1e-6, and a wrong mask about 1e-1.
@@ -31,9 +32,9 @@ DOCUMENT_STARTS = (0, 3), (0, 1, -4)  # In each row. Negative ones count from it
 
 # Each changes the options of every call that the adapter makes.
 FAULTS = {
-    "scale": lambda options: options | {"scale": 1.02 * options.get("scale", 8**-0.5)},
-    "window": lambda options: options | {"window": None},
-    "padding": lambda options: options | {"kv_starts": None, "kv_lengths": None},
+    "scale": lambda given: given | {"scale": 1.02 * given.get("scale", 8**-0.5)},
+    "window": lambda given: {x: given[x] for x in given if not x.startswith("window_")},
+    "padding": lambda given: {x: given[x] for x in given if not x.startswith("kv_")},
 }
 
 
@@ -244,12 +245,9 @@ def observed(report, fault):
     given cu_seq_lens_q."""
     lengths = set()
 
-    def counted(function):
-        def call(*arguments, **options):
-            report.calls += 1
-            return function(*arguments, **(FAULTS[fault](options) if fault else options))
-
-        return call
+    def counted(framework, names, arrays, given, *others, run=call._run):
+        report.calls += "d_out" not in names
+        return run(framework, names, arrays, FAULTS[fault](given) if fault else given, *others)
 
     def attend(module, query, key, value, attention_mask, **keywords):
         report.has_boolean_masks |= is_boolean(attention_mask)
@@ -258,9 +256,7 @@ def observed(report, fault):
         return _layer.attend(module, query, key, value, attention_mask, **keywords)
 
     with (
-        mock.patch.object(_layer, "attention", counted(tilewise.attention)),
-        mock.patch.object(_layer, "attention_varlen", counted(tilewise.attention_varlen)),
-        mock.patch.object(_layer, "attention_heads_first", counted(_layer.attention_heads_first)),
+        mock.patch.object(call, "_run", counted),
         mock.patch.dict(transformers.AttentionInterface._global_mapping, tilewise=attend),
     ):
         yield lengths

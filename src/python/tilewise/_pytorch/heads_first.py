@@ -3,6 +3,7 @@
 `sdpa` and `patch()` both compute here, once they have decided that the call is Tilewise's.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,8 @@ from .. import ops  # noqa: F401  A backward pass may need its operator.
 from .._attention import attention
 from .._frameworks import torch_autograd, torch_tensors
 from .._keywords import read_options
-from .._native.prepared import HEADS_FIRST, Axes
+from .._native.framework import Given
+from .._native.prepared import HEADS_FIRST, Axes, Shape
 from . import fallback
 
 
@@ -49,37 +51,42 @@ def attention_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Te
     return torch_autograd.attend(q, k, v, given, False, HEADS_FIRST)[0]
 
 
-def is_direct(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
-    """Whether a call without a mask can take the fast path: it is eager, it needs neither autocast
-    nor broadcasting, and a backend takes it."""
+def direct_result(query: Any, key: Any, value: Any, enable_gqa: bool) -> Shape | None:
+    """The shape of the result, if a call without a mask can take the fast path: it is eager, it
+    needs neither autocast nor broadcasting, and a backend takes it."""
     if not type(query) is type(key) is type(value) is Tensor or query.is_nested:
-        return False
+        return None
     if not torch_tensors.is_eager(query, key, value) or torch._C._is_any_autocast_enabled():
-        return False
-    q, v = query.shape, value.shape
-    if not needs_no_broadcasting(q, key.shape, v, enable_gqa):
-        return False
+        return None
     backward = torch_tensors.any_needs_gradient(query, key, value)
-    return not fallback.refusal_of_kind(query.device, query.dtype, q[3], v[3], False, backward)
+    shapes = query.shape, key.shape, value.shape
+    return _direct_result(shapes, enable_gqa, query.device, query.dtype, backward)
+
+
+@functools.lru_cache(maxsize=256)
+def _direct_result(
+    shapes: Any, enable_gqa: bool, device: torch.device, dtype: torch.dtype, backward: bool
+) -> Shape | None:
+    q, k, v = shapes
+    if not needs_no_broadcasting(q, k, v, enable_gqa):
+        return None
+    is_refused = fallback.refusal_of_kind(device, dtype, q[3], v[3], False, backward)
+    return None if is_refused else (*q[:3], v[3])
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _direct_options(is_causal: bool, scale: float | None, strides: Shape) -> tuple[Given, Axes]:
+    q_offset = 0 if is_causal else None
+    given = read_options(torch_tensors, None, causal=is_causal, scale=scale, q_offset=q_offset)
+    return given, Axes(True, strides)
 
 
 def attend_directly(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    is_causal: bool,
-    scale: float | None,
-    strides: tuple[int, ...] | None = None,
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, strides: Shape
 ) -> Tensor:
-    """The fast path. The result is (B, H, L, Ev), and has these strides, or else rows first."""
-    if strides is None:
-        (_, heads, rows, _), size = query.shape, value.shape[3]
-        strides = rows * heads * size, size, heads * size, 1
-    given = {}
-    if is_causal is not False or scale is not None:
-        q_offset = 0 if is_causal else None
-        given = read_options(torch_tensors, query, causal=is_causal, scale=scale, q_offset=q_offset)
-    return torch_autograd.attend(query, key, value, given, False, Axes(True, strides))[0]
+    """The fast path. The result is (B, H, L, Ev), with these strides."""
+    given, axes = _direct_options(is_causal, scale, strides)
+    return torch_autograd.attend(query, key, value, given, False, axes)[0]
 
 
 def attend(

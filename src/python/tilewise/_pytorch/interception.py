@@ -66,9 +66,20 @@ def by_subclass(*tensors: Any) -> str | None:
     return None
 
 
-def by_context() -> str | None:
+def _by_replacement() -> str | None:
     if functional.scaled_dot_product_attention is not BUILTIN_SDPA and not _replacement_calls_us():
         return "torch.nn.functional's attention has been replaced, as context_parallel does"
+    return None
+
+
+def by_eager_context() -> str | None:
+    """`by_context`, once torch_tensors.is_eager has ruled out modes, tracers and transforms."""
+    return _by_replacement() or by_sdpa_kernel()
+
+
+def by_context() -> str | None:
+    if replaced := _by_replacement():
+        return replaced
     if _len_torch_function_stack():
         for mode in torch.overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
             if type(mode).__module__ not in _TRANSPARENT_MODES:

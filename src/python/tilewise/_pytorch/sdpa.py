@@ -54,8 +54,10 @@ def sdpa(
         if scale is not None:
             scale = torch_tensors.unwrapped(scale)
         is_plain = attn_mask is None and dropout_p == 0
-        if is_plain and heads_first.is_direct(query, key, value, enable_gqa):
-            return heads_first.attend_directly(query, key, value, is_causal, scale)
+        if is_plain and (shape := heads_first.direct_result(query, key, value, enable_gqa)):
+            _, heads, rows, size = shape
+            strides = rows * heads * size, size, heads * size, 1
+            return heads_first.attend_directly(query, key, value, is_causal, scale, strides)
         _expect_tensors(query, key, value, attn_mask)
         if not heads_first.is_trivial(query, value, dropout_p):
             reason = fallback.refusal(query, key, value, mask is not None or dropout_p > 0, mask)

@@ -11,6 +11,7 @@ raises. The modules, in the order that a forward pass meets them:
     _packing    the flattening collator's boundaries, and the layers that they are for
     _windows    towers that pack windows into one sequence
     _layer      a layer's call
+    _repeats    calls like an earlier one, which skip its decisions
     _handover   calls that Tilewise does not compute
 """
 

@@ -9,7 +9,7 @@ from .._attention import attention, attention_varlen
 from .._native.abi import Unsupported
 from .._pytorch import fallback, interception
 from .._pytorch.heads_first import attention_heads_first
-from . import _handover, _mask, _models, _packing
+from . import _handover, _mask, _models, _packing, _repeats
 from ._visibility import Visibility
 
 # The keywords of eager attention that are computed here. `sliding_window` is in the mask.
@@ -25,6 +25,8 @@ _KNOWN = frozenset(
         "is_causal",
     )
 )
+# The keywords whose values can change a call that is computed here.
+_READ = *_KNOWN, "cu_seq_lens_q", "indices", "deterministic", "output_attentions"
 
 
 def attend(
@@ -32,8 +34,15 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """The function of Transformers' AttentionInterface. It takes (B, H, S, D), and returns the
     result as (B, Sq, H, Dv), and the attention weights if they were asked for."""
-    _refuse_other_kernels_arguments(kwargs)
     query, key = _like(query, key, value)
+    slot = _repeats.slot_of(module, query, key, value, attention_mask, kwargs)
+    if slot is not None and (given := slot[0].get(slot[1])) is not None:
+        may_warn = attention_mask is not None and kwargs.get("position_ids") is not None
+        if may_warn and getattr(module, "training", False):
+            _visibility(module, query, key, attention_mask, kwargs)  # Of this batch's documents.
+        return _repeats.run(query, key, value, given), None
+
+    _refuse_other_kernels_arguments(kwargs)
     visibility, mask_bias, memo = _visibility(module, query, key, attention_mask, kwargs)
 
     if _needs_eager(module, kwargs):
@@ -43,7 +52,11 @@ def attend(
 
     options = _score_options(module, query, mask_bias, kwargs)
     if not _goes_to_pytorch(query, key, value, visibility, options):
-        return _compute(query, key, value, visibility, options), None
+        is_repeatable = mask_bias is None and not visibility.fits_varlen()
+        if slot is None or not is_repeatable or not _repeats.are_plain(kwargs, _READ):
+            return _compute(query, key, value, visibility, options), None
+        options.update(visibility.options(len(query), query.shape[2], key.shape[2]))
+        return _repeats.run(query, key, value, _repeats.keep(slot, query, options)), None
     if "softcap" in options or "sinks" in options:
         return _handover.to_unfused(query, key, value, visibility, memo, **options), None
     arguments = {name: kwargs.get(name) for name in ("scaling", "position_bias")}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,13 @@ class _Storage:
     exposed: bool = False
     """`values` has been viewed or written to, so it may no longer match the description."""
     memo: dict[str, Any] = dataclasses.field(default_factory=dict)
+    calls: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    """See _repeats. Masks that are only the same window share these."""
+
+
+@functools.lru_cache(maxsize=16)
+def _calls_under(window: Visibility) -> dict[Any, Any]:
+    return {}
 
 
 class LazyMask(Tensor):
@@ -220,6 +228,8 @@ def make_mask(
     mask = LazyMask(like, shape, *visibility)
     if not is_traced:
         mask.shared.memo["visibility"] = visibility
+        if visibility.is_only_a_window() and not isinstance(visibility.q_offset, Tensor):
+            mask.shared.calls = _calls_under(visibility)
     return mask
 
 

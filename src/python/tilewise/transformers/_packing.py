@@ -86,6 +86,8 @@ def warn_of_unmarked_documents(
     batch_size, _, length, _ = q.shape
     if positions.shape not in ((1, length), (batch_size, length)):
         return
+    if positions[:, 1:].all():  # The usual answer, in one launch.
+        return
     restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0)
     if visibility.real_keys is not None:
         real = visibility.real_keys[:, -length:].to(positions.device)

@@ -46,8 +46,6 @@ def _sdpa(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     """A call that this declines is counted further down, by the operator that PyTorch chooses."""
-    if not _is_eager(query, key, value, attn_mask) or query.is_meta:
-        return None
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     is_plain = attn_mask is None and dropout_p == 0 and not interception.by_sdpa_kernel()
 
@@ -56,11 +54,12 @@ def _sdpa(
         return _strides_of_result(backend, query.shape, query.stride(), query.is_cuda, shape)
 
     try:
-        if is_plain and heads_first.is_direct(query, key, value, enable_gqa):
-            strides = strides_of((*query.shape[:3], value.shape[3]))
-            out = heads_first.attend_directly(query, key, value, is_causal, scale, strides)
+        if is_plain and (shape := heads_first.direct_result(query, key, value, enable_gqa)):
+            out = heads_first.attend_directly(*arguments[:3], is_causal, scale, strides_of(shape))
         elif (
-            min(query.ndim, key.ndim, value.ndim) < 2
+            not _is_eager(query, key, value, attn_mask)
+            or query.is_meta
+            or min(query.ndim, key.ndim, value.ndim) < 2
             or heads_first.is_trivial(query, value, dropout_p)
             or common.refusal(query, key, value, attn_mask, dropout_p)
         ):
