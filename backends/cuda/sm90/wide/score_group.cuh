@@ -19,7 +19,7 @@ class ScoreGroup {
     ptx::wait_for_previous_grid();  // The scheduler's, if there is one.
     for (int nth = 0;; ++nth) {
       WideJob& job = shared_.jobs[nth % 2];
-      WideJobs<Config>(arguments_, shared_).take(nth, warp);
+      if (warp == 0) post_job<Config>(job, arguments_, nth == 0);
       ptx::barrier_sync(kScoreGroup, kGroupThreads);  // The job is posted.
       const bool is_over = cuda::uniform(job.batch) == ServingJob::kNone;
       const int tiles = is_over ? 0 : cuda::uniform(job.tiles);

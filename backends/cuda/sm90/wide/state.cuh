@@ -43,7 +43,6 @@ struct WideConfig {
 
 struct WideJob : ServingJob {
   KeyList list;
-  int index;  // In the launch.
   int tiles;
   Interval unmasked;     // The keys that every row sees.
   Interval plain_tiles;  // Those whose scores need neither a mask nor a modifier.
