@@ -241,11 +241,13 @@ def compile_for_any_shape(model):
     return torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
 
 
-SAMPLED = "packed", "collated and padded"
+SAMPLED = (
+    (compile_whole, "packed"),
+    (compile_whole, "collated and padded"),
+    (compile_with_breaks, "packed"),
+)
 COMPILED = [
-    pytest.param(
-        how, kind, marks=() if how is compile_whole and kind in SAMPLED else pytest.mark.exhaustive
-    )
+    pytest.param(how, kind, marks=() if (how, kind) in SAMPLED else pytest.mark.exhaustive)
     for how in (
         compile_whole,
         compile_with_breaks,

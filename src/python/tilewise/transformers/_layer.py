@@ -86,7 +86,7 @@ def attend_windows(
     if not _needs_eager(layer, kwargs) and not _goes_to_pytorch(
         query, key, value, visibility, options
     ):
-        packed = visibility._replace(cu_seqlens=starts.to(query.device), max_seqlen=longest)
+        packed = visibility.updated(cu_seqlens=starts.to(query.device), max_seqlen=longest)
         return _compute(query, key, value, packed, options), None
     windows = zip(*(x.split(starts.diff().tolist(), 2) for x in (query, key, value)), strict=True)  # type: ignore[no-untyped-call]
     return torch.cat([attend(layer, q, k, v, None, **kwargs)[0] for q, k, v in windows], 1), None

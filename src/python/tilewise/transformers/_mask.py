@@ -17,7 +17,7 @@ from .._block_mask import from_strips
 from .._frameworks import torch_tensors
 from .._native.block_mask import CELL
 from .._pytorch.mask_mods import rows_in_a_strip
-from ._tracing import Conditions, trace, trace_indices
+from ._tracing import Band, Conditions, trace, trace_indices
 from ._visibility import Visibility
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ class LazyMask(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
         # max_seqlen changes from batch to batch, and each value would be compiled anew.
-        fields = _description(self)._replace(max_seqlen=None)._asdict()
+        fields = _description(self).updated(max_seqlen=None)._asdict()
         tensors = [name for name, x in fields.items() if isinstance(x, Tensor)]
         constants = {name: x for name, x in fields.items() if name not in tensors}
         return ["like", *tensors, *["exposed_values"] * self.exposed], constants
@@ -205,9 +205,7 @@ def make_mask(
         if visibility.real_keys is not None:
             real = real & visibility.real_keys
         # The copy keeps the mask as it was made, should the caller reuse its buffer.
-        visibility = visibility._replace(
-            real_keys=real.clone(memory_format=torch.contiguous_format)
-        )
+        visibility = visibility.updated(real_keys=real.clone(memory_format=torch.contiguous_format))
 
     offset = q_offset - kv_offset
     constant = isinstance(offset, int) and (q_length > 1 or allow_is_causal_skip)
@@ -215,10 +213,10 @@ def make_mask(
     if is_unbounded or (constant and offset == kv_length - q_length):
         pass
     elif constant and offset == 0:
-        visibility = visibility._replace(q_offset=0)
+        visibility = visibility.updated(q_offset=0)
     else:
         offsets = torch.zeros(batch_size, dtype=torch.int32, device=device) + offset
-        visibility = visibility._replace(q_offset=offsets.int())
+        visibility = visibility.updated(q_offset=offsets.int())
 
     if may_synchronise:
         real, unseen = visibility.real_keys, int(offset) + q_length
@@ -274,21 +272,29 @@ def _express(
     conditions: Conditions, batch_size: int, queries: Tensor, keys: Tensor, aligned: bool
 ) -> Visibility | None:
     """None if it takes a condition for each pair. `aligned` says that query i is key i."""
-    visibility = _narrowest(conditions)
-    if visibility is None:
-        return None
+    # A packed batch's causality and window are stated on position_ids, not on the indices.
+    remapped = [x for x in conditions.bands if x.of_query is not queries or x.of_key is not keys]
+    starts = None
+    if remapped or conditions.equal:
+        opens = _openings(conditions, remapped, batch_size, keys) if aligned else None
+        if opens is None:
+            return None
+        if is_tracing(opens) or opens.any():
+            opens = torch.nn.functional.pad(opens, (1, 0), value=True).flatten()
+            starts = torch.nn.functional.pad(opens, (0, 1), value=True).nonzero()[:, 0].int()
+
     real = None
     for allowed in conditions.keys:
         real = allowed.expand(batch_size, -1) & (True if real is None else real)
-    visibility = visibility._replace(real_keys=real)
+    window = _narrowest(conditions)
+    return None if window is None else window.updated(real_keys=real, cu_seqlens=starts)
 
-    # A packed batch's causality and window are stated on position_ids, not on the indices.
-    remapped = [x for x in conditions.bands if x.of_query is not queries or x.of_key is not keys]
-    if not remapped and not conditions.equal:
-        return visibility
-    if not aligned:
-        return None
 
+def _openings(
+    conditions: Conditions, remapped: list[Band], batch_size: int, keys: Tensor
+) -> Tensor | None:
+    """Whether each token after a row's first opens a document. None if there are no documents that
+    would express these labels and positions."""
     # Equal labels are documents if each label is one run, as it is if labels never decrease. Within
     # a document, positions that count up by one are as far apart as the indices are.
     opens = torch.zeros((batch_size, keys.shape[1] - 1), dtype=torch.bool, device=keys.device)
@@ -304,9 +310,4 @@ def _express(
         torch._assert_async(valid, 'Tilewise cannot compile this mask; use "sdpa" for this model')
     elif not valid:
         return None
-    elif not opens.any():
-        return visibility
-
-    opens = torch.nn.functional.pad(opens, (1, 0), value=True).flatten()
-    ends = torch.nn.functional.pad(opens, (0, 1), value=True)
-    return visibility._replace(cu_seqlens=ends.nonzero()[:, 0].int())
+    return opens

@@ -71,7 +71,7 @@ def _merged(visibility: Visibility, q: Tensor, stated: Tensor) -> Visibility:
     else:
         warn_once(f"{_IGNORED}it is out of order, or {_MISCOUNTED}")
         return visibility
-    return visibility._replace(cu_seqlens=boundaries, q_offset=None).summarised()
+    return visibility.updated(cu_seqlens=boundaries, q_offset=None).summarised()
 
 
 def warn_of_unmarked_documents(

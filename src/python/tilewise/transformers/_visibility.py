@@ -37,6 +37,10 @@ class Visibility(NamedTuple):
     """`real_keys` as one range for each document or row, if it has no holes."""
     max_seqlen: int | None = None
 
+    def updated(self, **fields: Any) -> Visibility:
+        """`_replace`, whose result PyTorch 2.11's compiler cannot carry across a graph break."""
+        return Visibility(**{**self._asdict(), **fields})
+
     def hides_nothing(self) -> bool:
         return self.left is None and self.right is None and self.is_only_a_window()
 
@@ -47,7 +51,7 @@ class Visibility(NamedTuple):
         return self.blocks is not None or self.pairs is not None
 
     def restricted_to(self, pairs: Tensor) -> Visibility:
-        return self._replace(pairs=pairs if self.pairs is None else self.pairs & pairs)
+        return self.updated(pairs=pairs if self.pairs is None else self.pairs & pairs)
 
     def summarised(self) -> Visibility:
         """With the lengths that let a kernel skip work. Finding them waits for the device, so it
@@ -55,15 +59,15 @@ class Visibility(NamedTuple):
         real, starts = self.real_keys, self.cu_seqlens
         if real is None and starts is None:
             return self
-        result = self._replace(kv_starts=None, kv_lengths=None, max_seqlen=None)
+        result = self.updated(kv_starts=None, kv_lengths=None, max_seqlen=None)
         if is_tracing(starts if real is None else real):
             return result
         if starts is not None:
-            result = result._replace(max_seqlen=int(starts.diff().max()))
+            result = result.updated(max_seqlen=int(starts.diff().max()))
         if real is None:
             return result
         if real.numel() == 0:
-            return result._replace(real_keys=None)
+            return result.updated(real_keys=None)
 
         if starts is None:  # The usual case, in a few launches and one wait.
             first = real.view(torch.uint8).argmax(1).int()
@@ -71,13 +75,13 @@ class Visibility(NamedTuple):
             rises = (real[:, 1:] > real[:, :-1]).sum(1, dtype=torch.int32)
             rows = list(zip(*torch.stack([first, counts, rises]).tolist(), strict=True))
             if all(count == real.shape[1] for _, count, _ in rows):
-                return result._replace(real_keys=None)
+                return result.updated(real_keys=None)
             if any(rise > (start > 0) for start, _, rise in rows):  # A second run of real keys.
                 return result
-            return result._replace(kv_starts=first, kv_lengths=first + counts)
+            return result.updated(kv_starts=first, kv_lengths=first + counts)
 
         if real.all():
-            return result._replace(real_keys=None)
+            return result.updated(real_keys=None)
         before = torch.nn.functional.pad(real.flatten().cumsum(0), (1, 0))  # Real keys so far.
         skipped, counts = before[starts[:-1]], before[starts].diff()
         first = torch.searchsorted(before, skipped + 1) - 1
@@ -85,7 +89,7 @@ class Visibility(NamedTuple):
         if ((counts > 0) & (end - first != counts)).any():
             return result
         kv_starts = torch.where(counts > 0, first - starts[:-1], 0)
-        return result._replace(kv_starts=kv_starts.int(), kv_lengths=(kv_starts + counts).int())
+        return result.updated(kv_starts=kv_starts.int(), kv_lengths=(kv_starts + counts).int())
 
     def dense(self, batch_size: int, q_length: int, kv_length: int, device: Any) -> Tensor:
         """The boolean mask, (B, 1 or H, Sq, Sk)."""
@@ -133,7 +137,7 @@ class Visibility(NamedTuple):
                 _documents(self.cu_seqlens, batch_size, q_length),
                 capacity=default_capacity(q_length, kv_length),
             )
-            rest = self._replace(cu_seqlens=None)
+            rest = self.updated(cu_seqlens=None)
         mask = rest._explicit_mask(batch_size, q_length, with_padding=not by_lengths)
         if mask is not None:
             options["mask"] = mask
