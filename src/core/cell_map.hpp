@@ -43,8 +43,8 @@ TW_INLINE Interval cells_of(Interval indices) {
 }
 
 // The union of some neighbouring lines of a plane: for a block of rows, the key cells that any of
-// them sees, or the other way round. Its functions take and give rows or keys, not cells. A default
-// one stands for a call with no block mask, where everything is seen.
+// them sees, or the other way round. All its functions but word() take and give rows or keys, not
+// cells. A default one stands for a call with no block mask, where everything is seen.
 class SeenCells {
  public:
   SeenCells() = default;
@@ -100,13 +100,9 @@ class SeenCells {
     return total;
   }
 
- private:
-  [[nodiscard]] TW_INLINE Interval cells_in(Interval indices) const {
-    const Interval cells = cells_of(indices).within({0, 32 * words_});
-    return cells.empty() ? Interval{} : cells;
-  }
-
+  // A bit for each of cells 32 w to 32 w + 31 that is seen and lies in `cells`.
   [[nodiscard]] TW_INLINE unsigned word(int w, Interval cells) const {
+    if (static_cast<unsigned>(w) >= static_cast<unsigned>(words_)) return 0;
     unsigned seen = 0;
     // Up to three loads are in flight at once, which covers a GPU's tile.
     TW_NO_UNROLL
@@ -115,6 +111,12 @@ class SeenCells {
       for (int i = line; i < line + 3; ++i) seen |= i < lines_ ? first_[i * words_ + w] : 0;
     }
     return seen & bits_in<unsigned>(cells - 32 * w);
+  }
+
+ private:
+  [[nodiscard]] TW_INLINE Interval cells_in(Interval indices) const {
+    const Interval cells = cells_of(indices).within({0, 32 * words_});
+    return cells.empty() ? Interval{} : cells;
   }
 
   const unsigned* first_ = nullptr;

@@ -35,11 +35,25 @@ class SparseGroupWalk {
   [[nodiscard]] TW_INLINE HeadTile after(HeadTile at) const {
     TW_NO_UNROLL
     while (++at.head < heads.end) {
-      if (head_words_ == 0 || seen_of(at.head).sees(at.first_row)) return at;
+      if (!heads_differ() || visits(at)) return at;
     }
     return last_tile_before(at.first_row);
   }
   [[nodiscard]] TW_INLINE bool contains(HeadTile at) const { return at.first_row >= 0; }
+
+  // For a kernel that steps through the cells itself: whether each head has its own mask, whether
+  // one visits a tile, and SeenCells::word for all of them together.
+  [[nodiscard]] TW_INLINE bool heads_differ() const { return head_words_ != 0 && heads.size() > 1; }
+  [[nodiscard]] TW_INLINE bool visits(HeadTile at) const {
+    return seen_of(at.head).sees(at.first_row);
+  }
+  [[nodiscard]] TW_INLINE unsigned word(int w, Interval cells) const {
+    unsigned seen = 0;
+    TW_NO_UNROLL
+    for (int head = heads.begin; head < end_of_masks(); ++head)
+      seen |= seen_of(head).word(w, cells);
+    return seen;
+  }
 
   // Of a job's keys, which fill at most two cells, those in a cell that one of its rows sees. The
   // others must be read as zeros.

@@ -195,10 +195,18 @@ TW_INLINE void mask_by_tree(Scores& scores, const Problem& problem, int q_offset
     const auto* entries =
         tree.at<const std::uint8_t>(at.batch, 0, smaller(at.row + Scores::row_offset(r), last));
     TW_UNROLL
-    for (int c = 0; c < scores.columns(); ++c) {
-      const int token = first + Scores::column_offset(c);
-      const bool kept = token < 0 || (token <= last && entries[token * tree.column_stride] != 0);
-      scores(r, c) = kept ? scores(r, c) : -kInfinity<Real>;
+    for (int begin = 0; begin < scores.columns(); begin += 32) {
+      const int end = smaller(begin + 32, scores.columns());
+      // This runs once in a job, when fetching unrolled code would take longer than the loop.
+      unsigned hidden = 0;
+      TW_KEEP_LOOP
+      for (int c = end - 1; c >= begin && first + Scores::column_offset(c) >= 0; --c) {
+        const int token = first + Scores::column_offset(c);
+        if (token > last || entries[token * tree.column_stride] == 0) hidden |= 1U << (c - begin);
+      }
+      TW_UNROLL
+      for (int c = begin; c < end; ++c)
+        scores(r, c) = (hidden >> (c - begin) & 1) != 0 ? -kInfinity<Real> : scores(r, c);
     }
   });
 }

@@ -207,16 +207,16 @@ __global__ void __launch_bounds__(kThreads)
       pass.partials.sum<Element, kSummedColumns>(problem, task);
     return;
   }
-  // One block always waits, so that the end of this kernel is the end of the main one too.
-  const bool waits = pass.contributions == 0 || blockIdx.x + 1 == gridDim.x;
-  if (waits) ptx::wait_for_previous_grid();
+  // Finding the strip reads only the call's inputs, so it comes before the wait.
   const Strip strip = Strip::of_this_warp(pass);
-  if (!strip.exists) return;
   const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
-  if (strip.first_row >= rows.size() ||
-      pass.writes_dq_directly(rows_owned(problem.packed_keys, strip.batch, problem.keys))) {
-    return;
-  }
+  const bool has_work =
+      strip.exists && strip.first_row < rows.size() &&
+      !pass.writes_dq_directly(rows_owned(problem.packed_keys, strip.batch, problem.keys));
+  // One block always waits, so that the end of this kernel is the end of the main one too.
+  const bool waits = (has_work && pass.contributions == 0) || blockIdx.x + 1 == gridDim.x;
+  if (waits) ptx::wait_for_previous_grid();
+  if (!has_work) return;
 
   const Workspace::Place place{strip.batch, strip.head, rows.begin, strip.first_row};
   const bool bulk = pass.reduction == DqReduction::kBulk;

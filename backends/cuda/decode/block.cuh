@@ -11,6 +11,7 @@
 #include "cuda/decode/fp8_gemm.cuh"
 #include "cuda/decode/jobs.cuh"
 #include "cuda/decode/output_row.cuh"
+#include "cuda/tile/prefetch.cuh"
 #include "cuda/tile/writer.cuh"
 
 namespace tw::cuda {
@@ -76,6 +77,7 @@ class DecodeBlock {
         query_[r][step] = load_query_columns(q, 16 * step);
       if constexpr (Config::kFloat8)
         score_scales_[r] = scale_of(problem_.k_scale, job_.batch, job_.kv_head);
+      if (TW_RARELY(problem_.tree_mask)) prefetch_tree(problem_, job_.batch, held_[r].token);
     }
   }
 

@@ -29,7 +29,8 @@ using BackwardConsumer =
 template <class Config>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArguments arguments) {
-  take_roles<BackwardShared<Config>, BackwardProducer<Config>, BackwardConsumer<Config>>(arguments);
+  take_roles<BackwardShared<Config>, BackwardProducer<Config>, BackwardConsumer<Config>,
+             Config::kProducerRegisters>(arguments);
   // This kernel overlaps the dQ kernel's last wave, and needs nothing of it. But the next kernel in
   // the stream takes this one's end for the end of both.
   if (!Config::kReducesDq && threadIdx.x == 0) ptx::wait_for_previous_grid();

@@ -31,12 +31,19 @@ TW_DEVICE void prefetch_entries(const TypedProblem<float>& problem, TileCoord at
   if (TW_RARELY(problem.scales.modifiers & kMaskModifier) && reads_mask) prefetch(problem.mask, 1);
 }
 
-// One lane brings a block mask's pattern into L1, for the warps that are about to apply it.
+// A tree mask is read at a job's last tile, where a trip to memory would delay the result. The
+// lanes of a quad split a token's row.
+TW_DEVICE void prefetch_tree(const Problem& problem, int batch, int token) {
+  const int last = problem.queries - 1;
+  const View& tree = problem.tree_mask;
+  ptx::prefetch_to_l1(tree.at<const std::uint8_t>(batch, 0, smaller(token, last)) +
+                      lane_index() % 4 * last / 3 * tree.column_stride);
+}
+
+// A warp brings a cell's pattern, if it has one, into L1 for the warps that are about to apply it.
 TW_DEVICE void prefetch_pattern(const CellMap& map, int cell, Axis axis) {
-  constexpr int kLinesOfASector = 32 / sizeof(std::uint64_t);
-  TW_UNROLL
-  for (int line = 0; line < kCellSide; line += kLinesOfASector)
-    ptx::prefetch_to_l1(&map.pattern(cell).lines[axis][line]);
+  if (map.has_pattern(cell))
+    ptx::prefetch_to_l1(&map.pattern(cell).lines[axis][kCellSide / kWarpSize * lane_index()]);
 }
 
 }  // namespace tw::cuda

@@ -12,7 +12,9 @@
 #include "cuda/sm90/backward/clean_loader.cuh"
 #include "cuda/sm90/backward/state.cuh"
 #include "cuda/sm90/gemm.cuh"
+#include "cuda/tile/cell_walk.cuh"
 #include "cuda/tile/epilogue.cuh"
+#include "cuda/tile/prefetch.cuh"
 
 namespace tw::sm90 {
 
@@ -27,17 +29,16 @@ struct DqArguments {
 
 template <int kKeyTile>
 struct DqJob : QueryBlock {
-  TileWalk<kKeyTile> walk;
+  TileWalk<kKeyTile> walk;  // Under a block mask it only counts the tiles.
   Sequence sequence;
   Interval holes;  // The keys for which a key mask must be read.
 };
 
-template <class Config>
-TW_DEVICE SeenCells cells_seen_by_dq(const Problem& problem, QueryBlock tile) {
-  if constexpr (!Config::kSparse) return {};
-  return problem.cells.seen_by(kCellRows, problem.cells.mask_of(tile.batch, tile.head),
-                               Interval{0, kDqJobRows} + tile.first_row);
-}
+// Under a block mask: a key tile, and each consumer's entry in the table.
+struct DqCells {
+  int key;
+  int entries[kBackwardConsumers];
+};
 
 template <class Config>
 struct DqShared {
@@ -48,7 +49,8 @@ struct DqShared {
 
   DOutTile d_out;  // This and the next are the two stages of row_pipeline.
   QueryTile q;
-  typename Config::KeyTile keys[kKeySlots];  // Each tile's V and then its K.
+  typename Config::KeyTile keys[kKeySlots];        // Each tile's V and then its K.
+  DqCells cells[Config::kSparse ? kKeySlots : 1];  // Of the tile in each stage.
   JobRing<Job> jobs;
   Pipeline<2> row_pipeline;
   Pipeline<kKeySlots> key_pipeline;
@@ -88,22 +90,56 @@ class DqProducer {
     PipelineState<DqShared<Config>::kKeySlots> slot;
     const auto load_keys = [&](const Job& job) TW_LAMBDA {
       const int kv_head = problem_.kv_head_of(job.head);
-      const SeenCells cells = cells_seen_by_dq<Config>(problem_, job);
-      for (auto walk = job.walk; !walk.done(); walk.advance(cells)) {
-        const int key = walk.first();
-        const ptx::BoxCorner at{0, job.sequence.key_rows.begin + key, kv_head, job.batch};
-        const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
-          loader.load_tile(tile, map, at,
-                           {job.sequence.keys - key, problem_.packed_keys.rows - at.row},
-                           shared_.key_pipeline.acquire(slot), ptx::L2Policy::kNormal);
+      for_each_tile(job, [&](DqCells tile) TW_LAMBDA {
+        const ptx::BoxCorner at{0, job.sequence.key_rows.begin + tile.key, kv_head, job.batch};
+        const LiveRows keys{job.sequence.keys - tile.key, problem_.packed_keys.rows - at.row};
+        const auto load = [&](auto& stage, const CUtensorMap& map) TW_LAMBDA {
+          ptx::MBarrier& full = shared_.key_pipeline.acquire(slot);
+          if constexpr (Config::kSparse) {
+            if (ptx::elect_one()) shared_.cells[slot.stage] = tile;
+            __syncwarp();
+          }
+          loader.load_tile(stage, map, at, keys, full, ptx::L2Policy::kNormal);
           slot.advance();
         };
         load(shared_.values(slot.stage), arguments_.v);
         load(shared_.keys[slot.stage], arguments_.k);
-      }
+      });
     };
     JobClaims claims(arguments_.pass.workspace.next_query_block(), arguments_.scheduler.size());
     shared_.jobs.lead([&](Job& job) TW_LAMBDA { return claim(claims, job); }, load_keys);
+  }
+
+  [[nodiscard]] TW_DEVICE SeenCells cells_seen_by(QueryBlock tile) const {
+    return problem_.cells.seen_by(kCellRows, problem_.cells.mask_of(tile.batch, tile.head),
+                                  Interval{0, kDqJobRows} + tile.first_row);
+  }
+
+  template <class Body>
+  TW_DEVICE void for_each_tile(const Job& job, Body body) const {
+    if constexpr (Config::kSparse) {
+      using Walk = cuda::CellWalk<Order::kAscending>;
+      const CellMap& map = problem_.cells;
+      int own[kBackwardConsumers]{};
+      const auto look_up = [&](int key) TW_LAMBDA {
+        TW_UNROLL
+        for (int i = 0; i < kBackwardConsumers; ++i)
+          own[i] =
+              map.cell_at(map.mask_of(job.batch, job.head), job.first_row + i * kGroupRows, key);
+      };
+      Walk walk(job.sequence.keys_seen_by_any(Interval{0, kDqJobRows} + job.first_row));
+      for (int left = job.walk.remaining(); left > 0; --left) {
+        DqCells tile{.key = walk.next([&]() TW_LAMBDA { return cells_seen_by(job); }, look_up)};
+        TW_UNROLL
+        for (int i = 0; i < kBackwardConsumers; ++i) {
+          tile.entries[i] = Walk::of_cell(tile.key, own[i]);
+          cuda::prefetch_pattern(map, tile.entries[i], kCellRows);
+        }
+        body(tile);
+      }
+    } else {
+      for (auto walk = job.walk; !walk.done(); walk.advance()) body({.key = walk.first()});
+    }
   }
 
   TW_DEVICE bool claim(JobClaims& claims, Job& job) const {
@@ -113,8 +149,8 @@ class DqProducer {
       if (tile.first_row >= sequence.query_rows.size()) continue;
       const Interval holes = arguments_.pass.workspace.kept_keys().trim(sequence, tile.batch);
       const Interval rows = Interval{0, kDqJobRows} + tile.first_row;
-      const Interval keys =
-          cells_seen_by_dq<Config>(problem_, tile).trim(sequence.keys_seen_by_any(rows));
+      Interval keys = sequence.keys_seen_by_any(rows);
+      if constexpr (Config::kSparse) keys = {0, cells_seen_by(tile).count(keys) * kCellSide};
       job = {tile, TileWalk<Config::kKeyTile>::over(keys, Config::kKeyTile), sequence, holes};
       return true;
     }
@@ -208,12 +244,7 @@ class DqConsumer {
         cuda::uniform(cuda::clear_of(job.holes, job.sequence.keys_seen_by_all(rows)));
     const PipelineState<2> d_out{0, row_phase_};
     const PipelineState<2> q{1, row_phase_};
-    const auto advance = [&]() TW_LAMBDA {
-      walk.advance(cells_seen_by_dq<Config>(problem_, job));
-      if constexpr (Config::kSparse) walk = walk.through(Uniform{});
-    };
-    for (const int tiles = walk.remaining(); !walk.done(); advance()) {
-      const int cell = cell_of(job, rows.begin, walk.first());
+    for (const int tiles = walk.remaining(); !walk.done(); walk.advance()) {
       const bool last = walk.is_last();
       const KeySlot v = next_slot();
       const KeySlot k = next_slot();
@@ -228,10 +259,15 @@ class DqConsumer {
       };
 
       await(d_out, v);
+      const int key = Config::kSparse ? cuda::uniform(shared_.cells[v.stage].key) : walk.first();
+      const int cell = Config::kSparse
+                           ? cuda::uniform(shared_.cells[v.stage].entries[group_row_ / kGroupRows])
+                           : kFullCell;
+      const Interval keys = Interval{0, Config::kKeyTile} + key;
       if constexpr (Config::kValuesInRegisters) {
         if (walk.remaining() == tiles) load_operand(d_out_, shared_.d_out, group_row_);
       }
-      if (TW_RARELY(walk.span().within(seen).empty() || cell == kEmptyCell)) {
+      if (TW_RARELY(keys.within(seen).empty() || cell == kEmptyCell)) {
         release_values();
         await(q, k);
         if (last) shared_.row_pipeline.release(q);
@@ -254,10 +290,10 @@ class DqConsumer {
       ptx::pin(scores.blocks[0]);
       if (last) shared_.row_pipeline.release(q);
 
-      const TileCoord at{job.batch, job.head, row, walk.first() + cuda::lane_column()};
+      const TileCoord at{job.batch, job.head, row, key + cuda::lane_column()};
       const auto mask = [&]() TW_LAMBDA {
         finish_softcap<Config>(gradients.blocks[0]);
-        cuda::mask_tile(scores, problem_, job.sequence, job.holes, walk.tile(unmasked), at);
+        cuda::mask_tile(scores, problem_, job.sequence, job.holes, Tile::of(keys, unmasked), at);
         if (TW_RARELY(cell != kFullCell && problem_.cells.has_patterns()))
           mask_by_cell(scores, problem_.cells, cell, at);
       };
@@ -270,12 +306,6 @@ class DqConsumer {
       shared_.key_pipeline.release(k);
     }
     row_phase_ ^= 1;
-  }
-
-  [[nodiscard]] TW_DEVICE int cell_of(const Job& job, int row, int key) const {
-    if constexpr (!Config::kSparse) return kFullCell;
-    const CellMap& map = problem_.cells;
-    return cuda::uniform(map.cell_at(map.mask_of(job.batch, job.head), row, key));
   }
 
   TW_DEVICE KeySlot next_slot() {

@@ -6,6 +6,7 @@
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/sm90/backward/clean_loader.cuh"
 #include "cuda/sm90/backward/state.cuh"
+#include "cuda/tile/cell_walk.cuh"
 #include "cuda/tile/prefetch.cuh"
 
 namespace tw::sm90 {
@@ -33,6 +34,7 @@ class BackwardProducer {
   using Job = typename Config::Job;
   using Terms = typename Config::Terms;
   using Turn = cuda::Turn;
+  using Cells = RowCells<Config::kKeyTile / kCellSide>;
   using Early = LongTiles<kCellColumns, Config::kKeyTile>;
 
   // This kernel starts while the preprocess runs. Under kSeparateDq, the dQ kernel has waited.
@@ -44,10 +46,15 @@ class BackwardProducer {
     CleanLoader loader(shared_.ragged_rows_landed);
     PipelineState<Config::kStages> slot;
     const auto load_tiles = [&](const Job& job) TW_LAMBDA {
-      for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
-        load_rows(loader, job, tile, slot);
+      const auto load = [&](HeadTile tile, Cells cells = {}) TW_LAMBDA {
+        load_rows(loader, job, tile, cells, slot);
         slot.advance();
-      });
+      };
+      if constexpr (Config::kSparse) {
+        for_each_seen_tile(job, load);
+      } else {
+        for_each_tile(job, load);
+      }
     };
     const Early early = long_tiles();
     JobClaims claims(workspace_.next_key_block(), early.size() + arguments_.scheduler.size());
@@ -88,27 +95,48 @@ class BackwardProducer {
     return is_own;
   }
 
-  // A lane looks up each consumer's cell, and brings its pattern into L1. The stage is not yet
-  // empty, so the result is posted by the function that this returns.
-  TW_DEVICE auto look_up_cells(const Job& job, HeadTile tile) const {
-    constexpr int kCells = Config::kKeyTile / kCellSide;
-    const CellMap& map = problem_.cells;
-    const int nth = cuda::lane_index() % kCells;
-    const int cell = map.cell_at(map.mask_of(job.batch, tile.head), tile.first_row,
-                                 job.first_key + nth * kCellSide);
-    const bool is_cut = !job.unmasked_rows(nth * kCellSide, kCellSide)
-                             .contains(Interval{0, kCellSide} + tile.first_row);
-    return [&map, nth, cell, is_cut](RowCells<kCells>& posted) TW_LAMBDA {
-      if (cuda::lane_index() < kCells) {
-        posted.entries[nth] = cell;
-        posted.masked[nth] = is_cut || cell != kFullCell ? 1 : 0;
-        if (map.has_pattern(cell)) cuda::prefetch_pattern(map, cell, kCellColumns);
-      }
-      __syncwarp();
+  // Under a block mask: calls body(tile, cells) for the tiles of job.walk, in its order.
+  template <class Body>
+  TW_DEVICE void for_each_seen_tile(const Job& job, Body body) const {
+    using Walk = cuda::CellWalk<Order::kDescending>;
+    const Interval heads = job.walk.heads;
+    const bool heads_differ = job.walk.heads_differ();
+    Walk walk(job.walk.rows);
+    Cells own{};  // Of this lane's rows in the walk's word.
+    const auto next = [&]() TW_LAMBDA {
+      return walk.next([&]() TW_LAMBDA -> auto& { return job.walk; },
+                       [&](int row) TW_LAMBDA { own = cells_at(job, {heads.begin, row}); });
     };
+    for (int row = 0; (row = next()) != Walk::kEnd;) {
+      Cells cells{.masked = Walk::of_cell(row, own.masked)};
+      TW_UNROLL
+      for (int i = 0; i < Cells::kCount; ++i) cells.entries[i] = Walk::of_cell(row, own.entries[i]);
+      TW_NO_UNROLL
+      for (HeadTile tile{heads.begin, row}; tile.head < heads.end; ++tile.head) {
+        if (TW_RARELY(heads_differ)) {
+          if (!job.walk.visits(tile)) continue;
+          cells = cells_at(job, tile);
+        }
+        body(tile, cells);
+      }
+    }
   }
 
-  TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, HeadTile tile,
+  [[nodiscard]] TW_DEVICE Cells cells_at(const Job& job, HeadTile tile) const {
+    const CellMap& map = problem_.cells;
+    Cells cells{};
+    TW_UNROLL
+    for (int i = 0; i < Cells::kCount; ++i) {
+      cells.entries[i] = map.cell_at(map.mask_of(job.batch, tile.head), tile.first_row,
+                                     job.first_key + i * kCellSide);
+      const bool is_cut = !job.unmasked_rows(i * kCellSide, kCellSide)
+                               .contains(Interval{0, kCellSide} + tile.first_row);
+      cells.masked |= is_cut || cells.entries[i] != kFullCell ? 1U << i : 0;
+    }
+    return cells;
+  }
+
+  TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, HeadTile tile, Cells cells,
                            PipelineState<Config::kStages> slot) {
     constexpr bool kTogether = Config::kReducesDq;
     auto& [q, d_out] = shared_.rows[slot.stage];
@@ -118,6 +146,7 @@ class BackwardProducer {
                         problem_.packed_queries.rows - at.row};
     const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
       shared_.tiles[slot.stage] = tile;
+      if constexpr (Config::kSparse) shared_.cells[slot.stage] = cells;
       landed.arrive_expecting(Config::QueryTile::kBytes +
                               (kTogether ? Config::DOutTile::kBytes : 0) + Terms::kBytes);
       start_load(q, arguments_.q, at, landed, ptx::L2Policy::kNormal);
@@ -126,22 +155,17 @@ class BackwardProducer {
       ptx::bulk_load(ptx::shared_address(&shared_.terms[slot.stage]),
                      workspace_.terms(job.place(tile)).shifts, Terms::kBytes, landed);
     };
-    const auto acquire = [&]() TW_LAMBDA -> ptx::MBarrier& {
-      if constexpr (Config::kSparse) {
-        const auto post = look_up_cells(job, tile);
-        shared_.row_pipeline.acquire(slot);
-        post(shared_.cells[slot.stage]);
-        return shared_.row_pipeline.full[slot.stage];
-      } else {
-        return shared_.row_pipeline.acquire(slot);
-      }
-    };
+    if (Config::kSparse && TW_RARELY(cells.masked != 0)) {
+      TW_UNROLL
+      for (const int cell : cells.entries)
+        cuda::prefetch_pattern(problem_.cells, cell, kCellColumns);
+    }
     if constexpr (kTogether) {
-      loader.load(start, rows, acquire(), q, d_out);
+      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q, d_out);
     } else {
       loader.load_tile(d_out, arguments_.d_out, at, rows, shared_.d_out_pipeline.acquire(slot),
                        ptx::L2Policy::kNormal);
-      loader.load(start, rows, acquire(), q);
+      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q);
     }
   }
 
@@ -185,11 +209,11 @@ class BackwardProducer {
   TW_DEVICE void add_d_queries(int skips_next) {
     PipelineState<Config::kStages> slot;
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
-      for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
-        if (skips_next == 0 && cuda::lane_index() == 0) add_d_query(job, tile, slot);
-        skips_next ^= 1;
-        slot.advance();
-      });
+      for (int left = job.walk.count(); left > 0; --left, skips_next ^= 1, slot.advance()) {
+        if (skips_next != 0 || cuda::lane_index() != 0) continue;
+        shared_.row_pipeline.wait(slot);  // The stage says which tile it holds.
+        add_d_query(job, shared_.tiles[slot.stage], slot);
+      }
     });
   }
 

@@ -56,7 +56,7 @@ class CellRows {
 
   TW_DEVICE void rows_have_landed(int stage) {
     stage_ = stage;
-    masked_ = shared_.cells[stage].masked[cell_];
+    masked_ = shared_.cells[stage].masked;
   }
   TW_DEVICE void advance() {}
   [[nodiscard]] TW_DEVICE HeadTile tile() const { return shared_.tiles[stage_]; }
@@ -83,14 +83,14 @@ class CellRows {
   static_assert(Config::kQueryTile == kCellSide);
 
   [[nodiscard]] TW_DEVICE bool is_masked() const {
-    return __any_sync(cuda::kWholeWarp, masked_) != 0;
+    return __any_sync(cuda::kWholeWarp, masked_ & 1U << cell_) != 0;
   }
 
   const BackwardShared<Config>& shared_;
   const Job& job_;
   const int cell_;
   int stage_ = 0;
-  int masked_ = 0;
+  unsigned masked_ = 0;
 };
 
 // The constructors' `cell` says which 64 of the job's keys the consumer has.

@@ -39,6 +39,10 @@ struct BackwardConfig {
   // The consumers split the GEMM for dQ by rows if there are enough, and otherwise by K's columns.
   static constexpr bool kSplitsDqColumns = kReducesDq && kQueryTile == kGroupRows;
 
+  // At head size 64 a tile is over so soon that a producer that spilled would fall behind.
+  static constexpr int kProducerRegisters =
+      kSparse && kHeadSize == 64 && kModifiers.is_plain() ? 72 : 40;
+
   using KeyTile =
       std::conditional_t<kSplitsDqColumns, cuda::HalvedTile<Element, kKeyTile, kHeadSize>,
                          cuda::SharedTile<Element, kKeyTile, kHeadSize>>;
@@ -65,8 +69,10 @@ TW_DEVICE void finish_softcap(float (&gradients)[kCount]) {
 // Under a block mask, the cells where a query tile meets each 64 of a job's keys.
 template <int kCells>
 struct RowCells {
+  static constexpr int kCount = kCells;
+
+  unsigned masked;  // A bit for each cell that is not full, or is cut by a length or a window.
   int entries[kCells];
-  int masked[kCells];  // Not 0 if the cell is not full, or is cut by a length or a window.
 };
 
 struct BackwardArguments {

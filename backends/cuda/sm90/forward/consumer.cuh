@@ -173,7 +173,10 @@ class Consumer {
       shared_.bias.template add_to<Config::kConsumers>(
           scores_, problem_, at, warp_row() + cuda::lane_row(), cuda::lane_column(), bias_slot_);
     }
-    if constexpr (kStep != kInterior) walk_.mask(scores_, problem_, job(), at);
+    if constexpr (kStep != kInterior) {
+      walk_.mask(scores_, problem_, job(),
+                 [&]() TW_LAMBDA { return kModifiers.is_plain() ? coord(job()) : at; });
+    }
   }
 
   TW_DEVICE void set_p(Scores& weights) {

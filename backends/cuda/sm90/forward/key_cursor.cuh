@@ -33,9 +33,13 @@ class IntervalCursor : public Config::Walk {
 
   [[nodiscard]] TW_DEVICE bool is_interior() const { return unmasked_.contains(this->span()); }
 
+  // Finding the coordinates reads shared memory, so only a tile that needs them calls coord().
+  template <class Coord>
   TW_DEVICE void mask(typename Config::Scores& scores, const Problem& problem, const Job& job,
-                      TileCoord at) const {
-    cuda::mask_tile(scores, problem, job.sequence, job.holes, this->tile(unmasked_), at);
+                      Coord coord) const {
+    const Tile tile = this->tile(unmasked_);
+    if (TW_RARELY(tile.needs_mask()))
+      cuda::mask_tile(scores, problem, job.sequence, job.holes, tile, coord());
   }
 
  private:
@@ -43,7 +47,7 @@ class IntervalCursor : public Config::Walk {
 };
 
 // Under a block mask the producer posts a CellTile with each stage of K. For a full tile, a
-// consumer reads one word of that, and does so before its GEMM starts.
+// consumer reads one byte of that, and does so before its GEMM starts.
 template <class Config>
 class CellCursor {
  public:
@@ -54,7 +58,7 @@ class CellCursor {
 
   TW_DEVICE void start(const Job& job) { remaining_ = cuda::uniform(job.walk.remaining()); }
   TW_DEVICE void set_rows(const Job&, int /*first_row*/) {}
-  TW_DEVICE void keys_have_landed() { masked_ = posted().masked[group_]; }
+  TW_DEVICE void keys_have_landed() { masked_ = posted().masked_for(group_); }
 
   [[nodiscard]] TW_DEVICE bool done() const { return remaining_ <= 0; }
   [[nodiscard]] TW_DEVICE bool is_last() const { return remaining_ == 1; }
@@ -66,9 +70,11 @@ class CellCursor {
     slot_.advance();
   }
 
+  template <class Coord>
   TW_DEVICE void mask(typename Config::Scores& scores, const Problem& problem, const Job& job,
-                      TileCoord at) const {
+                      Coord coord) const {
     if (!TW_RARELY(!is_interior())) return;
+    TileCoord at = coord();
     TW_UNROLL
     for (int i = 0; i < Config::kCells; ++i) {
       const unsigned needs = cuda::uniform(static_cast<int>(masked_)) >> (kMaskingBits * i);

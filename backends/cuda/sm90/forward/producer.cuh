@@ -197,9 +197,9 @@ class Producer {
       const int asking = smaller(job.walk.remaining(), 8 / Config::kCells);
       for (int left = job.walk.remaining(); left > 0; --left, slot.advance()) {
         if (left == asking) shared_.job_wanted.warp_arrive();
-        cells.advance();
-        cells.describe(shared_.cell_tiles[slot.stage + Config::kStages * slot.phase]);
-        cells.load(shared_.k[slot.stage], arguments_.k, shared_.k_pipeline.acquire(slot));
+        cells.advance(shared_.cell_tiles[slot.stage + Config::kStages * slot.phase]);
+        cells.load(shared_.k[slot.stage], arguments_.k,
+                   [&]() TW_LAMBDA -> ptx::MBarrier& { return shared_.k_pipeline.acquire(slot); });
       }
     });
   }
@@ -212,8 +212,11 @@ class Producer {
       for (int left = job.walk.remaining(); left > 0; --left, slot.advance()) {
         cells.advance();
         const bool ragged = cells.is_ragged();
-        ptx::MBarrier& full = shared_.v_pipeline.acquire(slot);
-        cells.load(shared_.v[slot.stage], arguments_.v, ragged ? shared_.ragged_v_landed : full);
+        ptx::MBarrier& full = shared_.v_pipeline.full[slot.stage];
+        cells.load(shared_.v[slot.stage], arguments_.v, [&]() TW_LAMBDA -> ptx::MBarrier& {
+          shared_.v_pipeline.acquire(slot);
+          return ragged ? shared_.ragged_v_landed : full;
+        });
         if (!ragged) continue;
         shared_.ragged_v_landed.wait(ragged_parity);
         ragged_parity ^= 1;

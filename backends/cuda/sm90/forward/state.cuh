@@ -46,8 +46,13 @@ inline constexpr int kMaskingBits = 2;
 template <int kConsumers, int kCells>
 struct PostedCells {
   int keys[kCells];               // The first of each cell.
-  int cells[kConsumers][kCells];  // Each consumer's entries in the table.
-  unsigned masked[kConsumers];    // kMaskingBits for each cell.
+  unsigned masked;                // A byte for each consumer, with kMaskingBits for each cell.
+  int cells[kConsumers][kCells];  // Each consumer's entries, if any cell is kCutByPattern.
+
+  TW_DEVICE static constexpr int first_bit(int group) { return 8 * group; }
+  [[nodiscard]] TW_DEVICE unsigned masked_for(int group) const {
+    return reinterpret_cast<const std::uint8_t*>(&masked)[group];
+  }
 };
 
 template <class ElementType, const ForwardPolicy& kPolicy>

@@ -13,6 +13,7 @@
 #include "core/tasks/unowned.hpp"
 #include "cuda/sm90/serving/queries.cuh"
 #include "cuda/tile/epilogue.cuh"
+#include "cuda/tile/prefetch.cuh"
 
 namespace tw::sm90 {
 
@@ -231,8 +232,10 @@ class ServingConsumer {
     const Interval rows = Interval{0, kGroupRows} + ping_pong_.group * kGroupRows;
     unmasked_ =
         cuda::uniform(job().sequence.keys_seen_by_all(job().tokens_of(arguments_.group, rows)));
-    if (TW_RARELY(problem_.tree_mask))
+    if (TW_RARELY(problem_.tree_mask)) {
       unmasked_.end = smaller(unmasked_.end, cuda::uniform(job().sequence.q_offset));
+      for (int r = 0; r < 2; ++r) cuda::prefetch_tree(problem_, job().batch, held_row(r).token);
+    }
     queries_.take(job());
     softmax_ = Softmax({-kInfinity<float>, 0});
     output_ = {};
