@@ -24,49 +24,22 @@ bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modi
   return kernel.modifiers.takes(modifiers) && (can_stage || !kernel.modifiers.stages_bias);
 }
 
-// For ranking the kernels of one route. Tiles and waves are paid for whole, so short and ragged
-// lengths favour small tiles.
+// For ranking the kernels of one route.
 double estimate_time(const Kernel& kernel, Features route, const Problem& problem,
                      const Device& device) {
-  if (route == kServing && !problem.batch_invariant)
-    return estimate_microseconds(kernel, route, problem, device);
-  // A kernel's rate assumes that all its blocks_per_sm fit the SM's shared memory.
-  const int resident =
-      kernel.shared_bytes == 0
-          ? kernel.blocks_per_sm
-          : smaller(kernel.blocks_per_sm, device.shared_bytes / kernel.shared_bytes);
+  const int resident = resident_blocks(kernel, device);
   const double time_per_score = 1.0 * (kernel.head_size + kernel.value_size) / kernel.teraflops *
                                 kernel.blocks_per_sm / resident;
   // Another tile size would round differently, so batch_invariant rules out looking at lengths.
-  if (problem.batch_invariant || route != kPrefill) return time_per_score;
-  if (problem.pass == Pass::kBackward) {
-    // In microseconds. The backward pass has five GEMMs, each of half the two head sizes.
-    const double per_row = 5e-6 * time_per_score * kernel.key_tile * resident * kRatedSms;
-    return kernel.overheads.call +
-           per_row * estimate_backward(kernel, problem, device.sm_count * resident).rows;
-  }
+  if (route == kDecode || problem.batch_invariant) return time_per_score;
+  if (problem.pass == Pass::kForward) return estimate_microseconds(kernel, route, problem, device);
 
-  const int keys = likely_keys(problem);
-  const std::int64_t workers = std::int64_t{device.sm_count} * resident;
-  const std::int64_t tiles = QueryScheduler<int>::count(problem, kernel.query_tile);
-  const auto microseconds = [&](double waves, std::int64_t tile_keys) {
-    const double per_key = 2e-6 * time_per_score * kernel.query_tile * resident * kRatedSms;
-    return kernel.overheads.call +
-           waves * (kernel.overheads.tile + per_key * static_cast<double>(tile_keys));
-  };
-  if (problem.is_uniform() || (problem.has_key_mask() && problem.window_right == kUnbounded)) {
-    return microseconds(static_cast<double>(ceil_div(tiles, workers)),
-                        std::int64_t{ceil_div(keys, kernel.key_tile)} * kernel.key_tile);
-  }
-  // Under a mask an average tile sees the window, or the keys short of the diagonal, and its own
-  // height besides. Unless the diagonal meets the tiles' corners, half of a key tile is wasted.
-  const int diagonal = problem.window_right == kUnbounded ? 0 : smaller(problem.queries, keys);
-  const auto seen =
-      smaller<std::int64_t>(problem.window_left + problem.window_right + kernel.query_tile,
-                            keys - (diagonal - kernel.query_tile) / 2);
-  const int waste = kernel.query_tile % kernel.key_tile == 0 ? 0 : kernel.key_tile / 2;
-  return microseconds(larger(static_cast<double>(tiles) / static_cast<double>(workers), 1.0),
-                      seen + waste);
+  // In microseconds. The backward pass has five GEMMs, each of half the two head sizes.
+  const int workers = device.sm_count * resident;
+  const double per_row = 5e-6 * time_per_score * kernel.key_tile * resident * kRatedSms;
+  const auto dq_tiles = static_cast<double>(QueryScheduler<int>::count(problem, kernel.query_tile));
+  return kernel.overheads.call + kernel.overheads.dq_tile * dq_tiles / workers +
+         per_row * estimate_backward(kernel, problem, workers).rows;
 }
 
 Refusal refuse_missing_kernel(const Problem& problem) {

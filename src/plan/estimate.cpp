@@ -9,13 +9,13 @@
 namespace tw {
 namespace {
 
-// Like each kernel's Overheads, these are fitted to the serving sweep on an H200.
-constexpr double kSmBytesPerMicrosecond = 32'800;  // An SM's share of memory bandwidth.
-constexpr double kUsualOccupancy = 0.38;           // Of a cache's capacity, if lengths differ.
-constexpr double kLeastRowsCost = 1.55;  // A tile's first rows have no others to overlap with.
-constexpr double kFixedSplitting =
-    0.27;                           // The part of Overheads::splitting that few rows cost too.
-constexpr double kTailShare = 0.4;  // Of a job, by which SMs finish unevenly.
+// Like each kernel's Overheads, these are fitted to the serving and training sweeps on an H200.
+constexpr double kSmBytesPerMicrosecond = 30'700;  // An SM's share of memory bandwidth.
+constexpr double kUsualOccupancy = 0.34;           // Of a cache's capacity, if lengths differ.
+constexpr double kUsualLength = 0.43;    // Of a padded sequence, as a part of the longest.
+constexpr double kLeastRowsCost = 1.6;   // A tile's first rows have no others to overlap with.
+constexpr double kLoneBlockCost = 0.65;  // Of a block that has to itself an SM made for several.
+constexpr double kTailShare = 0.5;       // Of a job, by which SMs finish unevenly.
 constexpr double kShortestSplit = 128;
 constexpr double kLongestSplit = 6144;
 
@@ -23,20 +23,29 @@ struct Sequences {
   int count;
   int queries;  // Of each.
   double keys;
+  bool are_exact;  // Otherwise these are mean lengths, and half of a last tile is wasted.
 };
 
 std::array<Sequences, 2> assumed_sequences(const Problem& problem) {
   const Packing& packing = problem.packed_queries;
   const int others = problem.batch - 1;
-  const int queries =
-      packing.starts && others > 0
-          ? clamped(ceil_div(packing.rows - problem.queries, others), 1, larger(problem.queries, 1))
-          : problem.queries;
+  const int longest = larger(problem.queries, 1);
+  int queries = problem.queries;
+  if (problem.q_lengths) queries = static_cast<int>(std::ceil(kUsualLength * queries));
+  if (packing.starts && others > 0)
+    queries = clamped(ceil_div(packing.rows - problem.queries, others), 1, longest);
+
   const double keys = likely_keys(problem);
-  double usual = problem.kv_lengths ? larger(kUsualOccupancy * keys, 1.0 * queries) : keys;
-  if (!reads_cache(problem) && problem.packed_keys.starts)
-    usual = keys * queries / larger(problem.queries, 1);
-  return {{{1, problem.queries, keys}, {others, queries, usual}}};
+  double usual = keys;
+  if (reads_cache(problem)) {
+    if (problem.kv_lengths) usual = larger(kUsualOccupancy * keys, 1.0 * queries);
+  } else if (problem.packed_keys.starts) {
+    usual = keys * queries / longest;
+  } else if (problem.kv_lengths) {
+    usual = kUsualLength * keys;
+  }
+  return {{{1, problem.queries, keys, true},
+           {others, queries, usual, queries == problem.queries && usual == keys}}};
 }
 
 // What a tile with only so many rows costs, as a part of a whole one.
@@ -56,50 +65,89 @@ double microseconds_per_key(const Kernel& kernel, const Problem& problem) {
   return operations * kernel.blocks_per_sm * kRatedSms / (1e6 * kernel.teraflops) * slowdown;
 }
 
+// A job is one query tile, before any KV splits.
+struct Jobs {
+  double count = 0;
+  double tiles = 0;      // The count, with a partial tile as its share_of_tile.
+  double keys = 0;       // That those tiles visit together, in whole key tiles.
+  double most_keys = 0;  // That one visits.
+  double bytes = 0;
+
+  void add(const Kernel& kernel, const Problem& problem, int packed_heads, Sequences sequences) {
+    const auto [sequence_count, queries, all_keys, are_exact] = sequences;
+    const auto in_tiles = [&, exact = are_exact](double length, double tile) {
+      return exact ? std::ceil(length / tile) : larger(length / tile + 0.5, 1.0);
+    };
+    const int rows = queries * packed_heads;
+    const double heads = 1.0 * sequence_count * problem.heads / packed_heads;
+    const int whole_tiles = rows / kernel.query_tile;
+    const double of_head = whole_tiles == 0 || are_exact || queries == problem.queries
+                               ? whole_tiles + share_of_tile(kernel, rows % kernel.query_tile)
+                               : in_tiles(rows, kernel.query_tile);
+
+    // A tile sees the window and its own height besides. A diagonal hides most from the first tile.
+    const double tokens = smaller(1.0 * queries, 1.0 * kernel.query_tile / packed_heads);
+    const auto window = static_cast<double>(problem.window_left + problem.window_right);
+    const double hidden = queries - tokens - static_cast<double>(problem.window_right);
+    const double first = in_tiles(all_keys - clamped(hidden, 0.0, all_keys), kernel.key_tile);
+    const double last = in_tiles(all_keys, kernel.key_tile);
+    const double most = smaller(last, in_tiles(window + tokens, kernel.key_tile));
+
+    count += heads * ceil_div(rows, kernel.query_tile);
+    tiles += heads * of_head;
+    keys += heads * of_head * smaller(most, (first + last) / 2) * kernel.key_tile;
+    if (sequence_count > 0) most_keys = larger(most_keys, most * kernel.key_tile);
+    const double cached = problem.kv_heads * smaller(all_keys, window + queries);
+    const double column_bytes =
+        cached * bytes_of(problem.kv_type) + 1.0 * queries * problem.heads * bytes_of(problem.type);
+    bytes += column_bytes * sequence_count * (problem.head_size + problem.value_size);
+  }
+};
+
 }  // namespace
+
+int resident_blocks(const Kernel& kernel, const Device& device) {
+  if (kernel.shared_bytes == 0) return kernel.blocks_per_sm;
+  return smaller(kernel.blocks_per_sm, device.shared_bytes / kernel.shared_bytes);
+}
 
 double estimate_microseconds(const Kernel& kernel, Features route, const Problem& problem,
                              const Device& device) {
   const int packed_heads = route == kPrefill ? 1 : problem.group_size();
-  const auto window = static_cast<double>(problem.window_left + problem.window_right);
-  const double per_key = microseconds_per_key(kernel, problem);
-  const Overheads& overheads = kernel.overheads;
-  const auto tile_tokens = [&](int queries) {
-    return smaller(1.0 * queries, 1.0 * kernel.query_tile / packed_heads);
-  };
+  Jobs jobs;
+  for (const Sequences sequences : assumed_sequences(problem))
+    jobs.add(kernel, problem, packed_heads, sequences);
 
-  double jobs = 0;
-  double work = 0;
-  double bytes = 0;
-  const std::array sequences = assumed_sequences(problem);
-  for (const auto [count, queries, keys] : sequences) {
-    const int rows = queries * packed_heads;
-    const int whole_tiles = rows / kernel.query_tile;
-    const double heads = 1.0 * count * problem.heads / packed_heads;
-    const double hidden = (smaller(1.0 * queries, keys) - tile_tokens(queries)) / 2;
-    const double mean_keys = smaller(keys - (problem.window_right == kUnbounded ? 0 : hidden),
-                                     window + tile_tokens(queries));
-    jobs += heads * ceil_div(rows, kernel.query_tile);
-    work += heads * (whole_tiles + share_of_tile(kernel, rows % kernel.query_tile)) *
-            (overheads.tile + per_key * (mean_keys + kernel.key_tile / 2.0));
-    bytes += 1.0 * count * problem.kv_heads * smaller(keys, window + queries) *
-             (problem.head_size + problem.value_size) * bytes_of(problem.kv_type);
+  const Overheads& overheads = kernel.overheads;
+  const double workers = 1.0 * device.sm_count * resident_blocks(kernel, device);
+  const double wanted =
+      larger(std::floor(workers / larger(jobs.count, 1.0)), jobs.most_keys / kLongestSplit);
+  const double splits = larger(
+      smaller(wanted, smaller(jobs.most_keys / kShortestSplit, 1.0 * most_splits(problem, route))),
+      1.0);
+  const double crowding =
+      kernel.blocks_per_sm == 1 ? 1 : clamped(jobs.count * splits / workers, kLoneBlockCost, 1.0);
+  const double per_key = crowding * microseconds_per_key(kernel, problem);
+
+  const double share = share_of_tile(kernel, problem.queries * packed_heads);
+  const double job_keys = std::ceil(jobs.most_keys / splits / kernel.key_tile) * kernel.key_tile;
+  const double longest_job = share * (overheads.tile + per_key * job_keys);
+  const double work = jobs.tiles * overheads.tile + jobs.keys * per_key;
+  const double mean_job = work / larger(jobs.count, 1.0);
+
+  // Equal jobs end in whole waves.
+  double arithmetic = larger(work / workers, longest_job);
+  if (splits == 1 && kernel.blocks_per_sm == 1 && mean_job >= 0.95 * longest_job) {
+    arithmetic = std::ceil(jobs.count / workers) * longest_job;
+  } else if (jobs.count > workers) {
+    arithmetic += kTailShare * smaller(longest_job, mean_job);
   }
 
-  const double workers = 1.0 * device.sm_count * kernel.blocks_per_sm;
-  const double keys = smaller(sequences[0].keys, window + tile_tokens(problem.queries));
-  const double wanted = larger(std::floor(workers / larger(jobs, 1.0)), keys / kLongestSplit);
-  const double splits = larger(
-      smaller(wanted, smaller(keys / kShortestSplit, 1.0 * most_splits(problem, route))), 1.0);
-  const double share = share_of_tile(kernel, problem.queries * packed_heads);
-  const double job_keys = std::ceil(keys / splits / kernel.key_tile) * kernel.key_tile;
-  const double longest_job = share * (overheads.tile + per_key * job_keys);
-
   // Arithmetic and memory traffic overlap, but not perfectly.
-  double time = overheads.call + std::hypot(larger(work / workers, longest_job),
-                                            bytes / kSmBytesPerMicrosecond / device.sm_count);
-  if (splits > 1) time += overheads.splitting * std::lerp(kFixedSplitting, 1, share);
-  if (jobs > workers) time += kTailShare * smaller(longest_job, work / jobs);
+  double time = overheads.call +
+                std::hypot(arithmetic, jobs.bytes / kSmBytesPerMicrosecond / device.sm_count);
+  if (splits > 1) time += overheads.splitting;
+  if (jobs.count > workers && !problem.is_uniform()) time += overheads.scheduling;
   return time;
 }
 

@@ -1,5 +1,5 @@
-// How long a kernel should take over a serving batch. It decides between routes that differ in
-// kind, where ranking by rate would not do: a step of 20 us is mostly overhead.
+// How long a forward kernel should take. Ranking by rate would not do: tiles and waves are paid for
+// whole, and a call of 20 us is mostly overhead.
 //
 // The host knows the longest queries, their total, and the capacity of the cache. So it assumes one
 // longest sequence whose cache is full, and the other queries spread evenly over shorter caches.
@@ -8,6 +8,9 @@
 #include "plan/kernel.hpp"
 
 namespace tw {
+
+// How many of a kernel's blocks share an SM. Its rate assumes that all blocks_per_sm fit.
+int resident_blocks(const Kernel& kernel, const Device& device);
 
 // For the whole batch. `route` is kPrefill, kDecode or kServing.
 double estimate_microseconds(const Kernel& kernel, Features route, const Problem& problem,

@@ -351,6 +351,29 @@ TEST_CASE("On sm90, each training problem gets the kernel that is compiled for i
   CHECK(kernel_for(problem) == "d192_softcap");
 }
 
+TEST_CASE("On sm90, short training sequences get the kernel that measured fastest") {
+  struct Case {
+    tw::Pass pass;
+    int batch, tokens, heads, kv_heads, head_size;
+    const char* kernel;
+  };
+  using enum tw::Pass;
+  const Case expected =
+      GENERATE(Case{kForward, 5, 209, 16, 8, 256, "sm90_forward_f16_d256_plain"},
+               Case{kForward, 1, 699, 64, 8, 128, "sm90_forward_f16_d128_plain"},
+               Case{kForward, 20, 113, 32, 16, 128, "sm90_forward_f16_d128_plain"},
+               Case{kBackward, 58, 25, 32, 8, 128, "sm90_backward_f16_d128_plain"});
+  tw::Problem problem = problem_of(DType::kFloat16, expected.head_size);
+  problem.pass = expected.pass;
+  problem.batch = expected.batch;
+  problem.queries = problem.keys = expected.tokens;
+  problem.heads = expected.heads;
+  problem.kv_heads = expected.kv_heads;
+  problem.window_right = 0;
+  CHECK(tw::choose_backend("auto", problem, kH100.device).plan.name ==
+        std::string(expected.kernel));
+}
+
 TEST_CASE("A forward call that needed no workspace in an earlier release can still do without") {
   static int entries = 0;
   tw::Problem masked = problem_of(DType::kFloat16, 128);

@@ -81,7 +81,7 @@ constexpr Kernel decode_entry(const char* name) {
       .blocks_per_sm = Config::kBlocksPerSm,
       .teraflops = 155,
       .least_rows = 16,
-      .overheads = {.call = 3 + Config::kValueSize / 96.F, .tile = 6.5F, .splitting = 8},
+      .overheads = {.call = 5 + Config::kValueSize / 110.F, .tile = 4.4F, .splitting = 4.9F},
       .clears_unowned_rows = true,
       .stages = kStagesOf<kDecodeLoop<Config, kFunction>, kCombine<Config>>};
 }

@@ -101,23 +101,24 @@ template <class Element, const BackwardPolicy& kPolicy>
 constexpr Kernel backward(const char* name) {
   using Config = BackwardConfig<Element, kPolicy>;
   static_assert(sizeof(BackwardShared<Config>) <= kSharedLimit);
-  return {.name = name,
-          .pass = Pass::kBackward,
-          .type = kDTypeOf<Element>,
-          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
-                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
-          .modifiers = Config::kModifiers,
-          .head_size = Config::kHeadSize,
-          .value_size = Config::kValueSize,
-          .query_tile = Config::kQueryTile,
-          .key_tile = Config::kKeyTile,
-          .shared_bytes = sizeof(BackwardShared<Config>),
-          .teraflops = kPolicy.teraflops,
-          .overheads = {.call = Config::kReducesDq ? 10.F : 18.F},
-          .persistent = true,
-          .clears_unowned_rows = true,
-          .stages = backward_stages<Config>(),
-          .workspace_bytes = cuda::backward_workspace_bytes<Config::kDqReduction>};
+  return {
+      .name = name,
+      .pass = Pass::kBackward,
+      .type = kDTypeOf<Element>,
+      .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
+                  (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
+      .modifiers = Config::kModifiers,
+      .head_size = Config::kHeadSize,
+      .value_size = Config::kValueSize,
+      .query_tile = Config::kQueryTile,
+      .key_tile = Config::kKeyTile,
+      .shared_bytes = sizeof(BackwardShared<Config>),
+      .teraflops = kPolicy.teraflops,
+      .overheads = Config::kReducesDq ? Overheads{.call = 10} : Overheads{.call = 18, .dq_tile = 3},
+      .persistent = true,
+      .clears_unowned_rows = true,
+      .stages = backward_stages<Config>(),
+      .workspace_bytes = cuda::backward_workspace_bytes<Config::kDqReduction>};
 }
 
 }  // namespace tw::sm90

@@ -92,23 +92,26 @@ template <class Element, const ForwardPolicy& kPolicy>
 constexpr Kernel forward(const char* name) {
   using Config = ForwardConfig<Element, kPolicy>;
   static_assert(sizeof(ForwardShared<Config>) <= kSharedLimit);
-  return {.name = name,
-          .type = kDTypeOf<Element>,
-          .features = kPrefill | kKeyMasks | kSameTypeCache | kPagedCache |
-                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
-          .modifiers = kPolicy.modifiers,
-          .head_size = Config::kHeadSize,
-          .value_size = Config::kValueSize,
-          .query_tile = Config::kQueryTile,
-          .key_tile = Config::kKeyTile,
-          .shared_bytes = sizeof(ForwardShared<Config>),
-          .teraflops = kPolicy.teraflops,
-          .page_multiple = 16,
-          .overheads = {.call = 7 + Config::kValueSize / 23.F},
-          .persistent = true,
-          .clears_unowned_rows = true,
-          .stages = kStagesOf<cuda::kFindKeptKeys, kPrepareTileQueue, kForward<Config>>,
-          .workspace_bytes = TileQueue::bytes};
+  return {
+      .name = name,
+      .type = kDTypeOf<Element>,
+      .features = kPrefill | kKeyMasks | kSameTypeCache | kPagedCache |
+                  (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
+      .modifiers = kPolicy.modifiers,
+      .head_size = Config::kHeadSize,
+      .value_size = Config::kValueSize,
+      .query_tile = Config::kQueryTile,
+      .key_tile = Config::kKeyTile,
+      .shared_bytes = sizeof(ForwardShared<Config>),
+      .teraflops = kPolicy.teraflops,
+      .page_multiple = 16,
+      .overheads = {.call = (kPolicy.modifiers.is_general() ? 9 : 7) + Config::kValueSize / 36.F,
+                    .tile = Config::kConsumers > 2 ? 1.9F : 1,
+                    .scheduling = 1.75F},
+      .persistent = true,
+      .clears_unowned_rows = true,
+      .stages = kStagesOf<cuda::kFindKeptKeys, kPrepareTileQueue, kForward<Config>>,
+      .workspace_bytes = TileQueue::bytes};
 }
 
 // A sequence of a few dozen tokens is over before those pipelines fill. Small mma.sync blocks do
@@ -116,7 +119,7 @@ constexpr Kernel forward(const char* name) {
 template <class Element, const cuda::MmaForwardPolicy& kPolicy>
 constexpr Kernel forward(const char* name) {
   Kernel kernel = cuda::async_forward<Element, kPolicy>(name);
-  kernel.overheads = {.call = 5 + kPolicy.head_size / 300.F, .tile = 2.4F};
+  kernel.overheads = {.call = 4.4F + kPolicy.head_size / 72.F, .tile = 2.9F};
   return kernel;
 }
 

@@ -56,7 +56,7 @@ constexpr Kernel wide(const char* name) {
       .key_tile = Config::kKeyTile,
       .shared_bytes = sizeof(WideShared<Config>),
       .teraflops = kPolicy.teraflops,
-      .overheads = {.call = 16, .tile = 5, .splitting = 8.9F},
+      .overheads = {.call = 20, .tile = 5, .splitting = 7.2F, .scheduling = 1.75F},
       .most_sequences = kMostServedSequences,
       .persistent = true,
       .stages =

@@ -92,7 +92,7 @@ constexpr Kernel backward(const char* name) {
           .key_tile = Dk::kKeyTile,
           .shared_bytes = larger(sizeof(WideBackwardShared<Dv>), sizeof(WideBackwardShared<Dq>)),
           .teraflops = kPolicy.teraflops,
-          .overheads = {.call = 30},
+          .overheads = {.call = 30, .dq_tile = 3},
           .persistent = true,
           .clears_unowned_rows = true,
           // dQ goes last, since a job of the others has all the heads of a group, and is longer.
