@@ -113,14 +113,21 @@ TW_DEVICE void prefetch_row(const Problem& problem, const Strip& strip, int row)
   }
 }
 
+// The main kernel takes its first jobs, and starts their loads, while this one still runs. So the
+// first block lets it start only once the job counters are zero.
+TW_DEVICE void clear_counters_and_start_next_grid(const Workspace& workspace) {
+  if (blockIdx.x == 0) {
+    if (threadIdx.x != 0) return;
+    *workspace.next_key_block() = *workspace.next_query_block() = *workspace.next_value_block() = 0;
+    __threadfence();
+  }
+  ptx::start_next_grid();
+}
+
 // A semaphore is not zeroed by the warp that takes its tile, because bad offsets can leave a tile
 // with no such warp, and the main kernel would then wait on it for ever.
-TW_DEVICE void clear_counters_and_unowned_rows(const Backward& pass) {
+TW_DEVICE void clear_semaphores_and_unowned_rows(const Backward& pass) {
   const Writer writer = warps_of_first_blocks(kClearingBlocks);
-  if (writer.thread() == 0) {
-    *pass.workspace.next_key_block() = *pass.workspace.next_query_block() =
-        *pass.workspace.next_value_block() = 0;
-  }
   TW_NO_UNROLL
   for (std::int64_t i = writer.thread(); i < pass.workspace.semaphores(); i += writer.threads())
     pass.workspace.semaphore({})[i] = 0;
@@ -182,10 +189,10 @@ TW_DEVICE void preprocess_strip(const Backward& pass, const Strip& strip) {
 template <class Element, class Out>
 __global__ void __launch_bounds__(kThreads)
     preprocess_kernel(const __grid_constant__ Backward pass) {
-  ptx::start_next_grid();
+  clear_counters_and_start_next_grid(pass.workspace);
   if (const Strip strip = Strip::of_this_warp(pass); strip.exists)
     preprocess_strip<Element, Out>(pass, strip);
-  if (blockIdx.x < kClearingBlocks) clear_counters_and_unowned_rows(pass);
+  if (blockIdx.x < kClearingBlocks) clear_semaphores_and_unowned_rows(pass);
 }
 
 struct PostprocessArguments {

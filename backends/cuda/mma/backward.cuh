@@ -141,8 +141,12 @@ class MmaBackward {
   }
 
   TW_DEVICE void write_gradients() {
-    store_key_gradients<Element, Config::kModified>(d_keys_, d_values_, problem_, job_, warp_key(),
-                                                    first_column());
+    finish_key_gradients<Config::kModified>(d_keys_, d_values_, problem_, job_, first_column(),
+                                            [&](auto& gradient, const Destination& to) TW_LAMBDA {
+                                              store_rows<Element>(
+                                                  gradient, problem_.d.type, to,
+                                                  job_.first_key + warp_key() + lane_row());
+                                            });
   }
 
  private:

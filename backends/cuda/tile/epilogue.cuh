@@ -88,17 +88,14 @@ TW_DEVICE void store_rows(Output& output, DType type, const Destination& to, int
   }
 }
 
-// Applies the last factors to a warp's dK and dV, and writes them. `key` is the warp's first key,
-// counted from the KeyJob's.
-template <class Element, bool kMayDrop, class Gradient, class Job>
-TW_DEVICE void store_key_gradients(Gradient& d_keys, Gradient& d_values,
-                                   const TypedProblem<float>& problem, const Job& job, int key,
-                                   int first_column) {
+// Applies the last factors to a warp's dK and dV, and calls store(gradient, destination) for each.
+template <bool kMayDrop, class Gradient, class Job, class Store>
+TW_DEVICE void finish_key_gradients(Gradient& d_keys, Gradient& d_values,
+                                    const TypedProblem<float>& problem, const Job& job,
+                                    int first_column, Store store) {
   const auto write = [&](Gradient& gradient, const View& view, int columns) TW_LAMBDA {
-    store_rows<Element>(
-        gradient, problem.d.type,
-        {view, job.batch, job.result_head, job.sequence.key_rows, {first_column, columns}},
-        job.first_key + key + lane_row());
+    store(gradient,
+          {view, job.batch, job.result_head, job.sequence.key_rows, {first_column, columns}});
   };
   if constexpr (kMayDrop) d_values.scale(problem.dropout_gain);
   write(d_values, problem.d.v, problem.value_size);

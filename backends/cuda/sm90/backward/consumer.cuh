@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/sm90/backward/row_cursor.cuh"
+#include "cuda/sm90/backward/staged_rows.cuh"
 #include "cuda/sm90/gemm.cuh"
-#include "cuda/tile/epilogue.cuh"
 
 namespace tw::sm90 {
 
@@ -75,8 +75,7 @@ class BackwardGroup {
       d_values_ = {};
       key_sums_[0] = key_sums_[1] = 0;
       if (const int tiles = cuda::uniform(job.walk.count()); tiles > 0) main_loop(job, tiles);
-      cuda::store_key_gradients<Element, Config::kMayDrop>(d_keys_, d_values_, problem_, job,
-                                                           group_key() + warp_row(), 0);
+      write_key_gradients(job);
       if (sums_keys()) write_key_sums(job);
     });
   }
@@ -249,6 +248,22 @@ class BackwardGroup {
   }
   [[nodiscard]] TW_DEVICE int dq_column() const {
     return Config::kSplitsDqColumns ? group_ * kDqColumns : 0;
+  }
+
+  // They pass through the buffer in which the next job will first exchange dS.
+  TW_DEVICE void write_key_gradients(const Job& job) {
+    const int thread = ptx::fresh_thread_index() & (kGroupThreads - 1);
+    const int own = group_key() + thread / cuda::kWarpSize * 16;
+    const int first_key = job.first_key + own;
+    const auto store = [&](Gradient& gradient, const cuda::Destination& to) TW_LAMBDA {
+      if (problem_.d.type == DType::kFloat32) {
+        cuda::store_float_rows(gradient, to, first_key + cuda::lane_row());
+      } else {
+        stage_and_store_rows(shared_.scores[current_.scores.stage], own, gradient, to, first_key);
+      }
+    };
+    shared_.score_pipeline.acquire(current_.scores);
+    cuda::finish_key_gradients<Config::kMayDrop>(d_keys_, d_values_, problem_, job, 0, store);
   }
 
   [[nodiscard]] TW_DEVICE bool sums_keys() const {

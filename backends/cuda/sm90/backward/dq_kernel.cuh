@@ -143,7 +143,7 @@ class DqProducer {
   }
 
   TW_DEVICE bool claim(JobClaims& claims, Job& job) const {
-    for (unsigned index = 0; claims.take<true>(index);) {
+    for (unsigned index = 0; claims.take(index);) {
       const QueryBlock tile = arguments_.scheduler[index];
       Sequence sequence = Sequence::of(problem_, tile.batch);
       if (tile.first_row >= sequence.query_rows.size()) continue;

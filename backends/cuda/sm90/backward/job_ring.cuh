@@ -14,14 +14,12 @@ class JobClaims {
  public:
   TW_DEVICE JobClaims(unsigned* counter, unsigned jobs) : counter_(counter), jobs_(jobs) {}
 
-  // With kOverlaps, the launch that zeroes the counter may still be running.
-  template <bool kOverlaps>
+  // The preprocess may still be running, but has zeroed the counter.
   TW_DEVICE bool take(unsigned& index) {
     if (jobs_ == gridDim.x) {
       index = taken_ ? jobs_ : blockIdx.x;
       taken_ = true;
     } else {
-      if constexpr (kOverlaps) ptx::wait_for_previous_grid();
       index = atomicAdd(counter_, 1U);
     }
     return index < jobs_;

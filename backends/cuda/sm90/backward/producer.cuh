@@ -59,7 +59,7 @@ class BackwardProducer {
     const Early early = long_tiles();
     JobClaims claims(workspace_.next_key_block(), early.size() + arguments_.scheduler.size());
     const auto claim = [&](Job& job) TW_LAMBDA {
-      for (unsigned index = 0; claims.take<Config::kReducesDq>(index);) {
+      for (unsigned index = 0; claims.take(index);) {
         KeyBlock block;
         if (!find_block(early, index, block)) continue;
         job = Job::of(arguments_.pass, block);

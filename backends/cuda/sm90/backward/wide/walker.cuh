@@ -19,7 +19,7 @@ class WideWalker {
   TW_DEVICE void run() {
     JobClaims claims(counter(), arguments_.scheduler.size());
     const auto claim = [&](Job& job) TW_LAMBDA {
-      for (unsigned index = 0; claims.take<false>(index);) {
+      for (unsigned index = 0; claims.take(index);) {
         if (find_job(arguments_.scheduler[index], job)) return true;
       }
       return false;
