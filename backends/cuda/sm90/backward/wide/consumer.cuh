@@ -28,6 +28,7 @@ class WideConsumer {
       if (Config::has_steps(job)) {
         take_held_operand();
         for (bool is_last = false; !is_last;) is_last = take_step(job);
+        back_slot_.advance();
       }
       store(job);
     });
@@ -42,10 +43,10 @@ class WideConsumer {
 
   static constexpr int kShare = kStepRows / kBackwardConsumers;
   static constexpr int kFrontSteps = Config::Front::kColumns / 16;
+  static constexpr unsigned kAddends = kBiasModifier | kMaskModifier | kTreeModifier;
   using Product = cuda::Accumulator<1, kStepRows>;
   using Share = cuda::Accumulator<1, kShare>;
   using Scores = std::conditional_t<Config::kHoldsKeys, cuda::Transposed<Share>, Share>;
-  using Terms = cuda::HeldTerms<Scores>;
 
   TW_DEVICE static unsigned thread() { return threadIdx.x % kGroupThreads; }
 
@@ -54,6 +55,11 @@ class WideConsumer {
     const int held = warp_row() + cuda::lane_row();
     const int passing = group_ * kShare + cuda::lane_column();
     return {.row = Config::kHoldsKeys ? passing : held, .key = Config::kHoldsKeys ? held : passing};
+  }
+
+  [[nodiscard]] TW_DEVICE TileCoord first_score(const Job& job, const Step& step) const {
+    return {job.batch, step.place.head, step.place.first_row + offset().row,
+            step.place.first_key + offset().key};
   }
 
   [[nodiscard]] TW_DEVICE cuda::TermsAt terms_of(Step& step) const {
@@ -80,24 +86,31 @@ class WideConsumer {
     issue_first_gemm(product, shared_.tiles[slot_.stage][own]);
     shared_.step_pipeline.wait(step_slot_);
     const bool is_last = cuda::uniform(step.is_last) != 0;
-    const bool is_plain = cuda::uniform(step.is_plain) != 0;
-    Terms terms;
-    for_each_row<Scores>([&](int r) TW_LAMBDA {
-      terms.read(r, terms_of(step).from(Scores::row_offset(r)), /*drops=*/false);
-    });
-    if constexpr (Config::kNeedsDp) shared_.pipelines[1 - own].wait(slot_);
-    ptx::wgmma_wait<0>();
-    ptx::pin(product.blocks[0]);
-    early.release(slot_);
-    if (is_last) {
-      shared_.back_pipelines[group_].release(back_slot_);
-      back_slot_.advance();
+    Scores scores;
+    Scores gradients;
+    const auto finish_first_gemm = [&]() TW_LAMBDA {
+      if constexpr (Config::kNeedsDp) shared_.pipelines[1 - own].wait(slot_);
+      ptx::wgmma_wait<0>();
+      ptx::pin(product.blocks[0]);
+      early.release(slot_);
+      if (is_last) shared_.back_pipelines[group_].release(back_slot_);
+      group_ == 0 ? swap_share<1>(product) : swap_share<0>(product);
+      scores = {product.template columns_from<kShare>(0)};
+      gradients = {product.template columns_from<kShare>(kShare)};
+      if constexpr (!Config::kNeedsDp) {
+        for_each_element(scores,
+                         [&](float& score, int r, int c) TW_LAMBDA { score += gradients(r, c); });
+      }
+    };
+    if (TW_RARELY(cuda::uniform(step.is_plain) == 0)) {
+      differentiate_with_options(scores, gradients, job, step, finish_first_gemm);
+    } else {
+      differentiate_plainly(scores, gradients, step, finish_first_gemm);
     }
 
-    group_ == 0 ? swap_share<1>(product) : swap_share<0>(product);
-    const ptx::Matrices rounded = differentiate(product, terms, job, step, is_plain);
+    const Share share = bit_cast<Share>(Config::kNeedsDp ? gradients : scores);
     if constexpr (!Config::kNeedsDp) late.wait(slot_);
-    second_gemm(rounded, shared_.tiles[slot_.stage][kLate]);
+    second_gemm(share.template packed<Element>(0, 0), shared_.tiles[slot_.stage][kLate]);
     late.release(slot_);
     shared_.step_pipeline.release(step_slot_);
     slot_.advance();
@@ -154,43 +167,54 @@ class WideConsumer {
     }
   }
 
-  // Returns this consumer's share of dS, or for dV, of P.
-  TW_DEVICE ptx::Matrices differentiate(Product& product, const Terms& terms, const Job& job,
-                                        Step& step, bool is_plain) const {
-    Scores scores{product.template columns_from<kShare>(0)};
-    Scores gradients{product.template columns_from<kShare>(kShare)};
-    if constexpr (!Config::kNeedsDp) {
-      for_each_element(scores,
-                       [&](float& score, int r, int c) TW_LAMBDA { score += gradients(r, c); });
-    }
-    if (TW_RARELY(!is_plain)) {
-      differentiate_with_options(scores, gradients, job, step);
-    } else {
-      // The RowTerms have the form for a kernel that may have a bias.
-      constexpr ModifierSet kSameTerms{.optional = kBiasModifier};
-      const auto nothing = []() TW_LAMBDA {};
-      differentiate_scores<Element, kSameTerms>(scores, gradients, terms, problem_, 0, {}, nothing,
-                                                nothing, /*skipped=*/kEveryModifier);
-    }
-    return bit_cast<Share>(Config::kNeedsDp ? gradients : scores).template packed<Element>(0, 0);
+  // The tensor cores are idle from finish() until the second GEMM. So this and the next do all that
+  // they can before they call it.
+  template <class Finish>
+  TW_DEVICE void differentiate_plainly(Scores& scores, Scores& gradients, Step& step,
+                                       Finish finish) const {
+    cuda::HeldTerms<Scores> terms;
+    for_each_row<Scores>([&](int r) TW_LAMBDA {
+      terms.read(r, terms_of(step).from(Scores::row_offset(r)), /*drops=*/false);
+    });
+    finish();
+    // The RowTerms have the form for a kernel that may have a bias.
+    constexpr ModifierSet kSameTerms{.optional = kBiasModifier};
+    const auto nothing = []() TW_LAMBDA {};
+    differentiate_scores<Element, kSameTerms>(scores, gradients, terms, problem_, 0, {}, nothing,
+                                              nothing, /*skipped=*/kEveryModifier);
   }
 
+  template <class Finish>
   TW_DEVICE void differentiate_with_options(Scores& scores, Scores& gradients, const Job& job,
-                                            Step& step) const {
-    const StepPlace place = step.place;
-    const TileCoord at{job.batch, place.head, place.first_row + offset().row,
-                       place.first_key + offset().key};
-    const auto mask = [&]() TW_LAMBDA {
-      if (TW_RARELY(step.is_cut != 0)) {
-        mask_by_column(scores, job.sequence, at);
-        if (!job.holes.empty()) cuda::apply_key_mask(scores, problem_, at);
-      }
-      if (TW_RARELY(place.cell != kFullCell && problem_.cells.has_patterns()))
-        mask_by_cell(scores, problem_.cells, place.cell, at);
+                                            Step& step, Finish finish) const {
+    Scores addends = bias_and_masks(job, step);
+    finish();
+    const auto add = [&]() TW_LAMBDA {
+      const float unit = problem_.scales.modifiers & kBiasModifier ? problem_.scales.unit : 1;
+      for_each_element(scores, [&](float& score, int r, int c) TW_LAMBDA {
+        score = biased<ptx::Math>(score, unit, addends(r, c));
+      });
     };
     differentiate_scores<Element, kGeneral>(
         scores, gradients, cuda::TermsOf<Scores>{terms_of(step)}, problem_, job.sequence.q_offset,
-        at, mask, []() TW_LAMBDA {}, place.skipped_modifiers(problem_));
+        first_score(job, step), add, []() TW_LAMBDA {}, /*skipped=*/kAddends);
+  }
+
+  // Each score's bias, or -inf if anything hides it.
+  [[nodiscard]] TW_DEVICE Scores bias_and_masks(const Job& job, const Step& step) const {
+    const StepPlace place = step.place;
+    const TileCoord at = first_score(job, step);
+    const unsigned modifiers = problem_.scales.modifiers & ~place.skipped_modifiers(problem_);
+    Scores addends{};
+    modify_scores<Element>(addends, problem_, problem_.scales.with_modifiers(modifiers & kAddends),
+                           job.sequence.q_offset, at);
+    if (TW_RARELY(step.is_cut != 0)) {
+      mask_by_column(addends, job.sequence, at);
+      if (!job.holes.empty()) cuda::apply_key_mask(addends, problem_, at);
+    }
+    if (TW_RARELY(place.cell != kFullCell && problem_.cells.has_patterns()))
+      mask_by_cell(addends, problem_.cells, place.cell, at);
+    return addends;
   }
 
   // This consumer's own share goes first, and runs while the other's arrives.
