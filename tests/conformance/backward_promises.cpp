@@ -24,6 +24,7 @@ bool same_gradients(const Attention& a, const Attention& b) {
 // Later runs also start from the workspace that the one before left.
 void expect_repeatable(Case spec) {
   spec.backward = spec.deterministic = true;
+  if (!target().covers(spec)) return conform(spec);
   Attention attention(spec);
   verify(attention);
   const Attention first = attention;
@@ -121,6 +122,7 @@ TEST_CASE("Under batch_invariant, other sequences and capacity change no bit of 
             .batch_invariant = true,
             .backward = true,
             .float_gradients = true};
+  if (!target().covers(spec)) return conform(spec);
   Attention alone(spec);
   spec.batch = 3;
   spec.queries = 300;
