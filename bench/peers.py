@@ -35,6 +35,8 @@ USUAL_CONTENDERS = {
     "fp32_backward": ("tilewise", "efficient"),
     "wide_backward": ("tilewise", "efficient"),
     "cpu_backward": ("tilewise", "flash", "unfused"),
+    "cpu_off_grid": ("tilewise", "flash"),
+    "cpu_off_grid_backward": ("tilewise", "flash"),
     "packed": ("tilewise", "dense"),
     "packed_backward": ("tilewise", "dense"),
     "uneven": ("tilewise", "dense"),

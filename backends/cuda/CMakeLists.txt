@@ -79,8 +79,7 @@ tilewise_add_cuda_backend(sm80 SOURCES sm80/backend.cpp GENCODE ${sm80_codes})
 tilewise_add_cuda_backend(sm75 SOURCES sm75/backend.cpp GENCODE ${sm75_codes})
 
 # The common algorithm, for a build whose Kokkos has no CUDA. It has matrix cores from Ampere on.
-set(matrix_codes ${shared_codes})
-list(FILTER matrix_codes EXCLUDE REGEX sm_75)
+tilewise_ptx_and_machine_code(matrix_codes 80 90 ${TILEWISE_CUDA_PRECOMPILE} ${blackwell})
 set(f64_codes ${shared_codes})
 set(ordinary_codes ${sm75_codes})
 foreach(part f64 matrix ordinary)

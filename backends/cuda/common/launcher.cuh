@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(Work::Tiles::kThreads, Work::Tiles::kTeamsPerS
 template <class Tag>
 struct Launcher {
   using Team = cuda::Team;
+  static constexpr int kScratchBytes = 99 << 10;  // What every card since Turing has.
 
   struct Lanes {
     static constexpr int kLanes = 16;

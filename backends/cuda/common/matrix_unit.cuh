@@ -13,19 +13,21 @@ struct MatrixUnit {
   using Place = kokkos::ChunkPlace;
   using Math = ptx::Math;
   using Columns = ptx::Matrices;
-  template <int kWidth>
-  using Accumulator = cuda::Accumulator<1, kWidth>;
+  template <int kBlocks, int kWidth>
+  using Accumulator = cuda::Accumulator<kBlocks, kWidth>;
 
   static constexpr int kLanes = kWarpSize;
   static constexpr int kSide = 16;
   static constexpr int kDepth = 32;
   static constexpr int kChunks = 2;
-  static constexpr int kScratchBytes = 40000;
+  static constexpr int kMostRowBlocks = 2;
+  static constexpr int kResidentBytes = 768;
+  static constexpr bool kParksRows = true;
   static constexpr int kFewestRows = kSide;
 
   template <class Sums>
-  TW_DEVICE static float* elements(Sums& sums) {
-    return sums.blocks[0];
+  TW_DEVICE static float* elements(Sums& sums, int row_block) {
+    return sums.blocks[row_block];
   }
   TW_DEVICE static int first_row() { return lane_row(); }
   TW_DEVICE static int first_column() { return lane_column(); }
@@ -35,16 +37,25 @@ struct MatrixUnit {
   TW_DEVICE static Place own_place(int i) { return {lane_row() + 8 * i, lane_index() % 4}; }
   TW_DEVICE static Place streamed_place(int i) { return own_place(i); }
 
+  // Each chunk becomes the A operand of one instruction, which alternates between the two rows.
+  TW_DEVICE static void arrange_own(Chunk* own) {
+    const Chunk upper = own[0];
+    const Chunk lower = own[1];
+    TW_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      own[i] = {
+          {upper.words[2 * i], lower.words[2 * i], upper.words[2 * i + 1], lower.words[2 * i + 1]}};
+    }
+  }
+
   template <class Term>
   TW_DEVICE static void dot(float* block, const Chunk* own, const Chunk* streamed) {
     TW_UNROLL
-    for (int w = 0; w < 4; w += 2) {
-      const ptx::Matrices a{
-          {own[0].words[w], own[1].words[w], own[0].words[w + 1], own[1].words[w + 1]}};
+    for (int i = 0; i < kChunks; ++i) {
       TW_UNROLL
       for (int half = 0; half < 2; ++half)
-        ptx::MmaK16::multiply<Term>(block + 4 * half, a, streamed[half].words[w],
-                                    streamed[half].words[w + 1]);
+        ptx::MmaK16::multiply<Term>(block + 4 * half, bit_cast<ptx::Matrices>(own[i]),
+                                    streamed[half].words[2 * i], streamed[half].words[2 * i + 1]);
     }
   }
 
@@ -74,6 +85,17 @@ struct MatrixUnit {
   }
   TW_DEVICE static void store(unsigned char* scratch, Chunk chunk) {
     ptx::store_shared(ptx::shared_address(scratch), bit_cast<uint4>(chunk));
+  }
+
+  TW_DEVICE static void store(unsigned char* scratch, kokkos::HalfChunk half) {
+    ptx::store_shared(ptx::shared_address(scratch), bit_cast<uint2>(half));
+  }
+  TW_DEVICE static void copy_async(unsigned char* scratch, const void* source, bool exists) {
+    ptx::copy_async(ptx::shared_address(scratch), source, exists);
+  }
+  TW_DEVICE static void wait_for_copies() {
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
   }
 
   template <class Term>

@@ -35,6 +35,7 @@ void team_kernel(const League<Work> arguments) {
 template <class Tag>
 struct Launcher {
   using Team = hip::Team;
+  static constexpr int kScratchBytes = 64 << 10;
 
   struct Lanes {
     static constexpr int kLanes = 16;

@@ -12,18 +12,21 @@ struct MatrixUnit {
   using Place = kokkos::ChunkPlace;
   using Math = hip::Math;
   using Columns = Matrix::Operand;
-  template <int kWidth>
+  template <int /*kBlocks*/, int kWidth>
   using Accumulator = hip::Accumulator<kWidth>;
 
   static constexpr int kLanes = Matrix::kLanes;
   static constexpr int kSide = Matrix::kSize;
   static constexpr int kDepth = kStepDepth;
   static constexpr int kChunks = sizeof(Matrix::Operand) / sizeof(Chunk);
-  static constexpr int kScratchBytes = 60000;
+  static constexpr int kMostRowBlocks = 1;
+  // RDNA3 holds each operand twice, which would also double the scratch for parked rows.
+  static constexpr int kResidentBytes = 384;
+  static constexpr bool kParksRows = false;
   static constexpr int kFewestRows = 32;  // CDNA's side, since the host plans alike for every chip.
 
   template <class Sums>
-  TW_INLINE static float* elements(Sums& sums) {
+  TW_INLINE static float* elements(Sums& sums, int /*row_block*/) {
     return sums.blocks[0];
   }
   TW_INLINE static int first_row() { return Matrix::b_row(); }
@@ -33,6 +36,8 @@ struct MatrixUnit {
   TW_INLINE static Place streamed_place(int i) {
     return {Matrix::a_row(), Matrix::first_chunk() + i};
   }
+
+  TW_INLINE static void arrange_own(Piece* /*own*/) {}
 
   template <class Term>
   TW_INLINE static void dot(float* block, const Piece* own, const Piece* streamed) {

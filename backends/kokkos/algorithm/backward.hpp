@@ -18,6 +18,8 @@
 #include "core/backward.hpp"
 #include "core/cell_walks.hpp"
 #include "core/scheduler.hpp"
+#include "kokkos/algorithm/block_mask.hpp"
+#include "kokkos/algorithm/fragment_terms.hpp"
 #include "kokkos/algorithm/tiles.hpp"
 
 namespace tw::kokkos {
@@ -42,61 +44,6 @@ inline View array_for_rows(const Problem& problem, void* memory, int width = 1) 
   return {memory, problem.packed_queries.starts ? 0 : problem.heads * head_stride, head_stride,
           width, 1};
 }
-
-// The RowTerms of a fragment's rows.
-template <class Scores>
-struct FragmentTerms {
-  using Real = typename Scores::Real;
-
-  PerRow<Scores> shifts;
-  PerRow<Scores> deltas;
-  PerRow<Scores, std::uint64_t> states;
-
-  TW_INLINE FragmentTerms(const View& terms, const Block& rows, int first_row) {
-    for_each_row<Scores>([&](int r) TW_LAMBDA {
-      const int row = first_row + Scores::row_offset(r);
-      RowTerms<Real> found;
-      if (rows.is_live(row)) found = *rows.row<const RowTerms<Real>>(terms, row);
-      shifts[r] = found.shift;
-      deltas[r] = found.delta;
-      states[r] = found.dropout_state;
-    });
-  }
-
-  [[nodiscard]] TW_INLINE Real shift(int r) const { return shifts[r]; }
-  [[nodiscard]] TW_INLINE Real delta(int r) const { return deltas[r]; }
-  [[nodiscard]] TW_INLINE std::uint64_t dropout_state(int r) const { return states[r]; }
-};
-
-// A transposed fragment has too many rows for that. Its shifts are read ahead of the GEMMs, which
-// also brings the rest near.
-template <class Scores>
-  requires Scores::kTransposed
-struct FragmentTerms<Scores> {
-  using Real = typename Scores::Real;
-
-  const RowTerms<Real>* first;
-  int count;
-  PerRow<Scores> shifts;
-
-  TW_INLINE FragmentTerms(const View& terms, const Block& rows, int first_row)
-      : first(rows.row<const RowTerms<Real>>(terms, first_row)), count(rows.live.end - first_row) {
-    for_each_row<Scores>([&](int r) TW_LAMBDA { shifts[r] = read(r, &RowTerms<Real>::shift); });
-  }
-
-  [[nodiscard]] TW_INLINE Real shift(int r) const { return shifts[r]; }
-  [[nodiscard]] TW_INLINE Real delta(int r) const { return read(r, &RowTerms<Real>::delta); }
-  [[nodiscard]] TW_INLINE std::uint64_t dropout_state(int r) const {
-    return read(r, &RowTerms<Real>::dropout_state);
-  }
-
-  template <class T>
-  [[nodiscard]] TW_INLINE T read(int r, T RowTerms<Real>::* term) const {
-    T value = RowTerms<Real>{}.*term;
-    if (Scores::row_offset(r) < count) value = first[Scores::row_offset(r)].*term;
-    return value;
-  }
-};
 
 // How d_bias is divided into tiles. An axis that it sums over is a single tile.
 class BiasTiling {
@@ -146,7 +93,10 @@ class Backward {
 
   // `terms` is an array_for_rows of RowTerms<Real>.
   TW_INLINE Backward(Tiles& tiles, const TypedProblem<Real>& problem, const View& terms)
-      : tiles_(tiles), problem_(problem), terms_(terms) {}
+      : tiles_(tiles),
+        problem_(problem),
+        terms_(terms),
+        is_modified_(modifies_scores<Tiles>(problem)) {}
 
   TW_INLINE void preprocess(QueryBlock tile)
     requires SummingTiles<Tiles>
@@ -168,7 +118,7 @@ class Backward {
   TW_INLINE void compute_dkdv(KeyBlock block, QuerySplits splits = {})
     requires DkDvTiles<Tiles>
   {
-    const Sequence sequence = Sequence::of(problem_, block.batch);
+    const Sequence sequence = pinned(Sequence::of(problem_, block.batch));
     const Interval span = Interval{0, tiles_.block_keys()} + block.first_key;
     Block keys = Block::of_keys(sequence, block.batch, block.kv_head, span);
     if (keys.owned.empty()) return;
@@ -180,14 +130,20 @@ class Backward {
       keys.live = keys.live.within(walk.live_keys(problem_.cells, block.batch, span));
     }
     tiles_.stage_keys(keys);
+    if constexpr (StreamsTerms<Tiles>) tiles_.stream_terms(terms_);
     tiles_.clear_dkdv();
     for (int head = heads.begin; head < heads.end; ++head) {
       // Last rows first: under a causal mask, that is where all the blocks of a head can start.
       auto walk = TileWalk<kQueryTile, Order::kDescending>::over(visited, kQueryTile);
+      if constexpr (FetchesAhead<Tiles>)
+        tiles_.begin_walk(Block::of_rows(sequence, block.batch, head, {0, kMaxLength}),
+                          walk.first());
       for (; !walk.done(); walk.advance()) {
         if (tiles_.interrupted()) return;
         const Block rows = rows_from(sequence, block.batch, head, walk.first());
-        if (cells_seen_by(rows).trim_begin(visible_part(sequence, rows, keys)).empty()) continue;
+        if (TW_RARELY(problem_.cells) &&
+            masked_for(rows).hides_all(visible_part(sequence, rows, keys)))
+          continue;
         tiles_.stage_rows(rows);
         if constexpr (Tiles::kReducesDq) tiles_.clear_dq();
         differentiate<GradientTarget::kOperands>(
@@ -197,7 +153,7 @@ class Backward {
             });
         if constexpr (Tiles::kReducesDq) {
           const Interval all = keys_seen_by(sequence, rows);
-          tiles_.reduce_dq(cells_seen_by(rows).trim_end({all.begin, keys.owned.begin}), all.end);
+          tiles_.reduce_dq(masked_for(rows).trim_end({all.begin, keys.owned.begin}), all.end);
         }
       }
     }
@@ -209,7 +165,7 @@ class Backward {
   TW_INLINE void compute_dq(QueryBlock tile)
     requires DqTiles<Tiles>
   {
-    const Sequence sequence = Sequence::of(problem_, tile.batch);
+    const Sequence sequence = pinned(Sequence::of(problem_, tile.batch));
     const Block rows = rows_from(sequence, tile.batch, tile.head, tile.first_row);
     if (rows.owned.empty()) return;
     const Block keys =
@@ -249,7 +205,7 @@ class Backward {
           if (!walk.done()) tiles_.stage_keys(keys);
           for (; !walk.done(); walk.advance()) {
             const Block rows = rows_from(sequence, batch, head, walk.first());
-            if (cells_seen_by(rows).trim_begin(keys.live).empty()) continue;
+            if (masked_for(rows).hides_all(keys.live)) continue;
             tiles_.stage_rows(rows);
             differentiate<GradientTarget::kBias>(
                 sequence, rows, keys, [&](Interval seen, Scores&, Scores& gradients) TW_LAMBDA {
@@ -301,14 +257,13 @@ class Backward {
     return Block::of_rows(sequence, batch, head, {first, first + kQueryTile});
   }
 
-  [[nodiscard]] TW_INLINE SeenCells cells_seen_by(const Block& rows) const {
-    const CellMap& map = problem_.cells;
-    return map.seen_by(kCellRows, map.mask_of(rows.batch, rows.head), rows.owned);
+  [[nodiscard]] TW_INLINE MaskedKeys masked_for(const Block& rows) const {
+    return {problem_.cells, rows.batch, rows.head, rows.owned};
   }
 
   // From the first key that any of the rows may see, to the last.
   [[nodiscard]] TW_INLINE Interval keys_seen_by(const Sequence& sequence, const Block& rows) const {
-    return cells_seen_by(rows).trim(sequence.keys_seen_by_any(rows.owned));
+    return masked_for(rows).trim(sequence.keys_seen_by_any(rows.owned));
   }
 
   TW_INLINE static Interval visible_part(const Sequence& sequence, const Block& rows,
@@ -320,28 +275,49 @@ class Backward {
   template <GradientTarget kTarget, class Use>
   TW_INLINE void differentiate(const Sequence& sequence, const Block& rows, const Block& keys,
                                Use use) {
-    const SeenCells cells = cells_seen_by(rows);
-    const Interval visible = cells.trim(visible_part(sequence, rows, keys));
-    const Interval whole_tile = Interval{0, kQueryTile} + rows.owned.begin;
-    const int first_row = rows.owned.begin + tiles_.first_score().row;
-    const FragmentTerms<Scores> terms(terms_, rows, first_row);
-    for (auto walk = TileWalk<kKeyTile>::over(visible, kKeyTile); !walk.done();
-         walk.advance(cells)) {
-      const Interval seen = visible.within(walk.span());
-      const Interval span = tiles_.span_of(seen);
-      const TileCoord at{rows.batch, rows.head, first_row, span.begin + tiles_.first_score().key};
-      ScorePair<Scores> pair = tiles_.score_gemms(seen);
-      Scores& weights = pair.scores;
-      Scores& gradients = pair.gradients;
-      const auto mask = [&]() TW_LAMBDA {
-        if (!sequence.rows_seeing_all(span).contains(whole_tile))
-          mask_by_column(weights, sequence, at);
-        mask_by_cells(weights, problem_.cells, at);
-      };
-      differentiate_scores<Element, kGeneral, kTarget>(
-          weights, gradients, terms, problem_, sequence.q_offset, at, mask, []() TW_LAMBDA {});
-      use(seen, weights, gradients);
+    const FragmentTerms<Tiles> terms(tiles_, terms_, rows,
+                                     rows.owned.begin + tiles_.first_score().row);
+    if constexpr (StreamsTerms<Tiles>) {
+      differentiate_tile<kTarget>(sequence, rows, keys.owned, terms, use);
+    } else {
+      const MaskedKeys masked = masked_for(rows);
+      const Interval visible = masked.trim(visible_part(sequence, rows, keys));
+      auto walk = TileWalk<kKeyTile>::over(visible, kKeyTile);
+      if constexpr (FetchesAhead<Tiles>) tiles_.begin_walk(keys, walk.first());
+      for (; !walk.done(); masked.advance(walk)) {
+        const Interval seen = FetchesAhead<Tiles> ? walk.span() : visible.within(walk.span());
+        differentiate_tile<kTarget>(sequence, rows, seen, terms, use);
+      }
     }
+  }
+
+  template <GradientTarget kTarget, class Use>
+  TW_INLINE void differentiate_tile(const Sequence& sequence, const Block& rows, Interval seen,
+                                    const FragmentTerms<Tiles>& terms, Use use) {
+    const Interval span = tiles_.span_of(seen);
+    const ScorePlace first = tiles_.first_score();
+    const TileCoord at{rows.batch, rows.head, rows.owned.begin + first.row, span.begin + first.key};
+    ScorePair<Scores> pair = tiles_.score_gemms(seen);
+    Scores& weights = pair.scores;
+    Scores& gradients = pair.gradients;
+    const bool needs_mask =
+        !sequence.rows_seeing_all(span).contains(Interval{0, kQueryTile} + rows.owned.begin);
+    const auto nothing = []() TW_LAMBDA {};
+    // Beside matrix cores the general form would set the pace, so plain tiles have their own.
+    if (!FetchesAhead<Tiles> || TW_RARELY(is_modified_ | needs_mask)) {
+      const TileCoord here = opaque(at);
+      const auto mask = [&]() TW_LAMBDA {
+        if (needs_mask) mask_by_column(weights, sequence, here);
+        mask_by_cells(weights, problem_.cells, here);
+      };
+      differentiate_scores<Element, kGeneral, kTarget>(weights, gradients, terms, problem_,
+                                                       sequence.q_offset, here, mask, nothing);
+    } else if constexpr (FetchesAhead<Tiles>) {
+      differentiate_scores<Element, kPlain, kTarget>(weights, gradients,
+                                                     InBase2<FragmentTerms<Tiles>>{terms}, problem_,
+                                                     sequence.q_offset, at, nothing, nothing);
+    }
+    use(seen, weights, gradients);
   }
 
   // dO.O. An empty row's out is 0, and whatever its dO holds must not reach the sink's gradient.
@@ -381,6 +357,7 @@ class Backward {
   Tiles& tiles_;
   const TypedProblem<Real>& problem_;
   const View& terms_;
+  bool is_modified_;
 };
 
 }  // namespace tw::kokkos

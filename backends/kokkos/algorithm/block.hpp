@@ -20,7 +20,8 @@ struct Block {
   Interval live;   // Those that can affect a result. The others are read, and written, as zeros.
 
   int packed_heads = 1;  // With GQA packing: how many heads, from `head` on, alternate in the rows.
-  const Problem* paged = nullptr;  // If the rows are keys in pages.
+  bool is_paged = false;           // Whether the rows are keys in pages.
+  const Problem* pages = nullptr;  // Set for any cache, so that nvcc knows where it points.
   KeyList list{};                  // If they are the slots of a top-k list.
 
   TW_INLINE static Block of_rows(const Sequence& sequence, int batch, int head, Interval rows) {
@@ -37,7 +38,8 @@ struct Block {
                                   int kv_head, Interval keys, const KeyList& list) {
     Block block = of_keys(sequence, batch, kv_head, keys);
     block.list = list;
-    block.paged = problem.is_paged() ? &problem : nullptr;
+    block.is_paged = problem.is_paged();
+    block.pages = &problem;
     return block;
   }
 
@@ -61,7 +63,7 @@ struct Block {
 
   // Whether each row is one stride after the last.
   [[nodiscard]] TW_INLINE bool is_strided() const {
-    return packed_heads == 1 && paged == nullptr && !list;
+    return packed_heads == 1 && !is_paged && !list;
   }
 
   [[nodiscard]] TW_INLINE bool is_live(int index) const {
@@ -71,7 +73,7 @@ struct Block {
   template <class T>
   [[nodiscard]] TW_INLINE T* row(const View& tensor, int index) const {
     if (list) index = list.key_at(index);
-    if (paged != nullptr) return slot_of(*paged, batch, origin, index).in<T>(tensor, head);
+    if (is_paged) return slot_of(*pages, batch, origin, index).in<T>(tensor, head);
     const TileCoord at = coord(index, 0);
     return tensor.at<T>(batch, at.head, origin + at.row);
   }

@@ -8,6 +8,8 @@
 
 #include "core/forward.hpp"
 #include "core/scheduler.hpp"
+#include "kokkos/algorithm/block_mask.hpp"
+#include "kokkos/algorithm/opaque.hpp"
 #include "kokkos/algorithm/tiles.hpp"
 #include "kokkos/algorithm/two_level_accumulator.hpp"
 
@@ -26,62 +28,79 @@ TW_INLINE void main_loop(Tiles& tiles, const TypedProblem<typename Tiles::Real>&
   constexpr int kTilesPerPoll = 16;
 
   tiles.start(queries);
-  const auto cells_seen_by = [&](Interval rows) TW_LAMBDA {
-    return problem.cells.seen_by(kCellRows, problem.cells.mask_of(queries.batch, queries.head),
-                                 rows);
+  const auto masked_for = [&](Interval rows) TW_LAMBDA {
+    return MaskedKeys(problem.cells, queries.batch, queries.head, rows);
   };
   const Interval tokens = queries.tokens_of(queries.owned);
-  const SeenCells cells = cells_seen_by(tokens);
-  const Interval keys = cells.trim(sequence.keys_seen_by_any(tokens));
+  const MaskedKeys masked = masked_for(tokens);
+  const Interval keys = masked.trim(sequence.keys_seen_by_any(tokens));
   const Block cache = Block::of_cache(problem, sequence, queries.batch,
                                       problem.kv_head_of(queries.head), keys, list);
-  [[maybe_unused]] const float fp8_scale = scale_of(problem.q_scale, cache.batch, cache.head) *
-                                           scale_of(problem.k_scale, cache.batch, cache.head);
+  const float fp8_scale = kTakesFloat8Cache<Element>
+                              ? scale_of(problem.q_scale, cache.batch, cache.head) *
+                                    scale_of(problem.k_scale, cache.batch, cache.head)
+                              : 1;
+  const bool is_modified = modifies_scores<Tiles>(problem, list || fp8_scale != 1);
   State states[Tiles::kMostBlocks];
   [[maybe_unused]] TwoLevelAccumulator<Scores> levels[Tiles::kMostBlocks];
+  [[maybe_unused]] SecondLevel<Tiles> high;
 
   [[maybe_unused]] int periods[Tiles::kMostBlocks] = {};  // Of each block's last tile, from 1.
   int visited = 0;
 
   // Key tiles start at multiples of their size, so a row's bits do not depend on its query tile.
-  for (auto walk = TileWalk<kKeyTile>::over(keys, kKeyTile); !walk.done(); walk.advance(cells)) {
+  auto walk = TileWalk<kKeyTile>::over(keys, kKeyTile);
+  if constexpr (FetchesAhead<Tiles>) tiles.begin_walk(cache, walk.first());
+  for (; !walk.done(); masked.advance(walk)) {
     if (++visited % kTilesPerPoll == 0 && tiles.interrupted()) return;
-    const Interval staged = cells.trim(keys.within(walk.span()));
+    const Interval staged =
+        FetchesAhead<Tiles> ? walk.span() : masked.trim(keys.within(walk.span()));
     tiles.stage(cache, staged);
     for (int block = 0; block < tiles.blocks(); ++block) {
       const Interval rows = tiles.rows_of(block);
-      const Interval seen =
-          cells_seen_by(rows).trim(staged.within(sequence.keys_seen_by_any(rows)));
-      if (seen.empty()) continue;
+      Interval seen = keys.within(staged);
+      if constexpr (!FetchesAhead<Tiles>) {
+        seen = masked_for(rows).trim(staged.within(sequence.keys_seen_by_any(rows)));
+        if (seen.empty()) continue;
+      }
       if constexpr (kHasSecondLevel<Element>) {
         const int period = 1 + walk.first() / (kKeyTile * Tiles::kTilesPerPromotion);
-        if (periods[block] != 0 && periods[block] != period)
-          levels[block].promote(tiles.output(block), tiles.second_level(block));
+        if (TW_RARELY(periods[block] != 0 && periods[block] != period))
+          levels[block].promote(tiles.output(block), high.of(tiles, block, queries.batch));
         periods[block] = period;
       }
 
       Scores scores = tiles.qk_gemm(block, seen);
-      if constexpr (kTakesFloat8Cache<Element>) {
-        if (TW_RARELY(fp8_scale != 1))
-          for_each_element(scores, [&](float& score, int, int) TW_LAMBDA { score *= fp8_scale; });
-      }
-      const Tile tile = Tile::of(tiles.span_of(seen), sequence.keys_seen_by_all(rows));
-      typename State::Update update;
+      const Tile tile = Tile::of(tiles.span_of(FetchesAhead<Tiles> ? staged : seen),
+                                 sequence.keys_seen_by_all(rows));
       const TileCoord at = tiles.coord(block, tile.span.begin);
-      State::to_logits(scores, problem, problem.scales, sequence, tile, at);
-      mask_by_cells(scores, problem.cells, at);
-      if (list) list.mask(scores, at.key, seen);
+      if (TW_RARELY(is_modified | tile.masks_begin | tile.masks_end)) {
+        const TileCoord here = opaque(at);
+        if (fp8_scale != 1)
+          for_each_element(scores, [&](auto& score, int, int) TW_LAMBDA { score *= fp8_scale; });
+        State::to_logits(scores, problem, problem.scales, sequence, tile, here);
+        mask_by_cells(scores, problem.cells, here);
+        if (list) list.mask(scores, here.key, seen);
+      }
+      typename State::Update update;
       states[block].update_max(scores, problem.scales, update);
-      states[block].exponentiate(scores, problem, problem.scales, at, update);
+      if constexpr (RescalesApart<Tiles>) {
+        if (update.rescales) tiles.rescale(block, update.rescale);
+      }
+      states[block].exponentiate(scores, problem, problem.scales, opaque(at), update);
       if (!update.rescales) for_each_row<Scores>([&](int r) TW_LAMBDA { update.rescale[r] = 1; });
-      tiles.pv_gemm(block, seen, scores, update.rescale);
+      if constexpr (RescalesApart<Tiles>) {
+        tiles.pv_gemm(block, seen, scores);
+      } else {
+        tiles.pv_gemm(block, seen, scores, update.rescale);
+      }
       if constexpr (kHasSecondLevel<Element>) levels[block].rescale(update.rescale);
     }
   }
 
   for (int block = 0; block < tiles.blocks(); ++block) {
     if constexpr (kHasSecondLevel<Element>)
-      levels[block].restore(tiles.output(block), tiles.second_level(block));
+      levels[block].restore(tiles.output(block), high.of(tiles, block, queries.batch));
     epilogue(block, states[block]);
   }
 }
@@ -111,7 +130,7 @@ TW_INLINE void attend(Tiles& tiles, const TypedProblem<typename Tiles::Real>& pr
                       const QueryScheduler<Index>& scheduler, Index index, int tile_rows) {
   const QueryBlock tile = scheduler[index];
   if (scheduler.is_idle(problem, tile)) return;
-  const Sequence sequence = scheduler.sequence(problem, tile.batch);
+  const Sequence sequence = pinned(scheduler.sequence(problem, tile.batch));
   const Block rows =
       Block::of_rows(sequence, tile.batch, tile.head, Interval{0, tile_rows} + tile.first_row);
   main_loop(tiles, problem, sequence, rows, [&](int block, const auto& state) TW_LAMBDA {

@@ -8,6 +8,7 @@
 
 #include <concepts>
 
+#include "core/scores.hpp"
 #include "kokkos/algorithm/block.hpp"
 
 namespace tw::kokkos {
@@ -24,6 +25,31 @@ concept TilesBase = requires(Tiles tiles, Interval keys) {
   // Whether the caller has cancelled the call, so that the team may stop with its work unfinished.
   { tiles.interrupted() } -> std::same_as<bool>;
 };
+
+// Tiles that fetch ahead are told of each walk: all the rows or keys that it may stage, and where
+// its first tile starts. They have one block of rows, and they stage whole tiles, each of which
+// lies within one cell of a block mask along the walk.
+template <class Tiles>
+concept FetchesAhead =
+    requires(Tiles tiles, Block all, int first) { tiles.begin_walk(all, first); };
+
+// Tiles that rescale in a call of their own, so that its branch is shared with the softmax's.
+template <class Tiles>
+concept RescalesApart = requires(Tiles tiles, int block, Interval keys, typename Tiles::Scores p,
+                                 PerRow<typename Tiles::Scores> factors) {
+  tiles.rescale(block, factors);
+  tiles.pv_gemm(block, keys, p);
+};
+
+// Whether a tile that needs no mask may still need more than the plain mathematics. On a GPU each
+// test for an option is a taken branch. So a main loop has one test for them all, and the vote
+// makes the compiler keep its answer.
+template <class Tiles>
+TW_INLINE bool modifies_scores(const TypedProblem<typename Tiles::Real>& problem,
+                               bool others = false) {
+  return Tiles::Scores::any(others || problem.scales.modifiers != 0 ||
+                            problem.cells.has_patterns());
+}
 
 // For forward.hpp and decode.hpp. A query tile is a few blocks of rows, each with its own softmax
 // state and output accumulator. The blocks visit a staged key tile one after another.
@@ -46,11 +72,10 @@ concept ForwardTiles =
       // S = Q K, for span_of(keys).
       { tiles.qk_gemm(block, keys) } -> std::same_as<typename Tiles::Scores>;
       // O = rescale * O + P V. It may overwrite P.
-      tiles.pv_gemm(block, keys, p, rescale);
+      requires RescalesApart<Tiles> || requires { tiles.pv_gemm(block, keys, p, rescale); };
 
-      // The output accumulator as a fragment, and another of its shape for TwoLevelAccumulator.
+      // The output accumulator as a fragment. See also SecondLevel.
       tiles.output(block);
-      tiles.second_level(block);
       { Tiles::kTilesPerPromotion } -> std::convertible_to<int>;
 
       // True in one of the threads that share a row.
@@ -81,6 +106,15 @@ concept GradientTiles = TilesBase<Tiles> && requires(Tiles tiles, Block block, I
   {
     tiles.score_gemms(keys)
   } -> std::same_as<ScorePair<typename Tiles::Scores>>;  // Of span_of(keys).
+};
+
+// Tiles whose warps own keys, of which a team has one tile. A fragment then has too many rows to
+// keep their RowTerms in registers, so the shifts and deltas are staged with Q and dO.
+template <class Tiles>
+concept StreamsTerms = requires(Tiles tiles, View terms, int r) {
+  tiles.stream_terms(terms);
+  tiles.streamed_terms(r).shift;
+  tiles.streamed_terms(r).delta;
 };
 
 // dV += P dO and dK += dS Q. With kReducesDq, each block of keys also takes dQ += dS K, and adds

@@ -5,12 +5,37 @@
 // and only the rounding error of that addition stays behind. Small terms then meet a small sum.
 #pragma once
 
+#include <type_traits>
+#include <utility>
+
 #include "core/fragment.hpp"
 
 namespace tw::kokkos {
 
 template <class Element>
 inline constexpr bool kHasSecondLevel = sizeof(Element) >= 4;
+
+// Where the second level is: in Tiles::second_level(block), or else in the thread's own memory. In
+// a GPU's registers it would leave no room to interleave the chains of matrix instructions, and
+// only an index that the compiler cannot know keeps it out of them.
+template <class Tiles>
+class SecondLevel {
+ public:
+  TW_INLINE auto& of(Tiles& /*tiles*/, int /*block*/, int unknown) { return places_[unknown & 1]; }
+
+ private:
+  static_assert(Tiles::kMostBlocks == 1);
+  std::remove_reference_t<decltype(std::declval<Tiles>().output(0))> places_[2];
+};
+
+template <class Tiles>
+  requires requires(Tiles tiles) { tiles.second_level(0); }
+class SecondLevel<Tiles> {
+ public:
+  TW_INLINE decltype(auto) of(Tiles& tiles, int block, int /*unknown*/) {
+    return tiles.second_level(block);
+  }
+};
 
 // The bookkeeping for one block of rows. `low` is the output accumulator, and `high` the second
 // level, which is not read before the first promotion.

@@ -10,6 +10,8 @@ namespace tw::kokkos {
 template <class Tag>
 struct Launcher {
   using Team = Kokkos::TeamPolicy<GpuSpace>::member_type;
+  // What Kokkos grants a team at level 0, on any card.
+  static constexpr int kScratchBytes = kGpuType == DeviceType::kCuda ? 40'000 : 60'000;
 
   struct Lanes {
     static constexpr int kLanes = 16;

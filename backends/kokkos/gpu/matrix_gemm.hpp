@@ -1,156 +1,160 @@
-// The GEMMs of a team on matrix cores. Each warp owns some rows, and reads them straight from the
-// tensor into its registers. The other side streams through the scratch, a panel at a time:
+// The GEMMs of a team on matrix cores. Each warp owns some rows (own_rows.hpp), and the other side
+// streams through the scratch (panel_stream.hpp).
 //
-//   registers   panel n + 1, from the tensor   | into the scratch |  panel n + 2
-//   GEMMs       with panel n                   |     barrier      |  with panel n + 1
+// Own rows are resident if they fit beside their accumulators. Where a whole head does not, a few
+// warps share the rows, and each takes a part of the columns:
 //
-// The trip through registers is where any stride is gathered, fp8 is widened and fp32 is split. It
-// also keeps the scratch within the 40 KB that Kokkos grants, whatever the head size.
+//            own rows    panel       scores                  output
+//   warp 0   [ A0 .. ]   [ X0 X1 ]   A0 X0^T \  summed in    [ += P X0   ..      ]
+//   warp 1   [ .. A1 ]               A1 X1^T /  the scratch  [ ..        += P X1 ]
+//
+// That needs a panel as wide as the head. Without resident rows any head size fits any scratch, but
+// the rows are read again for each panel, and each slice of a wide result recomputes the scores.
 #pragma once
 
-#include "kokkos/gpu/run_reader.hpp"
+#include "kokkos/gpu/matrix_shape.hpp"
+#include "kokkos/gpu/own_rows.hpp"
+#include "kokkos/gpu/panel_stream.hpp"
+#include "kokkos/gpu/partial_scores.hpp"
+#include "kokkos/gpu/row_writer.hpp"
 
 namespace tw::kokkos {
 
-struct MatrixShape {
-  int streamed_rows;  // Of a panel. A unit that needs more gets its fewest.
-  int panel_columns;
-  int width;  // The columns of a result that one team computes. Wider ones take several.
-  bool resident = false;  // Whether the own rows stay in registers. No head is then over a panel.
-  int own_columns = panel_columns;  // How many of them are in registers at a time.
-  int threads = 256;
-  int teams_per_sm = 1;
-  bool gqa_packed = false;  // Whether each of a lane's rows must be able to have its own head.
-};
-
-// A step streams a panel of each of kTensors tensors.
-template <MatrixUnit Unit, class Element, class Team, MatrixShape kShape, int kTensors>
+// A step streams a panel of each of kTensors tensors. With kPresplit, each term of theirs comes as
+// a 16-bit tensor of its own.
+template <MatrixUnit Unit, class Element, class Launcher, const MatrixShape& kShape, int kTensors,
+          bool kPresplit = false>
 class MatrixGemm {
+  using Team = typename Launcher::Team;
   using Split = Splitting<Unit, Element>;
   using Term = typename Split::Term;
+  static constexpr int kBlocks = smaller(kShape.row_blocks, Unit::kMostRowBlocks);
+  static constexpr int kParts = kShape.column_parts;
+  static constexpr int kPartColumns = kShape.panel_columns / kParts;
 
  public:
+  static constexpr bool kResident = kShape.own_columns == 0;
+  static constexpr bool kGqaPacked = kShape.gqa_packed;
+  static constexpr bool kSharesRows = kParts > 1;
+  static constexpr int kThreads = kShape.threads;
   static constexpr int kStreamedRows = larger(kShape.streamed_rows, Unit::kFewestRows);
-  static constexpr int kPanelColumns = kShape.panel_columns;
+
+  // The hardware's exponential is within two ulps. Its other functions are too coarse for fp32.
+  struct SplitMath : GpuMath<float> {
+    TW_INLINE static float exp2(float x) { return Unit::Math::exp2(x); }
+    TW_INLINE static float max(float a, float b) { return Unit::Math::max(a, b); }
+  };
 
   template <int kColumns>
-  struct Fragment : Unit::template Accumulator<kColumns> {
-    using Accumulator = typename Unit::template Accumulator<kColumns>;
-    using Math = std::conditional_t<Split::kSplits, GpuMath<float>, typename Unit::Math>;
+  struct Fragment : Unit::template Accumulator<kBlocks, kColumns> {
+    using Accumulator = typename Unit::template Accumulator<kBlocks, kColumns>;
+    using Math = std::conditional_t<Split::kSplits, SplitMath, typename Unit::Math>;
     static constexpr int kRows = kShape.gqa_packed ? 1 : Accumulator::kRows;
     static constexpr bool kLazyRescale = !Split::kSplits;
   };
   using Scores = Fragment<kStreamedRows>;
-  using Output = Fragment<kShape.width>;
+  using Output = Fragment<kShape.width / kParts>;
 
-  static constexpr int kWarpRows = Unit::kSide * Scores::kRows / Scores::Accumulator::kRows;
-  static constexpr int kOwnRows = kShape.threads / Unit::kLanes * kWarpRows;
+  static constexpr int kWarpRows =
+      kBlocks * Unit::kSide * Scores::kRows / Scores::Accumulator::kRows;
+  static constexpr int kOwnRows = kThreads / Unit::kLanes / kParts * kWarpRows;
 
-  // Rows are an odd number of chunks apart, so eight of them cover every bank. They are also
-  // shuffled, so that neighbours are half of the banks apart.
-  struct alignas(16) Panel {
-    static constexpr int kPitch = (kPanelColumns / kChunkColumns + 1) * sizeof(Chunk);
-    unsigned char bytes[Split::kTerms][kStreamedRows * kPitch];
+ private:
+  static constexpr int kOwnColumns = kResident ? kPartColumns : kShape.own_columns;
+  static constexpr int kOwnSteps = kOwnColumns / Unit::kDepth;
+  static_assert(kResident ? kShape.width == kShape.panel_columns : kParts == 1);
 
-    // Adding a multiple of eight rows, or any chunks, adds a constant.
-    TW_INLINE static constexpr int offset(ChunkPlace at) {
-      const int row = (at.row & ~7) | (at.row & 1) << 2 | (at.row & 6) >> 1;
-      return row * kPitch + at.chunk * static_cast<int>(sizeof(Chunk));
-    }
-  };
-  static constexpr int kBuffers = 2 * kTensors * sizeof(Panel) <= Unit::kScratchBytes ? 2 : 1;
+ public:
+  using Own = OwnRows<Unit, Element, kBlocks, kOwnSteps, kShape.parked_terms, kThreads>;
+
+ private:
+  using Partials = PartialScores<Unit, Scores, kTensors, kParts, kThreads>;
+  using Parking = Chunk[larger(kTensors * Own::kParkedChunks, 1)];
+  static constexpr int kReservedBytes = 1024;  // For the Tiles' own use.
+  // A kernel that takes any head size keeps to what every card has.
+  static constexpr int kScratchBytes =
+      kResident ? Launcher::kScratchBytes : smaller(Launcher::kScratchBytes, 64 << 10);
+  static constexpr int kPanelBytes =
+      kScratchBytes - static_cast<int>(sizeof(Partials) + sizeof(Parking)) - kReservedBytes;
+
+ public:
+  static constexpr int kPlanes = kPresplit ? Split::kTerms : 1;  // Of each tensor.
+  using Stream =
+      PanelStream<Unit, std::conditional_t<kPresplit, Term, Element>, Team, kThreads,
+                  kTensors * kPlanes, kStreamedRows, kShape.panel_columns, kPanelBytes, kPresplit>;
   struct Scratch {
-    Panel panels[kBuffers][kTensors];
+    typename Stream::Scratch panels;
+    Parking parking;
+    Partials partial_scores;
   };
-  static_assert(sizeof(Scratch) <= Unit::kScratchBytes);
 
-  static constexpr int kOwnSteps = kShape.own_columns / Unit::kDepth;
-  using Own = RunReader<Unit, Element, Unit::kChunks, kOwnSteps>;
+  // The answer is the same for all of a vendor's chips, since the host plans alike for them.
+  static constexpr bool kFits = static_cast<int>(sizeof(typename Stream::Scratch)) <= kPanelBytes &&
+                                (kShape.parked_terms == 0 || Unit::kParksRows) &&
+                                (!kResident || kTensors * (Split::kTerms - kShape.parked_terms) *
+                                                       kPartColumns * sizeof(Term) <=
+                                                   Unit::kResidentBytes);
 
-  TW_INLINE MatrixGemm(const Team& team, Scratch& scratch) : team_(team), scratch_(scratch) {}
+  Stream stream;
 
+  TW_INLINE MatrixGemm(const Team& team, Scratch& scratch)
+      : stream(team, scratch.panels), team_(team), scratch_(scratch) {}
+
+  [[nodiscard]] TW_INLINE int rank() const {
+    return static_cast<int>(static_cast<unsigned>(team_.team_rank()) % kThreads);
+  }
   // The own row of this lane's first result.
   [[nodiscard]] TW_INLINE int first_row() const { return warp_row() + Unit::first_row(); }
-  [[nodiscard]] TW_INLINE int warp_row() const {
-    return static_cast<int>(rank() / Unit::kLanes) * kWarpRows;
-  }
+  [[nodiscard]] TW_INLINE int warp_row() const { return warp() / kParts * kWarpRows; }
+  [[nodiscard]] TW_INLINE int warp_column() const { return warp() % kParts * kPartColumns; }
 
-  // Starts to read a tensor's next panel, from columns.begin on.
-  TW_INLINE void fetch(int tensor, const Operand& operand, Interval columns) {
-    in_flight_[tensor].read(operand, columns, 0, [&](int pass) TW_LAMBDA {
-      const ChunkPlace first = copied_place();
-      // A thread that has no part in a short panel takes a row that no tile has.
-      return ChunkPlace{is_copier() ? first.row + pass * kRowsPerPass : -kMaxLength, first.chunk};
+  TW_INLINE void read(Own& own, int tensor, const Operand& operand, Interval columns) const {
+    columns.begin += warp_column();
+    own.read(operand, columns, parking(tensor), [&](int row) TW_LAMBDA {
+      return !kGqaPacked || row < kWarpRows ? warp_row() + row : -kMaxLength;
     });
   }
 
-  // Makes the fetched panels those of the GEMMs. fetch_next() goes before the barrier, since the
-  // compiler would otherwise save registers by sinking its loads to their stores.
-  template <class FetchNext>
-  TW_INLINE void advance(FetchNext fetch_next) {
-    if constexpr (kBuffers == 1) team_.team_barrier();  // No warp still reads the panels.
-    buffer_ = (buffer_ + 1) % kBuffers;
-    TW_UNROLL
-    for (int i = 0; i < kTensors * kPasses && is_copier(); ++i) {
-      const auto terms =
-          Split::template of</*kKeepsInfinity=*/true>(in_flight_[i / kPasses].at(i % kPasses, 0));
-      TW_UNROLL
-      for (int t = 0; t < Split::kTerms; ++t)
-        Unit::store(address(i / kPasses, t, copied_place(), {i % kPasses * kRowsPerPass, 0}),
-                    terms.at[t]);
-    }
-    fetch_next();
-    team_.team_barrier();  // The panels are stored, and no warp still reads those before them.
-  }
+  // For each tensor, scores += own panel^T.
+  TW_INLINE void dot(Scores* scores, const Own* own) const { dot<kTensors>(scores, own, 0, 0); }
 
-  TW_INLINE void read(Own& own, const Operand& operand, Interval columns) const {
-    own.read(operand, columns, Unit::kDepth / kChunkColumns, [&](int i) TW_LAMBDA {
-      const ChunkPlace at = Unit::own_place(i);
-      const bool is_used = !kShape.gqa_packed || at.row < kWarpRows;
-      return ChunkPlace{is_used ? warp_row() + at.row : -kMaxLength, at.chunk};
-    });
-  }
-
-  // scores += own panel^T, over the panel's `columns`. Resident rows have been read already.
-  TW_INLINE void dot(Scores& scores, Own& own, const Operand& operand, int tensor,
-                     Interval columns) const {
-    if constexpr (kShape.resident) {
-      dot(scores, own, tensor, 0);
-    } else {
-      TW_NO_UNROLL
-      for (int first = 0; first < smaller(kPanelColumns, columns.size());
-           first += kShape.own_columns) {
-        read(own, operand, {columns.begin + first, columns.end});
-        dot(scores, own, tensor, first / kChunkColumns);
-      }
+  // The same for one tensor whose own rows are not resident, over the panel's `columns`.
+  TW_INLINE void dot(Scores& scores, const Operand& operand, int tensor, Interval columns) const {
+    TW_NO_UNROLL
+    for (int first = 0; first < smaller(kPartColumns, columns.size()); first += kOwnColumns) {
+      Own own;
+      read(own, tensor, operand, {columns.begin + first, columns.end});
+      Scores part{};
+      dot<1>(Split::kSplits ? &part : &scores, &own, tensor, first / kChunkColumns);
+      if constexpr (Split::kSplits) add(scores, 0, part);
     }
   }
+
+  // Where warps share rows, these two complete the scores of each tensor. A barrier goes between.
+  TW_INLINE void post_parts(const Scores* scores) const {
+    scratch_.partial_scores.post(scores, rank());
+  }
+  TW_INLINE void sum_parts(Scores* scores) const { scratch_.partial_scores.sum(scores, rank()); }
+  TW_INLINE void barrier() const { team_.team_barrier(); }
 
   // Adds weights times the panel to the output's nth panel of columns, of which `columns` exist.
   TW_INLINE void weigh(Output& output, int nth, Scores& weights, int tensor, int columns) const {
-    float* sums = Unit::elements(output) + nth * kPanelColumns / Unit::kSide * kBlockElements;
+    constexpr int kSkipped = kResident ? kPartColumns : 64;
     TW_UNROLL
-    for (int first = 0; first < kPanelColumns; first += kSkippedColumns) {
-      if (!kShape.resident && first >= columns) return;
+    for (int first = 0; first < kPartColumns; first += kSkipped) {
+      if (!kResident && first >= columns) return;
       TW_UNROLL
-      for (int step = 0; step < kStreamedRows / 16; ++step) {
-        const auto terms = Split::of(Unit::elements(weights) + kChunkColumns * step);
-        decltype(Unit::to_weights(Chunk{})) factors[Split::kTerms];
+      for (int row = 0; row < kStreamedRows; row += 16 * kChainSteps) {
+        const Factors factors = factors_of(weights, row);
         TW_UNROLL
-        for (int t = 0; t < Split::kTerms; ++t) factors[t] = Unit::to_weights(terms.at[t]);
-        TW_UNROLL
-        for (int column = first; column < first + kSkippedColumns; column += Unit::kSide) {
-          typename Unit::Columns streamed[Split::kTerms];
-          TW_UNROLL
-          for (int t = 0; t < Split::kTerms; ++t) {
-            streamed[t] = Unit::load_columns([&](ChunkPlace at) TW_LAMBDA {
-              return address(tensor, t, at, {16 * step, column / kChunkColumns});
-            });
+        for (int column = first; column < first + kSkipped; column += kChainColumns) {
+          if constexpr (Split::kSplits) {
+            Fragment<kChainColumns> sums{};
+            weigh(sums, 0, factors, tensor, row, column);
+            add(output, nth * kPartColumns + column, sums);
+          } else {
+            weigh(output, nth * kPartColumns + column, factors, tensor, row, column);
           }
-          Split::template add_products<kBlockElements>(
-              sums + column / Unit::kSide * kBlockElements,
-              [&](float* block, int a, int b)
-                  TW_LAMBDA { Unit::template weigh<Term>(block, factors[a], streamed[b]); });
         }
       }
     }
@@ -159,87 +163,134 @@ class MatrixGemm {
   // Writes factor times `output` to a block's rows, in the kernel's type or float32.
   TW_INLINE void store(const Destination& to, Interval columns, Output& output,
                        float factor = 1) const {
-    columns.begin += Unit::first_column();
-    const std::int64_t stride = to.tensor.column_stride;
-    with_type<Element>(to.type, [&](auto zero) TW_LAMBDA {
-      using T = decltype(zero);
-      for_each_row<Output>([&](int r) TW_LAMBDA {
-        const int row = to.rows.owned.begin + first_row() + Output::row_offset(r);
-        if (row >= to.rows.owned.end) return;
-        T* first = to.rows.row<T>(to.tensor, row) + columns.begin * stride;
-        const bool is_live = to.rows.is_live(row);
-        TW_UNROLL
-        for (int c = 0; c < Output::columns(); ++c) {
-          if (Output::column_offset(c) < columns.size())
-            first[Output::column_offset(c) * stride] =
-                rounded<T>(is_live ? output(r, c) * factor : 0);
-        }
-      });
+    stream.discard();
+    columns.begin += warp_column() + Unit::first_column();
+    for_each_row<Output>([&](int r) TW_LAMBDA {
+      const int row = to.rows.owned.begin + first_row() + Output::row_offset(r);
+      if (row >= to.rows.owned.end) return;
+      const bool is_live = to.rows.is_live(row);
+      float values[Output::columns()];
+      TW_UNROLL
+      for (int c = 0; c < Output::columns(); ++c) values[c] = is_live ? output(r, c) * factor : 0;
+      write_row<Unit, Element, Output>(to, row, columns, values);
     });
   }
 
  private:
-  static constexpr int kBlockElements = Unit::kSide * Unit::kSide / Unit::kLanes;
-  static constexpr int kSkippedColumns = kShape.resident ? kPanelColumns : 64;
-  static constexpr int kRowChunks = kPanelColumns / kChunkColumns;
-  static constexpr int kRowsPerPass = kShape.threads / kRowChunks;
-  static constexpr int kPasses = ceil_div(kStreamedRows, kRowsPerPass);
-  static_assert(kRowsPerPass % 8 == 0 && (!kShape.resident || kShape.own_columns == kPanelColumns));
+  [[nodiscard]] TW_INLINE int warp() const { return rank() / Unit::kLanes; }
 
-  [[nodiscard]] TW_INLINE unsigned rank() const {
-    return static_cast<unsigned>(team_.team_rank()) % kShape.threads;
-  }
-  [[nodiscard]] TW_INLINE ChunkPlace copied_place() const {
-    return {static_cast<int>(rank() / kRowChunks), static_cast<int>(rank() % kRowChunks)};
-  }
-  [[nodiscard]] TW_INLINE bool is_copier() const { return copied_place().row < kStreamedRows; }
-
-  // `at` differs from lane to lane, and `beyond` does not.
-  [[nodiscard]] TW_INLINE unsigned char* address(int tensor, int term, ChunkPlace at,
-                                                 ChunkPlace beyond) const {
-    return scratch_.panels[buffer_][tensor].bytes[term] + Panel::offset(at) + Panel::offset(beyond);
+  [[nodiscard]] TW_INLINE Chunk* parking(int tensor) const {
+    return scratch_.parking + (Own::kParkedChunks == 0 ? 0 : tensor * Own::kParkedChunks + rank());
   }
 
-  TW_INLINE void dot(Scores& scores, const Own& own, int tensor, int first_chunk) const {
+  // In this warp's part of the panel.
+  [[nodiscard]] TW_INLINE const unsigned char* address(int tensor, int term, ChunkPlace at,
+                                                       ChunkPlace beyond) const {
+    at.chunk += warp_column() / kChunkColumns;
+    return kPresplit ? stream.address(tensor * kPlanes + term, 0, at, beyond)
+                     : stream.address(tensor, term, at, beyond);
+  }
+
+  // The results of a block of rows, from a multiple of 16 columns on.
+  template <class Sums>
+  TW_INLINE static float* block_of(Sums& sums, int row_block, int column) {
+    return Unit::elements(sums, row_block) + column / 16 * kChunkColumns;
+  }
+
+  // On ordinary cores, which round their sums.
+  template <class Sums, class Part>
+  TW_INLINE static void add(Sums& sums, int column, Part& part) {
     TW_UNROLL
-    for (int step = 0; step < kOwnSteps; ++step) {
-      Chunk held[Split::kTerms][Unit::kChunks];
+    for (int b = 0; b < kBlocks; ++b) {
       TW_UNROLL
-      for (int i = 0; i < Unit::kChunks; ++i) {
-        const auto terms = Split::of(own.at(i, step));
-        TW_UNROLL
-        for (int t = 0; t < Split::kTerms; ++t) held[t][i] = terms.at[t];
-      }
-      TW_UNROLL
-      for (int row = 0; row < kStreamedRows; row += Unit::kSide) {
-        Chunk streamed[Split::kTerms][Unit::kChunks];
-        TW_UNROLL
-        for (int i = 0; i < Split::kTerms * Unit::kChunks; ++i) {
-          streamed[i / Unit::kChunks][i % Unit::kChunks] =
-              Unit::load(address(tensor, i / Unit::kChunks, Unit::streamed_place(i % Unit::kChunks),
-                                 {row, first_chunk + step * Unit::kDepth / kChunkColumns}));
-        }
-        Split::template add_products<kBlockElements>(
-            Unit::elements(scores) + row / Unit::kSide * kBlockElements,
-            [&](float* block, int a, int b)
-                TW_LAMBDA { Unit::template dot<Term>(block, held[a], streamed[b]); });
-      }
+      for (unsigned i = 0; i < sizeof(Part) / sizeof(float) / kBlocks; ++i)
+        block_of(sums, b, column)[i] += block_of(part, b, 0)[i];
     }
   }
 
-  template <class T>
-  TW_INLINE static T rounded(float x) {
-    if constexpr (std::is_same_v<T, float>) {
-      return x;
-    } else {
-      return T{static_cast<std::uint16_t>(Unit::template pack<T>(x, 0))};
+  // Matrix cores truncate their sums, so the products of small terms get a sum of their own.
+  template <int kCount>
+  TW_INLINE void dot(Scores* scores, const Own* own, int first_tensor, int first_chunk) const {
+    Scores small[kCount]{};
+    typename Own::Step operands[kCount];
+    TW_UNROLL
+    for (int i = 0; i < kOwnSteps * Split::kTerms * kCount; ++i) {
+      const int step = i / kCount / Split::kTerms;
+      const int term = i / kCount % Split::kTerms;
+      const int nth = i % kCount;
+      if (term == 0) operands[nth] = own[nth].at(step, parking(first_tensor + nth));
+      TW_UNROLL
+      for (int row = 0; row < kStreamedRows; row += Unit::kSide) {
+        Chunk streamed[Unit::kChunks];
+        TW_UNROLL
+        for (int c = 0; c < Unit::kChunks; ++c) {
+          streamed[c] =
+              Unit::load(address(first_tensor + nth, term, Unit::streamed_place(c),
+                                 {row, first_chunk + step * Unit::kDepth / kChunkColumns}));
+        }
+        TW_UNROLL
+        for (int j = 0; j < (Split::kTerms - term) * kBlocks; ++j) {
+          Scores& sums = term + j / kBlocks == 0 ? scores[nth] : small[nth];
+          Unit::template dot<Term>(block_of(sums, j % kBlocks, row),
+                                   operands[nth].at[j / kBlocks][j % kBlocks], streamed);
+        }
+      }
+    }
+    TW_UNROLL
+    for (int nth = 0; nth < kCount && Split::kSplits; ++nth) add(scores[nth], 0, small[nth]);
+  }
+
+  // For the same reason, split products are summed in short chains from zero, smallest first. A few
+  // such chains run side by side, since each instruction waits for the one before it.
+  static constexpr int kChainSteps = Split::kSplits ? smaller(kStreamedRows / 16, 2) : 1;
+  static constexpr int kChainColumns = Split::kSplits ? 32 : Unit::kSide;
+
+  struct Factors {
+    decltype(Unit::to_weights(Chunk{})) at[kChainSteps][kBlocks][Split::kTerms];
+  };
+
+  TW_INLINE static Factors factors_of(Scores& weights, int first_column) {
+    Factors factors;
+    TW_UNROLL
+    for (int i = 0; i < kChainSteps * kBlocks; ++i) {
+      const auto terms = Split::of(block_of(weights, i % kBlocks, first_column + i / kBlocks * 16));
+      TW_UNROLL
+      for (int t = 0; t < Split::kTerms; ++t)
+        factors.at[i / kBlocks][i % kBlocks][t] = Unit::to_weights(terms.at[t]);
+    }
+    return factors;
+  }
+
+  // Adds the chains that start at a row and a column of the panel to `sums`, from its column
+  // `first`.
+  template <class Sums>
+  TW_INLINE void weigh(Sums& sums, int first, const Factors& factors, int tensor, int row,
+                       int column) const {
+    constexpr int kAcross = kChainColumns / Unit::kSide;
+    TW_UNROLL
+    for (int term = Split::kTerms - 1; term >= 0; --term) {
+      typename Unit::Columns streamed[kChainSteps * kAcross];
+      TW_UNROLL
+      for (int i = 0; i < kChainSteps * kAcross; ++i) {
+        const ChunkPlace block{row + i / kAcross * 16,
+                               (column + i % kAcross * Unit::kSide) / kChunkColumns};
+        streamed[i] = Unit::load_columns(
+            [&](ChunkPlace at) TW_LAMBDA { return address(tensor, term, at, block); });
+      }
+      TW_UNROLL
+      for (int factor = Split::kTerms - 1 - term; factor >= 0; --factor) {
+        TW_UNROLL
+        for (int j = 0; j < kChainSteps * kAcross * kBlocks; ++j) {
+          const int i = j / kBlocks;
+          Unit::template weigh<Term>(block_of(sums, j % kBlocks, first + i % kAcross * Unit::kSide),
+                                     factors.at[i / kAcross][j % kBlocks][factor], streamed[i]);
+        }
+      }
     }
   }
 
   const Team& team_;
   Scratch& scratch_;
-  int buffer_ = 0;
-  RunReader<Unit, Element, kPasses, 1> in_flight_[kTensors];
 };
 
 }  // namespace tw::kokkos

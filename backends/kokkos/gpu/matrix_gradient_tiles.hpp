@@ -10,8 +10,10 @@
 // GEMMs.
 #pragma once
 
+#include "core/backward.hpp"
 #include "kokkos/algorithm/tiles.hpp"
 #include "kokkos/gpu/matrix_gemm.hpp"
+#include "kokkos/gpu/term_planes.hpp"
 
 namespace tw::kokkos {
 
@@ -32,9 +34,18 @@ struct TransposedFragment {
   TW_INLINE static bool any(bool flag) { return Fragment::any(flag); }
 };
 
-template <MatrixUnit Unit, class ElementType, class Team, MatrixShape kShape, bool kOwnsKeys>
+// The start of RowTerms.
+struct alignas(8) ShiftAndDelta {
+  float shift;
+  float delta;
+};
+
+template <MatrixUnit Unit, class ElementType, class Launcher, const MatrixShape& kShape,
+          bool kOwnsKeys>
 class MatrixGradientTiles {
-  using Gemm = MatrixGemm<Unit, ElementType, Team, kShape, 2>;
+  static constexpr bool kPresplit = Splitting<Unit, ElementType>::kSplits;
+  static constexpr bool kLate = kShape.late;
+  using Gemm = MatrixGemm<Unit, ElementType, Launcher, kShape, 2, kPresplit>;
   using Accumulator = typename Gemm::Scores;
   static constexpr int kStreamed = Gemm::kStreamedRows;
   static_assert(kShape.width == kShape.panel_columns);
@@ -46,7 +57,11 @@ class MatrixGradientTiles {
       kOwnsKeys,
       TransposedFragment<Accumulator, sizeof(Accumulator) / sizeof(float) / Accumulator::kRows>,
       Accumulator>;
-  using Scratch = typename Gemm::Scratch;
+  struct Scratch {
+    typename Gemm::Scratch gemm;
+    ShiftAndDelta terms[2][kStreamed];
+  };
+  static constexpr bool kFits = Gemm::kFits;
   static constexpr int kThreads = kShape.threads;
   static constexpr int kTeamsPerSm = kShape.teams_per_sm;
   static constexpr int kWidth = kShape.width;
@@ -54,11 +69,13 @@ class MatrixGradientTiles {
   static constexpr int kKeyTile = kOwnsKeys ? Gemm::kOwnRows : kStreamed;
   static constexpr bool kReducesDq = false;
 
-  TW_INLINE MatrixGradientTiles(const Team& team, const TypedProblem<float>& problem,
-                                int first_column, Scratch& scratch)
-      : gemm_(team, scratch),
+  TW_INLINE MatrixGradientTiles(const typename Launcher::Team& team,
+                                const TypedProblem<float>& problem, int first_column,
+                                Scratch& scratch)
+      : gemm_(team, scratch.gemm),
+        scratch_(scratch),
         problem_(problem),
-        first_column_(kShape.resident ? 0 : first_column) {}
+        first_column_(Gemm::kResident ? 0 : first_column) {}
 
   [[nodiscard]] TW_INLINE static bool interrupted() { return false; }
   [[nodiscard]] TW_INLINE static int block_keys() { return kKeyTile; }
@@ -71,31 +88,84 @@ class MatrixGradientTiles {
     return Interval{0, kKeyTile} + (keys.begin & -kKeyTile);
   }
 
-  TW_INLINE void stage_keys(const Block& keys) { kOwnsKeys ? own(keys) : stream(keys); }
-  TW_INLINE void stage_rows(const Block& rows) { kOwnsKeys ? stream(rows) : own(rows); }
+  TW_INLINE void stage_keys(const Block& keys) {
+    if constexpr (kOwnsKeys) own(keys);
+  }
+  TW_INLINE void stage_rows(const Block& rows) {
+    if constexpr (kOwnsKeys) {
+      first_row_ = rows.owned.begin;
+    } else {
+      own(rows);
+    }
+  }
+
+  TW_INLINE void begin_walk(const Block& streamed, int first) {
+    streamed_ = streamed;
+    // A vote, so that the compiler keeps the answer rather than working it out for each tile.
+    is_regular_ =
+        kPresplit || !Scores::any(!Gemm::Stream::is_regular(streamed_operand(0, 0), size_of(0)) ||
+                                  !Gemm::Stream::is_regular(streamed_operand(1, 0), size_of(1)));
+    fetched_ = first - 1;  // No tile starts there.
+    TW_UNROLL
+    for (int t = 0; t < 2; ++t) cursors_[t] = gemm_.stream.cursor_at(streamed_operand(t, fetched_));
+    if constexpr (kOwnsKeys) {
+      terms_cursor_ = terms_->at<const RowTerms<float>>(streamed.batch, streamed.head,
+                                                        streamed.origin + fetched_ + terms_row());
+    }
+  }
 
   [[nodiscard]] TW_INLINE ScorePair<Scores> score_gemms(Interval keys) {
-    const int first = kOwnsKeys ? streamed_.owned.begin : span_of(keys).begin;
-    if (TW_RARELY(first != fetched_ || (kOwnsKeys && streamed_.head != fetched_head_)))
-      fetch(streamed_, first, next_column(first_column_));
+    const int first = kOwnsKeys ? first_row_ : span_of(keys).begin;
+    if (TW_RARELY(first != fetched_)) refetch(first);
+    if constexpr (kOwnsKeys) {
+      terms_buffer_ ^= 1;
+      if (gemm_.rank() < kStreamed) scratch_.terms[terms_buffer_][gemm_.rank()] = fetched_terms_;
+    }
     Accumulator sums[2]{};
     int column = first_column_;
     TW_NO_UNROLL
     do {
       column = next_column(column);
-      gemm_.advance([&]() TW_LAMBDA {
-        // Most tiles follow the last. Query tiles descend, and only the highest is short.
-        Block block = streamed_;
-        const int next =
-            column != first_column_ ? first : first + (kOwnsKeys ? -kStreamed : kStreamed);
-        if (kOwnsKeys && next != first) block.live = {larger(next, 0), first};
-        fetch(block, next, next_column(column));
-      });
-      TW_UNROLL
-      for (int t = 0; t < 2; ++t)
-        gemm_.dot(sums[t], held_[t], own_operand(t), t, {column, size_of(t)});
+      // Most tiles follow the last. Query tiles descend.
+      if (column == first_column_) move_to(fetched_ + (kOwnsKeys ? -kStreamed : kStreamed));
+      const auto fetch_all = [&](bool is_regular)
+                                 TW_LAMBDA { fetch(next_column(column), is_regular); };
+      const auto multiply = [&]() TW_LAMBDA {
+        if constexpr (Gemm::kResident) {
+          gemm_.dot(sums, held_);
+          if constexpr (Gemm::kSharesRows) {
+            gemm_.post_parts(sums);
+            gemm_.barrier();  // Every warp has posted its part.
+            gemm_.sum_parts(sums);
+          }
+        } else {
+          TW_UNROLL
+          for (int t = 0; t < 2; ++t) gemm_.dot(sums[t], own_operand(t), t, {column, size_of(t)});
+        }
+      };
+      if constexpr (kLate) {
+        gemm_.stream.advance(is_regular_, fetch_all, multiply);
+      } else {
+        gemm_.stream.advance(is_regular_, fetch_all);
+        multiply();
+      }
     } while (column != first_column_);
     return {{sums[0]}, {sums[1]}};
+  }
+
+  TW_INLINE void stream_from(const TermPlanes& planes)
+    requires kPresplit
+  {
+    planes_ = &planes;
+  }
+
+  TW_INLINE void stream_terms(const View& terms)
+    requires kOwnsKeys
+  {
+    terms_ = &terms;
+  }
+  [[nodiscard]] TW_INLINE ShiftAndDelta streamed_terms(int r) const {
+    return scratch_.terms[terms_buffer_][Unit::first_column() + Scores::row_offset(r)];
   }
 
   TW_INLINE void clear_dkdv() { gradients_[0] = gradients_[1] = {}; }
@@ -129,7 +199,7 @@ class MatrixGradientTiles {
   }
   [[nodiscard]] TW_INLINE Interval columns_of(int t) const { return {first_column_, size_of(t)}; }
   [[nodiscard]] TW_INLINE int next_column(int column) const {
-    return !kShape.resident && column + kWidth < larger(size_of(0), size_of(1)) ? column + kWidth
+    return !Gemm::kResident && column + kWidth < larger(size_of(0), size_of(1)) ? column + kWidth
                                                                                 : 0;
   }
 
@@ -144,30 +214,67 @@ class MatrixGradientTiles {
   TW_INLINE void own(const Block& block) {
     own_ = block;
     TW_UNROLL
-    for (int t = 0; t < 2 && kShape.resident; ++t)
-      gemm_.read(held_[t], own_operand(t), {0, size_of(t)});
+    for (int t = 0; t < 2 && Gemm::kResident; ++t)
+      gemm_.read(held_[t], t, own_operand(t), {0, size_of(t)});
   }
 
-  // A query tile that starts before the first live row was fetched with too many.
-  TW_INLINE void stream(const Block& block) {
-    streamed_ = block;
-    if (kOwnsKeys && block.live.begin != block.owned.begin) fetched_head_ = -1;
+  [[nodiscard]] TW_INLINE const View& streamed_tensor(int t) const {
+    return kPresplit ? planes_->tensors[t] : tensor(!kOwnsKeys, t);
+  }
+  [[nodiscard]] TW_INLINE Operand streamed_operand(int t, int first) const {
+    return {streamed_tensor(t), streamed_, first};
   }
 
-  TW_INLINE void fetch(const Block& block, int first, int column) {
-    fetched_ = first;
-    fetched_head_ = block.head;
+  // Every thread reads the terms of some row, which needs no branch.
+  [[nodiscard]] TW_INLINE int terms_row() const { return gemm_.rank() % kStreamed; }
+
+  TW_INLINE void move_to(int first) {
     TW_UNROLL
-    for (int t = 0; t < 2; ++t)
-      gemm_.fetch(t, {tensor(!kOwnsKeys, t), block, first}, {column, size_of(t)});
+    for (int t = 0; t < 2; ++t) cursors_[t].move(streamed_tensor(t), first - fetched_);
+    if constexpr (kOwnsKeys) terms_cursor_ += first - fetched_;
+    fetched_ = first;
+  }
+
+  TW_INLINE void refetch(int first) {
+    gemm_.stream.discard();
+    move_to(first);
+    fetch(next_column(first_column_), /*is_regular=*/false);
+  }
+
+  // From the tile at fetched_.
+  TW_INLINE void fetch(int column, bool is_regular) {
+    TW_UNROLL
+    for (int i = 0; i < 2 * Gemm::kPlanes; ++i) {
+      const int t = i / Gemm::kPlanes;
+      const Operand operand = streamed_operand(t, fetched_);
+      if (kPresplit || is_regular) {
+        const int term_offset = i % Gemm::kPlanes * TermPlanes::kGroup;
+        gemm_.stream.fetch(i, operand, {column, size_of(t)}, {cursors_[t].first + term_offset});
+      } else {
+        gemm_.stream.fetch(i, operand, {column, size_of(t)});
+      }
+    }
+    if constexpr (kOwnsKeys) {
+      fetched_terms_ = {-kInfinity<float>, 0};
+      if (streamed_.is_live(fetched_ + terms_row()))
+        fetched_terms_ = *reinterpret_cast<const ShiftAndDelta*>(terms_cursor_);
+    }
   }
 
   Gemm gemm_;
+  Scratch& scratch_;
   const TypedProblem<float>& problem_;
   int first_column_;
   Block own_, streamed_;
-  int fetched_ = -1;  // The first row of the tile that is in flight, and its head.
-  int fetched_head_ = -1;
+  bool is_regular_ = false;  // Of both streamed tensors.
+  typename Gemm::Stream::Cursor cursors_[2]{};
+  const RowTerms<float>* terms_cursor_ = nullptr;
+  int first_row_ = 0;  // With kOwnsKeys: of the staged query tile.
+  int fetched_ = 0;    // The first row of the tile that is in flight, where the cursors are.
+  const TermPlanes* planes_ = nullptr;
+  const View* terms_ = nullptr;
+  ShiftAndDelta fetched_terms_{};  // Of one row of that tile.
+  int terms_buffer_ = 0;
   typename Gemm::Own held_[2];
   typename Gemm::Output gradients_[kOwnsKeys ? 2 : 1];
 };

@@ -8,9 +8,9 @@
 
 namespace tw::kokkos {
 
-template <MatrixUnit Unit, class ElementType, class Team, MatrixShape kShape>
+template <MatrixUnit Unit, class ElementType, class Launcher, const MatrixShape& kShape>
 class MatrixTiles {
-  using Gemm = MatrixGemm<Unit, ElementType, Team, kShape, 1>;
+  using Gemm = MatrixGemm<Unit, ElementType, Launcher, kShape, 1>;
   static constexpr int kPanel = kShape.panel_columns;
 
  public:
@@ -18,6 +18,7 @@ class MatrixTiles {
   using Real = float;
   using Scores = typename Gemm::Scores;
   using Scratch = typename Gemm::Scratch;
+  static constexpr bool kFits = Gemm::kFits;
   static constexpr int kThreads = kShape.threads;
   static constexpr int kTeamsPerSm = kShape.teams_per_sm;
   static constexpr int kWidth = kShape.width;
@@ -26,25 +27,39 @@ class MatrixTiles {
   static constexpr int kMostBlocks = 1;
   static constexpr int kTilesPerPromotion = 32;
 
-  TW_INLINE MatrixTiles(const Team& team, const Problem& problem, int first_column,
-                        Scratch& scratch)
+  TW_INLINE MatrixTiles(const typename Launcher::Team& team, const Problem& problem,
+                        int first_column, Scratch& scratch)
       : gemm_(team, scratch),
         problem_(problem),
-        first_column_(kShape.resident ? 0 : first_column) {}
+        first_column_(Gemm::kResident ? 0 : first_column) {}
 
   [[nodiscard]] TW_INLINE static bool interrupted() { return false; }
 
   TW_INLINE void start(const Block& rows) {
     rows_ = rows;
-    if constexpr (kShape.resident) gemm_.read(queries_, queries(), {0, problem_.head_size});
+    if constexpr (Gemm::kResident) gemm_.read(queries_, 0, queries(), {0, problem_.head_size});
+  }
+
+  TW_INLINE void begin_walk(const Block& cache, int first_key) {
+    cache_ = cache;
+    // A vote, so that the compiler keeps the answer rather than working it out for each tile.
+    is_regular_ =
+        !Scores::any(!Gemm::Stream::is_regular(cached(/*of_keys=*/true, 0), problem_.head_size) ||
+                     !Gemm::Stream::is_regular(cached(/*of_keys=*/false, 0), problem_.value_size));
+    fetched_key_ = first_key - 1;  // No tile starts there.
+    key_cursor_ = gemm_.stream.cursor_at(cached(/*of_keys=*/true, fetched_key_));
+    value_cursor_ = gemm_.stream.cursor_at(cached(/*of_keys=*/false, fetched_key_));
   }
 
   // Most tiles follow the last, so the first panel of that one has been fetched already. A tile
   // lies in one cell of a block mask, so its keys are all that the cache has there.
-  TW_INLINE void stage(const Block& cache, Interval keys) {
-    cache_ = cache;
-    first_key_ = span_of(keys).begin;
-    if (TW_RARELY(fetched_key_ != first_key_)) fetch_keys(first_key_);
+  TW_INLINE void stage(const Block& /*cache*/, Interval keys) {
+    const int first_key = span_of(keys).begin;
+    if (TW_RARELY(fetched_key_ != first_key)) {
+      gemm_.stream.discard();
+      move_to(first_key);
+      fetch(/*of_keys=*/true, key_columns(0), /*is_regular=*/false);
+    }
   }
 
   [[nodiscard]] TW_INLINE static int blocks() { return 1; }
@@ -52,8 +67,8 @@ class MatrixTiles {
     return rows_.tokens_of(rows_.owned);
   }
   [[nodiscard]] TW_INLINE bool writes_lse() const {
-    return Unit::first_column() == 0 && first_column_ == 0 &&
-           (!kShape.gqa_packed || gemm_.first_row() < rows_.owned.size());
+    return Unit::first_column() == 0 && first_column_ + gemm_.warp_column() == 0 &&
+           (!Gemm::kGqaPacked || gemm_.first_row() < rows_.owned.size());
   }
   [[nodiscard]] TW_INLINE TileCoord coord(int /*block*/, int key) const {
     return rows_.coord(rows_.owned.begin + gemm_.first_row(), key + Unit::first_column());
@@ -62,77 +77,107 @@ class MatrixTiles {
     return Interval{0, kKeyTile} + (keys.begin & -kKeyTile);
   }
 
+  // It ends by advancing to V, so that no barrier parts the exponentials from P V.
   [[nodiscard]] TW_INLINE Scores qk_gemm(int /*block*/, Interval /*keys*/) {
     const int size = problem_.head_size;
     Scores scores{};
     TW_NO_UNROLL
-    for (int column = 0; column < (kShape.resident ? 1 : size); column += kPanel) {
-      const bool is_last = kShape.resident || column + kPanel >= size;
-      gemm_.advance([&]() TW_LAMBDA {
-        fetch(is_last ? problem_.v : problem_.k, first_key_,
-              is_last ? value_columns() : Interval{column + kPanel, size});
+    for (int column = 0; column < (Gemm::kResident ? 1 : size); column += kPanel) {
+      const bool is_last = Gemm::kResident || column + kPanel >= size;
+      gemm_.stream.advance(is_regular_, [&](bool is_regular) TW_LAMBDA {
+        fetch(/*of_keys=*/!is_last, is_last ? value_columns(0) : key_columns(column + kPanel),
+              is_regular);
       });
-      if (has_rows()) gemm_.dot(scores, queries_, queries(), 0, {column, size});
+      if (!has_rows()) continue;
+      if constexpr (Gemm::kResident) {
+        gemm_.dot(&scores, &queries_);
+      } else {
+        gemm_.dot(scores, queries(), 0, {column, size});
+      }
     }
+    gemm_.post_parts(&scores);
+    advance_to_values(0);
+    gemm_.sum_parts(&scores);
     return scores;
   }
 
-  TW_INLINE void pv_gemm(int /*block*/, Interval /*keys*/, Scores& weights,
-                         const PerRow<Scores>& rescale) {
-    bool rescales = false;
-    for_each_row<Scores>([&](int r) TW_LAMBDA { rescales |= rescale[r] != 1; });
-    if (TW_RARELY(Scores::any(rescales))) scale_rows(output_, rescale);
+  TW_INLINE void rescale(int /*block*/, const PerRow<Scores>& factors) {
+    bool rescales = Scores::kLazyRescale;  // Then this is rarely called at all.
+    for_each_row<Scores>([&](int r) TW_LAMBDA { rescales |= factors[r] != 1; });
+    if (Scores::kLazyRescale || TW_RARELY(Scores::any(rescales))) scale_rows(output_, factors);
+  }
+
+  TW_INLINE void pv_gemm(int /*block*/, Interval /*keys*/, Scores& weights) {
     TW_UNROLL
     for (int panel = 0; panel < kWidth / kPanel; ++panel) {
-      const Interval columns{first_column_ + panel * kPanel, problem_.value_size};
-      const bool is_last = panel + 1 == kWidth / kPanel || columns.size() <= kPanel;
-      gemm_.advance([&]() TW_LAMBDA {
-        if (is_last) return fetch_keys(first_key_ + kKeyTile);
-        fetch(problem_.v, first_key_, {columns.begin + kPanel, columns.end});
-      });
-      if (has_rows()) gemm_.weigh(output_, panel, weights, 0, columns.size());
-      if (is_last) return;
+      if (panel != 0) advance_to_values(panel);
+      if (has_rows()) gemm_.weigh(output_, panel, weights, 0, value_columns(panel).size());
+      if (is_last_of_values(panel)) return;
     }
   }
 
   [[nodiscard]] TW_INLINE typename Gemm::Output& output(int /*block*/) { return output_; }
-  [[nodiscard]] TW_INLINE typename Gemm::Output& second_level(int /*block*/) { return high_; }
 
   TW_INLINE void store(int /*block*/, const Destination& to) {
-    gemm_.store(to, value_columns(), output_);
+    gemm_.store(to, value_columns(0), output_);
   }
 
  private:
   static_assert(kCellSide % kKeyTile == 0);
 
+  TW_INLINE static bool is_float8(DType type) { return type == DType::kFloat8E4M3; }
+
   // In decoding, most warps only help to stream the cache.
   [[nodiscard]] TW_INLINE bool has_rows() const {
-    return !kShape.gqa_packed || gemm_.warp_row() < rows_.owned.size();
+    return !Gemm::kGqaPacked || gemm_.warp_row() < rows_.owned.size();
   }
-  [[nodiscard]] TW_INLINE Interval value_columns() const {
-    return {first_column_, problem_.value_size};
+  [[nodiscard]] TW_INLINE Interval key_columns(int first) const {
+    return {first, problem_.head_size};
+  }
+  [[nodiscard]] TW_INLINE Interval value_columns(int panel) const {
+    return {first_column_ + panel * kPanel, problem_.value_size};
+  }
+  [[nodiscard]] TW_INLINE bool is_last_of_values(int panel) const {
+    return panel + 1 == kWidth / kPanel || value_columns(panel).size() <= kPanel;
   }
   [[nodiscard]] TW_INLINE Operand queries() const {
-    return {problem_.q, rows_, rows_.owned.begin, problem_.type == DType::kFloat8E4M3};
+    return {problem_.q, rows_, rows_.owned.begin, is_float8(problem_.type)};
   }
 
-  TW_INLINE void fetch(const View& tensor, int first_key, Interval columns) {
-    gemm_.fetch(0, {tensor, cache_, first_key, problem_.kv_type == DType::kFloat8E4M3}, columns);
+  [[nodiscard]] TW_INLINE Operand cached(bool of_keys, int first_key) const {
+    return {of_keys ? problem_.k : problem_.v, cache_, first_key, is_float8(problem_.kv_type)};
   }
-  TW_INLINE void fetch_keys(int first_key) {
+
+  // From the tile at fetched_key_.
+  TW_INLINE void fetch(bool of_keys, Interval columns, bool is_regular) {
+    const Operand operand = cached(of_keys, fetched_key_);
+    if (!is_regular) return gemm_.stream.fetch(0, operand, columns);
+    gemm_.stream.fetch(0, operand, columns, {of_keys ? key_cursor_.first : value_cursor_.first});
+  }
+
+  TW_INLINE void move_to(int first_key) {
+    key_cursor_.move(problem_.k, first_key - fetched_key_);
+    value_cursor_.move(problem_.v, first_key - fetched_key_);
     fetched_key_ = first_key;
-    fetch(problem_.k, first_key, {0, problem_.head_size});
+  }
+
+  TW_INLINE void advance_to_values(int panel) {
+    const bool is_last = is_last_of_values(panel);
+    if (is_last) move_to(fetched_key_ + kKeyTile);
+    gemm_.stream.advance(is_regular_, [&](bool is_regular) TW_LAMBDA {
+      fetch(/*of_keys=*/is_last, is_last ? key_columns(0) : value_columns(panel + 1), is_regular);
+    });
   }
 
   Gemm gemm_;
   const Problem& problem_;
   int first_column_;
   Block rows_, cache_;
-  int first_key_ = 0;
-  int fetched_key_ = -1;
+  bool is_regular_ = false;  // Of both k and v.
+  int fetched_key_ = 0;      // The first of the tile that is in flight, where the cursors are.
+  typename Gemm::Stream::Cursor key_cursor_{}, value_cursor_{};
   typename Gemm::Own queries_;
   typename Gemm::Output output_{};
-  typename Gemm::Output high_{};
 };
 
 }  // namespace tw::kokkos

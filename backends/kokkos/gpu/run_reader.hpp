@@ -1,4 +1,5 @@
-// Reads a few runs of eight elements into a thread's registers, from a tensor of any layout.
+// Reads a thread's few runs of eight elements from a tensor of any layout, into its registers or
+// into the scratch.
 #pragma once
 
 #include "kokkos/gpu/matrix_unit.hpp"
@@ -34,35 +35,44 @@ class RunReader {
       }
       return;
     }
-    const Block& block = operand.block;
-    const View& view = operand.tensor;
-    const auto is_live = [&](int r)
-                             TW_LAMBDA { return block.is_live(operand.first + place(r).row); };
     const Element* rows[kRows];
-    if (TW_RARELY(!block.is_strided())) {
-      TW_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        rows[r] =
-            is_live(r) ? block.row<const Element>(view, operand.first + place(r).row) : nullptr;
-    } else {
-      const auto* first = view.at<const Element>(block.batch, block.head,
-                                                 block.origin + operand.first + place(0).row);
-      TW_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        rows[r] = first + (place(r).row - place(0).row) * view.row_stride;
-    }
+    locate(rows, operand, place);
     TW_UNROLL
     for (int i = 0; i < kRows * kAcross * kChunksOfARun; ++i) {
       const int r = i / kChunksOfARun / kAcross;
       const int column = column_of(r, i / kChunksOfARun % kAcross) + i % kChunksOfARun * kInAChunk;
       runs[i / kChunksOfARun].chunks[i % kChunksOfARun] =
-          Unit::load_global(rows[r] + column, is_live(r) && column < columns.end);
+          Unit::load_global(rows[r] + column, is_live(operand, place(r)) && column < columns.end);
     }
   }
 
- private:
-  static constexpr int kChunksOfARun = sizeof(Element) / 2;
-  static constexpr int kInAChunk = sizeof(Chunk) / sizeof(Element);
+  // Sends the same bytes to the scratch instead, as chunks of a row that lie `stride` apart, so
+  // that neighbouring threads read neighbouring chunks. The nth of row r goes to target(r, n), and
+  // has arrived after Unit::wait_for_copies.
+  template <class Place, class Target>
+  TW_INLINE static void copy(const Operand& operand, Interval columns, int stride, Place place,
+                             Target target) {
+    constexpr int kOfRow = kAcross * kChunksOfARun;
+    const auto column_of = [&](int i) TW_LAMBDA {
+      return columns.begin + (place(i / kOfRow).chunk + i % kOfRow * stride) * kInAChunk;
+    };
+    if (TW_RARELY(!is_aligned(operand, columns.end))) {
+      TW_NO_UNROLL
+      for (int i = 0; i < kRows * kOfRow; ++i) {
+        const int row = operand.first + place(i / kOfRow).row;
+        Unit::store(target(i / kOfRow, i % kOfRow),
+                    gather(operand, row, {column_of(i), columns.end}).chunks[0]);
+      }
+      return;
+    }
+    const Element* rows[kRows];
+    locate(rows, operand, place);
+    TW_UNROLL
+    for (int i = 0; i < kRows * kOfRow; ++i) {
+      Unit::copy_async(target(i / kOfRow, i % kOfRow), rows[i / kOfRow] + column_of(i),
+                       is_live(operand, place(i / kOfRow)) && column_of(i) < columns.end);
+    }
+  }
 
   TW_INLINE static bool is_aligned(const Operand& operand, int size) {
     const View& view = operand.tensor;
@@ -70,6 +80,34 @@ class RunReader {
         static_cast<unsigned>(view.batch_stride | view.head_stride | view.row_stride);
     return !operand.is_float8 && view.column_stride == 1 && (steps | size) % kInAChunk == 0 &&
            reinterpret_cast<std::uintptr_t>(view.data) % sizeof(Chunk) == 0;
+  }
+
+ private:
+  static constexpr int kChunksOfARun = sizeof(Element) / 2;
+  static constexpr int kInAChunk = sizeof(Chunk) / sizeof(Element);
+
+  TW_INLINE static bool is_live(const Operand& operand, ChunkPlace at) {
+    return operand.block.is_live(operand.first + at.row);
+  }
+
+  template <class Place>
+  TW_INLINE static void locate(const Element** rows, const Operand& operand, Place place) {
+    const Block& block = operand.block;
+    const View& view = operand.tensor;
+    if (TW_RARELY(!block.is_strided())) {
+      TW_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        rows[r] = is_live(operand, place(r))
+                      ? block.row<const Element>(view, operand.first + place(r).row)
+                      : nullptr;
+      }
+    } else {
+      const auto* first = view.at<const Element>(block.batch, block.head,
+                                                 block.origin + operand.first + place(0).row);
+      TW_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        rows[r] = first + (place(r).row - place(0).row) * view.row_stride;
+    }
   }
 
   // Element by element. An fp8 value is exact in either 16-bit type.

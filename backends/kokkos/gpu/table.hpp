@@ -2,6 +2,9 @@
 #pragma once
 
 #include <array>
+#include <string>
+#include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "kokkos/algorithm/entry.hpp"
@@ -14,50 +17,94 @@
 
 namespace tw::kokkos {
 
+// Or the last, if none does.
+template <class First, class... Others>
+struct FirstFit {
+  using Type = std::conditional_t<First::kFits, First, typename FirstFit<Others...>::Type>;
+};
+template <class Last>
+struct FirstFit<Last> {
+  using Type = Last;
+};
+template <class... Tiles>
+using FirstThatFits = typename FirstFit<Tiles...>::Type;
+
 template <class Launcher, class Element>
 class GpuTable {
  public:
   // The portable form, for fp64 and for cards whose matrix cores lack bf16.
   static KernelTable on_ordinary_cores() {
-    return table_of(std::array{
-        forward<RegisterTiles<Element, Team, Lanes, 8, 64>>("kokkos_forward_gpu_d64", 64),
-        forward<RegisterTiles<Element, Team, Lanes, 8, 128>>("kokkos_forward_gpu_d128",
-                                                             kLargestHead),
-        decode<RegisterTiles<Element, Team, Lanes, 16, 128, 1>>(),
-        backward<Ordinary, Ordinary>("kokkos_backward_gpu", kLargestHead)});
+    static const Table kTable({forward<RegisterTiles<Element, Team, Lanes, 8, 64>, 64>(),
+                               forward<RegisterTiles<Element, Team, Lanes, 8, 128>, kLargestHead>(),
+                               decode<RegisterTiles<Element, Team, Lanes, 16, 128, 1>>(),
+                               backward<Ordinary, Ordinary, kLargestHead>()});
+    return kTable.entries();
   }
 
   template <MatrixUnit Unit>
   static KernelTable on_matrix_cores() {
-    using Shapes = MatrixShapes<sizeof(Element)>;
-    constexpr bool kHasWideForm = Shapes::kForward128.resident;
-    const std::array kernels{
-        forward<Forward<Unit, Shapes::kForward64>>("kokkos_forward_gpu_d64", 64),
-        forward<Forward<Unit, Shapes::kForward128>>("kokkos_forward_gpu_d128",
-                                                    kHasWideForm ? 128 : kLargestHead),
-        decode<Forward<Unit, Shapes::kDecode>>(),
-        backward<DkDv<Unit, Shapes::kDkDv64>, Dq<Unit, Shapes::kDq64>>("kokkos_backward_gpu_d64",
-                                                                       64),
-        backward<DkDv<Unit, Shapes::kDkDv128>, Dq<Unit, Shapes::kDq128>>("kokkos_backward_gpu",
-                                                                         kLargestHead)};
-    if constexpr (kHasWideForm) {
-      return table_of(kernels, forward<Forward<Unit, Shapes::kForward256>>(
-                                   "kokkos_forward_gpu_d256", kLargestHead));
-    } else {
-      return table_of(kernels);
-    }
+    static const Table kTable(matrix_kernels<Unit>(typename MatrixForms<sizeof(Element)>::All()));
+    return kTable.entries();
   }
 
  private:
   using Team = typename Launcher::Team;
   using Lanes = typename Launcher::Lanes;
   using Ordinary = RegisterGradientTiles<Element, Team, Lanes>;
-  template <class Unit, const MatrixShape& kShape>
-  using Forward = MatrixTiles<Unit, Element, Team, kShape>;
-  template <class Unit, const MatrixShape& kShape>
-  using DkDv = MatrixGradientTiles<Unit, Element, Team, kShape, true>;
-  template <class Unit, const MatrixShape& kShape>
-  using Dq = MatrixGradientTiles<Unit, Element, Team, kShape, false>;
+
+  // Keeps some kernels. Those of bf16 also take fp8 queries, and widen them.
+  class Table {
+   public:
+    explicit Table(const std::vector<Kernel>& kernels) : kernels_(kernels) {
+      for (Kernel kernel : kernels) {
+        kernel.type = DType::kFloat8E4M3;
+        if (std::is_same_v<Element, BFloat16> && kernel.pass == Pass::kForward)
+          kernels_.push_back(kernel);
+      }
+      entries_.reserve(kernels_.size());
+      for (const Kernel& kernel : kernels_) entries_.push_back(&kernel);
+    }
+
+    [[nodiscard]] KernelTable entries() const { return entries_; }
+
+   private:
+    std::vector<Kernel> kernels_;
+    std::vector<const Kernel*> entries_;
+  };
+
+  template <class Unit, class... Forms>
+  static std::vector<Kernel> matrix_kernels(std::tuple<Forms...> /*forms*/) {
+    using Decode = MatrixTiles<Unit, Element, Launcher, MatrixForms<sizeof(Element)>::kDecode>;
+    static_assert(Decode::kFits);
+    std::vector<Kernel> kernels{decode<Decode>()};
+    (add<Unit>(kernels, Forms()), ...);
+    return kernels;
+  }
+
+  template <class Unit, int kHead, const MatrixShape&... kShapes>
+  static void add(std::vector<Kernel>& kernels, ForwardForm<kHead, Choices<kShapes...>> /*form*/) {
+    using Tiles = FirstThatFits<MatrixTiles<Unit, Element, Launcher, kShapes>...>;
+    static_assert(Tiles::kFits || kHead != kLargestHead);
+    if constexpr (Tiles::kFits) kernels.push_back(forward<Tiles, kHead>());
+  }
+
+  template <class Unit, int kHead, const MatrixShape&... kDkDv, const MatrixShape&... kDq>
+  static void add(std::vector<Kernel>& kernels,
+                  BackwardForm<kHead, Choices<kDkDv...>, Choices<kDq...>> /*form*/) {
+    using DkDv = FirstThatFits<MatrixGradientTiles<Unit, Element, Launcher, kDkDv, true>...>;
+    using Dq = FirstThatFits<MatrixGradientTiles<Unit, Element, Launcher, kDq, false>...>;
+    static_assert((DkDv::kFits && Dq::kFits) || kHead != kLargestHead);
+    if constexpr (DkDv::kFits && Dq::kFits) kernels.push_back(backward<DkDv, Dq, kHead, Unit>());
+  }
+
+  // A kernel for every head size has no size in its name.
+  template <Pass kPass, int kHead>
+  static const char* kernel_name() {
+    static const std::string kName =
+        std::string(kPass == Pass::kForward ? "kokkos_forward_gpu" : "kokkos_backward_gpu") +
+        (kHead == kLargestHead ? "" : "_d" + std::to_string(kHead));
+    return kName.c_str();
+  }
 
   template <class Work>
   static const Stage* stage(const char* name = nullptr) {
@@ -84,14 +131,15 @@ class GpuTable {
             .value_size = largest_head,
             .query_tile = Tiles::kQueryTile,
             .key_tile = Tiles::kKeyTile,
+            .shared_bytes = sizeof(typename Tiles::Scratch),
             .blocks_per_sm = Tiles::kTeamsPerSm,
             .stages = stages};
   }
 
-  template <class Tiles>
-  static Kernel forward(const char* name, int largest_head) {
+  template <class Tiles, int kHead>
+  static Kernel forward() {
     static const std::array kStages{stage<ForwardWork<Tiles>>()};
-    return entry<Tiles>(name, kPrefill, largest_head, kStages);
+    return entry<Tiles>(kernel_name<Pass::kForward, kHead>(), kPrefill, kHead, kStages);
   }
 
   template <class Tiles>
@@ -106,39 +154,46 @@ class GpuTable {
     return stage<BackwardWork<Tiles, kStage>>(name_of(kStage));
   }
 
-  template <class DkDvTiles, class DqTiles>
-  static Kernel backward(const char* name, int largest_head) {
-    using enum BackwardStage;
-    static const std::array kStages{
-        backward_stage<Ordinary, kPreprocess>(), backward_stage<DkDvTiles, kDkDv>(),
-        backward_stage<Ordinary, kSum>(),        backward_stage<DqTiles, kDq>(),
-        backward_stage<Ordinary, kBias>(),       backward_stage<Ordinary, kSinks>()};
-    Kernel kernel = entry<DkDvTiles>(name, kPrefill | kSplitQ, largest_head, kStages);
-    kernel.pass = Pass::kBackward;
-    kernel.workspace_bytes = BackwardWork<DkDvTiles, kDkDv>::workspace_bytes;
-    return kernel;
+  template <class Unit, class DkDvWork, bool kOfKeys>
+  static const Stage* split_stage() {
+    static const Stage kStage{
+        .name = kOfKeys ? "split_k_and_v" : "split_q_and_d_out",
+        .blocks =
+            [](const Problem& problem, const Launch& /*launch*/) {
+              return SplitWork<Unit>(problem, kOfKeys, nullptr).teams();
+            },
+        .enqueue =
+            [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
+              auto* planes = static_cast<std::byte*>(context.workspace) +
+                             DkDvWork::planes_offset(problem, launch);
+              Launcher::launch(SplitWork<Unit>(problem, kOfKeys, planes), launch.blocks, context);
+            },
+        .load = Launcher::template load<SplitWork<Unit>>};
+    return &kStage;
   }
 
-  // Keeps the kernels of its first call. Those of bf16 also take fp8 queries, and widen them.
-  template <std::size_t kCount, class... More>
-  static KernelTable table_of(const std::array<Kernel, kCount>& given, const More&... more) {
-    static const std::vector<Kernel> kKernels = [&] {
-      std::vector<Kernel> kernels(given.begin(), given.end());
-      (kernels.push_back(more), ...);
-      for (Kernel kernel : std::vector(kernels)) {
-        kernel.type = DType::kFloat8E4M3;
-        if (std::is_same_v<Element, BFloat16> && kernel.pass == Pass::kForward)
-          kernels.push_back(kernel);
-      }
-      return kernels;
+  template <class DkDvTiles, class DqTiles, int kHead, class Unit = void>
+  static Kernel backward() {
+    using enum BackwardStage;
+    using DkDvWork = BackwardWork<DkDvTiles, kDkDv>;
+    static const std::vector<const Stage*> kStages = [] {
+      std::vector<const Stage*> stages{backward_stage<Ordinary, kPreprocess>()};
+      if constexpr (DkDvWork::kStreamsPlanes)
+        stages.push_back(split_stage<Unit, DkDvWork, false>());
+      stages.insert(stages.end(),
+                    {backward_stage<DkDvTiles, kDkDv>(), backward_stage<Ordinary, kSum>()});
+      if constexpr (DkDvWork::kStreamsPlanes) stages.push_back(split_stage<Unit, DkDvWork, true>());
+      stages.insert(stages.end(),
+                    {backward_stage<DqTiles, kDq>(), backward_stage<Ordinary, kBias>(),
+                     backward_stage<Ordinary, kSinks>()});
+      return stages;
     }();
-    static const std::vector<const Kernel*> kTable = [] {
-      std::vector<const Kernel*> table;
-      table.reserve(kKernels.size());
-      for (const Kernel& kernel : kKernels) table.push_back(&kernel);
-      return table;
-    }();
-    return kTable;
+    Kernel kernel =
+        entry<DkDvTiles>(kernel_name<Pass::kBackward, kHead>(), kPrefill | kSplitQ, kHead, kStages);
+    kernel.pass = Pass::kBackward;
+    kernel.shared_bytes = larger<int>(kernel.shared_bytes, sizeof(typename DqTiles::Scratch));
+    kernel.workspace_bytes = DkDvWork::workspace_bytes;
+    return kernel;
   }
 };
 
