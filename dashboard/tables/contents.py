@@ -88,7 +88,12 @@ TABLES: dict[str, Table] = {
     ),
     "mask_costs": partial(forms.times, cases=Cases("mask_costs", "^(?!.* of the tiles)")),
     "skipped_tiles": partial(forms.times, cases=Cases("mask_costs", " of the tiles")),
-    "common": ratios(both_passes("fp16", "older", "flash", "kokkos") | both_passes("fp32", "fp32")),
+    "common": ratios(
+        both_passes("fp16", "older", "flash", "kokkos")
+        | both_passes("fp32", "fp32")
+        | both_passes("Head size 512", "wide", backend="kokkos")
+    ),
+    "fp32_error": partial(forms.errors, cases=Cases("fp32_error")),
     "latent": ratios(
         {"Latent decoding": LATENT_DECODING, "Top-k": TOP_K} | both_passes("Head size 512", "wide")
     ),
@@ -124,6 +129,7 @@ TABLES: dict[str, Table] = {
     "edges": partial(forms.times, cases=Cases("sweep_edges")),
     "fp8": ratios({f"D = {size}": Cases("fp8", f"_d{size}/") for size in (64, 128, 256)}),
     "cpu": partial(forms.processors, most=3),
+    "cpu_off_grid": ratios(both_passes("fp32", "cpu_off_grid")),
     "long_context": partial(forms.times, cases=Cases("long_context")),
     "overhead": partial(forms.times, cases=Cases("overhead")),
     "ladder": forms.ladder,
