@@ -51,6 +51,16 @@ TW_DEVICE void load_operand(ptx::Matrices (&a)[kSteps], const Tile& tile, int fi
     a[step] = ptx::load_matrices(Tile::step(block, 0, 2 * step));
 }
 
+// The same for a tile that is released before any GEMM has used the operand. An mbarrier arrival
+// overtakes an ldmatrix that is queued behind global stores, so without the fence TMA could refill
+// the tile first.
+template <int kSteps, class Tile>
+TW_DEVICE void take_operand(ptx::Matrices (&a)[kSteps], const Tile& tile, int first_row = 0) {
+  load_operand(a, tile, first_row);
+  ptx::fence_async_proxy();
+  __syncwarp();
+}
+
 // Issues C += A B with A in registers, as for O, dV, dK and dQ. The caller fences and commits.
 template <class C, int kSteps, class B>
 TW_DEVICE void issue_nn(C& c, const ptx::Matrices (&a)[kSteps], const B& b_tile) {

@@ -32,6 +32,7 @@ void check_alignment(const void* global, int bytes) {
 void fence_async_proxy() {
   if (planted == Fault::kFence) return;
   Warp& warp = this_warp();
+  warp.block.shared.end_matrix_reads(warp.index, warp.now());
   std::copy_n(warp.clock.seen.begin(), kMaxWarps, warp.clock.fenced.begin());
   warp.tick();
 }

@@ -148,6 +148,25 @@ TEST_CASE("The model counts an mbarrier's bytes", "[model]") {
   expect("is not initialised", [] { shared().barrier.arrive(); });
 }
 
+TEST_CASE("The model lets a bulk copy overtake an ldmatrix", "[model]") {
+  alignas(16) static constexpr std::array<std::byte, 512> kSource{};
+  const auto refill = [](bool fences) {
+    return [=] {
+      init_barrier(1);
+      if (warp_index() != 0) return;
+      ptx::load_matrices(chunk(lane()));
+      if (fences) ptx::fence_async_proxy();
+      __syncwarp();
+      if (lane() != 0) return;
+      shared().barrier.arrive_expecting(sizeof kSource);
+      ptx::bulk_load(chunk(0), kSource.data(), sizeof kSource, shared().barrier);
+      shared().barrier.wait(0);
+    };
+  };
+  expect("passes", refill(true));
+  expect("may overtake an ldmatrix", refill(false));
+}
+
 TEST_CASE("The model delays a bulk reduction until it is awaited", "[model]") {
   alignas(16) std::array<float, 4> sums{1};
   std::array<float, 2> seen{};

@@ -61,6 +61,7 @@ void load_matrices(std::uint32_t (&pairs)[4], Address row, bool transposed) {
       std::memcpy(exchange.matrices_out.row(l),
                   warp.block.shared.read(address, kChunkBytes, warp.index, warp.clock),
                   kChunkBytes);
+      if (!warp.block.mbarriers.empty()) warp.block.shared.begin_matrix_read(address, warp.index);
     }
   }
   for (int m = 0; m < 4; ++m) {
@@ -76,6 +77,7 @@ void store_matrices(const std::uint32_t (&pairs)[4], Address row) {
   exchange.words_in[lane] = row;
   for (int m = 0; m < 4; ++m) exchange.matrices_in.pairs[m][lane] = pairs[m];
   if (!converge_all("stmatrix")) return;
+  warp.block.shared.end_matrix_reads(warp.index, warp.now());
   BankUse banks;
   for (int l = 0; l < kLanes; ++l) {
     const auto address = static_cast<Address>(exchange.words_in[l]);

@@ -40,6 +40,17 @@ Address SharedMemory::address_of(const void* pointer) const {
   return kBase + static_cast<Address>(offset);
 }
 
+void SharedMemory::begin_matrix_read(Address address, Agent warp) {
+  matrix_reads_.resize(static_cast<std::size_t>(warps_) * chunks_);
+  matrix_reads_[warp * chunks_ + chunk_of(address)] = kInFlight;
+  open_matrix_reads_[warp].push_back(chunk_of(address));
+}
+
+void SharedMemory::end_matrix_reads(Agent warp, Time now) {
+  for (const Address chunk : open_matrix_reads_[warp]) matrix_reads_[warp * chunks_ + chunk] = now;
+  open_matrix_reads_[warp].clear();
+}
+
 std::byte* SharedMemory::write(Address address, int bytes, Agent warp, const Clock& clock) {
   std::byte* data = at(address, bytes, bytes);
   record_write(address, bytes, {clock.seen[warp], warp, bytes < kChunkBytes}, clock);
@@ -66,11 +77,15 @@ void SharedMemory::record_write(Address address, int bytes, Write write, const C
       race("writes", kBase + chunk * kChunkBytes, last);
     writes_[chunk] = write;
   }
+  const bool checks_matrix_reads = write.agent >= kMaxWarps && !matrix_reads_.empty();
   for (int warp = 0; warp < warps_; ++warp) {
     for (Address chunk = first; chunk < end; ++chunk) {
       if (reads_[warp * chunks_ + chunk] > clock.seen[warp])
         violate("writes shared byte ", chunk * kChunkBytes, " in a race with a read by warp ",
                 warp);
+      if (checks_matrix_reads && matrix_reads_[warp * chunks_ + chunk] > clock.seen[warp])
+        violate("a bulk copy may overtake an ldmatrix of shared byte ", chunk * kChunkBytes,
+                " with no proxy fence since warp ", warp, " issued it");
     }
   }
 }

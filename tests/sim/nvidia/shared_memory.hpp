@@ -55,6 +55,11 @@ class SharedMemory {
     return data;
   }
 
+  // An mbarrier arrival does not wait for an earlier ldmatrix, and a bulk copy is not ordered after
+  // one. So for bulk copies its read lasts until the warp fences or uses the registers.
+  void begin_matrix_read(Address address, Agent warp);
+  void end_matrix_reads(Agent warp, Time now);
+
   std::byte* write(Address address, int bytes, Agent warp, const Clock& clock);
 
   // The two ends of an asynchronous write. In between, the bytes are NaN, and any access races.
@@ -84,7 +89,9 @@ class SharedMemory {
   int warps_;
   int chunks_;
   Write* writes_;
-  Time* reads_;  // By warp, then by chunk.
+  Time* reads_;                     // By warp, then by chunk.
+  std::vector<Time> matrix_reads_;  // Likewise, or empty if there has been none.
+  std::array<std::vector<Address>, kMaxWarps> open_matrix_reads_;
 };
 
 }  // namespace sim::nvidia

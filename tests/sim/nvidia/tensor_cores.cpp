@@ -281,6 +281,7 @@ void wgmma(const Wgmma& operands, float* d, const std::uint32_t* a_registers) {
   for (const Wgmma* other : core.operands) {
     if (*other != operands) violate("the lanes of a warp give a wgmma different operands");
   }
+  if (a_registers != nullptr) warp.block.shared.end_matrix_reads(warp.index, warp.now());
   HeldAccumulator& held = hold(core, operands);
   ++held.pending;
   core.pending.push_back(

@@ -89,8 +89,7 @@ class BackwardGroup {
     key_slot_.advance();
     shared_.key_pipeline.wait(value_slot_);
     if constexpr (Config::kValuesInRegisters) {
-      load_operand(values_, shared_.values(value_slot_.stage), group_key());
-      __syncwarp();
+      take_operand(values_, shared_.values(value_slot_.stage), group_key());
       shared_.key_pipeline.release(value_slot_);
     }
     shared_.key_pipeline.wait(key_slot_);

@@ -73,8 +73,7 @@ class DkDvConsumer {
     shared_.key_pipeline.wait(held);
     [[maybe_unused]] ptx::Matrices own[(kTakesDv ? Config::kHeadSize : Config::kValueSize) / 16];
     if constexpr (kHoldsInRegisters) {
-      load_operand(own, pick<kTakesDv>(shared_.keys[held.stage], shared_.values(held.stage)));
-      __syncwarp();
+      take_operand(own, pick<kTakesDv>(shared_.keys[held.stage], shared_.values(held.stage)));
       shared_.key_pipeline.release(held);
     }
     for (; tiles > 0; --tiles, rows.advance()) {

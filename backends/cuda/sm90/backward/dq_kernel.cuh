@@ -265,7 +265,7 @@ class DqConsumer {
                            : kFullCell;
       const Interval keys = Interval{0, Config::kKeyTile} + key;
       if constexpr (Config::kValuesInRegisters) {
-        if (walk.remaining() == tiles) load_operand(d_out_, shared_.d_out, group_row_);
+        if (walk.remaining() == tiles) take_operand(d_out_, shared_.d_out, group_row_);
       }
       if (TW_RARELY(keys.within(seen).empty() || cell == kEmptyCell)) {
         release_values();

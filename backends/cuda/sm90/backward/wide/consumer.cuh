@@ -69,8 +69,7 @@ class WideConsumer {
 
   TW_DEVICE void take_held_operand() {
     for (auto& pipeline : shared_.pipelines) pipeline.wait(slot_);
-    load_operand(front_, shared_.front(slot_.stage, group_));
-    __syncwarp();
+    take_operand(front_, shared_.front(slot_.stage, group_));
     for (auto& pipeline : shared_.pipelines) pipeline.release(slot_);
     slot_.advance();
     shared_.back_pipelines[group_].wait(back_slot_);
