@@ -133,3 +133,19 @@ TEST_CASE("An append's arguments must agree") {
   REJECTS("v_cache overlaps k_cache", a.v_cache = a.k_cache; a.v.strides[0] = 0);
   REJECTS("k_cache has strides (0, 8, 4, 1)", a.k_cache.strides[0] = 0);
 }
+
+TEST_CASE("Paged caches may be views of one pool, a page apart") {
+  constexpr int kPage = 16;
+  const auto share_pool = [](Appending& call, int shift) {
+    call.table = {0, 2, 0, 4, 6, 8};
+    call.args.page_table = Tensor(call.table.data(), {2, 3});
+    call.args.k_cache = Tensor(call.cache.data(), {9, 2, 2, 4});
+    call.args.v_cache = Tensor(&call.cache[shift], {9, 2, 2, 4});
+  };
+  Appending pooled;
+  share_pool(pooled, kPage);
+  CHECK(pooled.run() == TW_OK);
+  CHECK(pooled.written() == 96);
+  REJECTS("v_cache overlaps k_cache", share_pool(call, kPage - 1));
+  REJECTS("k_cache overlaps v", share_pool(call, kPage), a.v.data = &call.cache[kPage * 4L]);
+}

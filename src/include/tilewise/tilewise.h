@@ -446,7 +446,8 @@ typedef struct tw_append_args {
 
   uint64_t flags; /* 0 or TW_CHECK_LENGTHS. */
 
-  /* As in tw_attention_args. No two new tokens may be given the same slot. */
+  /* As in tw_attention_args. No two new tokens may be given the same slot. The caches may be views
+   * of one pool, if no page that is in use for keys is also in use for values. */
   tw_tensor page_table;
 
   /* Packed tokens, as with cu_seqlens_q: k and v are (T, Hk, D) and (T, Hk, Dv). */
