@@ -100,7 +100,8 @@ def test_a_models_step_is_timed_only_if_it_agrees_with_sdpa(phase, form, monkeyp
         form,
     )
     assert [bool(x["nanoseconds"]) for x in results_of(end_to_end, step)] == [True, True]
-    monkeypatch.setattr("tilewise.transformers._layer._compute", lambda q, *_: q.transpose(1, 2))
+    for route in ("_layer._compute", "_repeats.run"):
+        monkeypatch.setattr(f"tilewise.transformers.{route}", lambda q, *_: q.transpose(1, 2))
     assert "its result is wrong" in results_of(end_to_end, step)[0]["failure"]
 
 
