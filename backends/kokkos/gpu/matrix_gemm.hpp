@@ -124,9 +124,7 @@ class MatrixGemm {
     for (int first = 0; first < smaller(kPartColumns, columns.size()); first += kOwnColumns) {
       Own own;
       read(own, tensor, operand, {columns.begin + first, columns.end});
-      Scores part{};
-      dot<1>(Split::kSplits ? &part : &scores, &own, tensor, first / kChunkColumns);
-      if constexpr (Split::kSplits) add(scores, 0, part);
+      dot<1>(&scores, &own, tensor, first / kChunkColumns);
     }
   }
 
@@ -208,7 +206,9 @@ class MatrixGemm {
     }
   }
 
-  // Matrix cores truncate their sums, so the products of small terms get a sum of their own.
+  // Matrix cores truncate their sums. So the products of small terms get a sum of their own, and
+  // those of the largest start from zero at each step. What truncation remains is then the same in
+  // every shape, so it cancels between the backward pass's scores and the forward pass's LSE.
   template <int kCount>
   TW_INLINE void dot(Scores* scores, const Own* own, int first_tensor, int first_chunk) const {
     Scores small[kCount]{};
@@ -228,12 +228,14 @@ class MatrixGemm {
               Unit::load(address(first_tensor + nth, term, Unit::streamed_place(c),
                                  {row, first_chunk + step * Unit::kDepth / kChunkColumns}));
         }
+        Fragment<Unit::kSide> largest{};
         TW_UNROLL
         for (int j = 0; j < (Split::kTerms - term) * kBlocks; ++j) {
-          Scores& sums = term + j / kBlocks == 0 ? scores[nth] : small[nth];
-          Unit::template dot<Term>(block_of(sums, j % kBlocks, row),
-                                   operands[nth].at[j / kBlocks][j % kBlocks], streamed);
+          float* sums = block_of(Split::kSplits ? small[nth] : scores[nth], j % kBlocks, row);
+          if (Split::kSplits && term + j / kBlocks == 0) sums = block_of(largest, j, 0);
+          Unit::template dot<Term>(sums, operands[nth].at[j / kBlocks][j % kBlocks], streamed);
         }
+        if (Split::kSplits && term == 0) add(scores[nth], row, largest);
       }
     }
     TW_UNROLL

@@ -13,8 +13,8 @@ struct MatrixShape {
   int parked_terms = 0;  // How many terms of resident rows stay in the scratch, smallest first.
   int threads = 256;
   int teams_per_sm = 256 / threads;  // Which leaves each thread as many registers as it can have.
-  bool late = false;
-  bool gqa_packed = false;  // Whether each of a lane's rows may have its own head.
+  bool copies_late = false;  // Whether the next panel's copies start after the scores' GEMMs.
+  bool gqa_packed = false;   // Whether each of a lane's rows may have its own head.
 };
 
 }  // namespace tw::kokkos

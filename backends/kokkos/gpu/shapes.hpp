@@ -18,6 +18,8 @@ struct ForwardForm {};
 template <int kHead, class DkDvShapes, class DqShapes>
 struct BackwardForm {};
 
+inline constexpr int kScratchForEveryForm = 99 << 10;
+
 // By the size of an element. The shapes for any head size fit every card and launcher.
 template <int kElementBytes>
 struct MatrixForms;
@@ -28,21 +30,30 @@ struct MatrixForms<2> {
   static constexpr MatrixShape kForward64{
       .streamed_rows = 64, .panel_columns = 64, .row_blocks = 2, .threads = 128};
   static constexpr MatrixShape kParkedForward128{
-      .streamed_rows = 64, .panel_columns = 128, .row_blocks = 2, .parked_terms = 1, .threads = 128};
-  static constexpr MatrixShape kForward128{.streamed_rows = 64, .panel_columns = 128, .threads = 128};
-  static constexpr MatrixShape kForward512{.streamed_rows = 32, .panel_columns = 512, .column_parts = 2};
+      .streamed_rows = 64, .panel_columns = 128, .row_blocks = 2, .parked_terms = 1,
+      .threads = 128};
+  static constexpr MatrixShape kForward128{
+      .streamed_rows = 64, .panel_columns = 128, .threads = 128};
+  static constexpr MatrixShape kForward512{
+      .streamed_rows = 32, .panel_columns = 512, .column_parts = 2};
   static constexpr MatrixShape kForwardAny{
       .streamed_rows = 64, .panel_columns = 128, .width = 256, .own_columns = 64};
   static constexpr MatrixShape kDecode{
       .streamed_rows = 64, .panel_columns = 128, .own_columns = 128, .gqa_packed = true};
 
-  static constexpr MatrixShape kDkDv64{.streamed_rows = 64, .panel_columns = 64, .threads = 128, .late = true};
+  static constexpr MatrixShape kDkDv64{
+      .streamed_rows = 64, .panel_columns = 64, .threads = 128, .copies_late = true};
   static constexpr MatrixShape kDq64{
-      .streamed_rows = 32, .panel_columns = 64, .row_blocks = 2, .threads = 128, .late = true};
-  static constexpr MatrixShape kBackward128{.streamed_rows = 32, .panel_columns = 128, .threads = 128, .late = true};
-  static constexpr MatrixShape kBackward512{.streamed_rows = 16, .panel_columns = 512, .column_parts = 4, .late = true};
-  static constexpr MatrixShape kDkDvAny{.streamed_rows = 32, .panel_columns = 128, .own_columns = 64};
-  static constexpr MatrixShape kDqAny{.streamed_rows = 32, .panel_columns = 128, .own_columns = 128};
+      .streamed_rows = 32, .panel_columns = 64, .row_blocks = 2, .threads = 128,
+      .copies_late = true};
+  static constexpr MatrixShape kBackward128{
+      .streamed_rows = 32, .panel_columns = 128, .threads = 128, .copies_late = true};
+  static constexpr MatrixShape kBackward512{
+      .streamed_rows = 16, .panel_columns = 512, .column_parts = 4, .copies_late = true};
+  static constexpr MatrixShape kDkDvAny{
+      .streamed_rows = 32, .panel_columns = 128, .own_columns = 64};
+  static constexpr MatrixShape kDqAny{
+      .streamed_rows = 32, .panel_columns = 128, .own_columns = 128};
 
   // Up to 256, a kernel for 512 would waste more than one for any size does.
   using All = std::tuple<
@@ -63,20 +74,28 @@ struct MatrixForms<4> {
   static constexpr MatrixShape kParkedForward64{
       .streamed_rows = 32, .panel_columns = 64, .row_blocks = 2, .parked_terms = 2, .threads = 128};
   static constexpr MatrixShape kForward64{.streamed_rows = 32, .panel_columns = 64, .threads = 128};
-  static constexpr MatrixShape kForward128{.streamed_rows = 32, .panel_columns = 128, .parked_terms = 1};
-  static constexpr MatrixShape kForwardAny{.streamed_rows = 32, .panel_columns = 128, .own_columns = 64};
+  static constexpr MatrixShape kForward128{
+      .streamed_rows = 32, .panel_columns = 128, .parked_terms = 1};
+  static constexpr MatrixShape kForwardAny{
+      .streamed_rows = 32, .panel_columns = 128, .own_columns = 64};
   static constexpr MatrixShape kDecode{
       .streamed_rows = 32, .panel_columns = 128, .own_columns = 64, .gqa_packed = true};
 
   static constexpr MatrixShape kParkedBackward64{
-      .streamed_rows = 32, .panel_columns = 64, .parked_terms = 1, .threads = 128, .late = true};
-  static constexpr MatrixShape kBackward64{.streamed_rows = 16, .panel_columns = 64, .threads = 128, .late = true};
-  static constexpr MatrixShape kRereadBackward64{.streamed_rows = 32, .panel_columns = 64, .own_columns = 64};
+      .streamed_rows = 32, .panel_columns = 64, .parked_terms = 1, .threads = 128,
+      .copies_late = true};
+  static constexpr MatrixShape kBackward64{
+      .streamed_rows = 16, .panel_columns = 64, .threads = 128, .copies_late = true};
+  static constexpr MatrixShape kRereadBackward64{
+      .streamed_rows = 32, .panel_columns = 64, .own_columns = 64};
   static constexpr MatrixShape kDkDv128{
-      .streamed_rows = 16, .panel_columns = 128, .column_parts = 2, .parked_terms = 1, .threads = 128, .late = true};
+      .streamed_rows = 16, .panel_columns = 128, .column_parts = 2, .parked_terms = 1,
+      .threads = 128, .copies_late = true};
   static constexpr MatrixShape kDq128{
-      .streamed_rows = 16, .panel_columns = 128, .parked_terms = 1, .threads = 128, .late = true};
-  static constexpr MatrixShape kDkDvAny{.streamed_rows = 16, .panel_columns = 128, .own_columns = 32};
+      .streamed_rows = 16, .panel_columns = 128, .column_parts = 2, .threads = 128,
+      .copies_late = true};
+  static constexpr MatrixShape kDkDvAny{
+      .streamed_rows = 16, .panel_columns = 128, .own_columns = 32};
   static constexpr MatrixShape kDqAny{.streamed_rows = 16, .panel_columns = 128, .own_columns = 64};
 
   using Backward64 = Choices<kParkedBackward64, kBackward64, kRereadBackward64>;

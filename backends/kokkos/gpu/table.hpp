@@ -52,6 +52,10 @@ class GpuTable {
   using Lanes = typename Launcher::Lanes;
   using Ordinary = RegisterGradientTiles<Element, Team, Lanes>;
 
+  template <int kHead>
+  static constexpr bool kMustFit =
+      kHead == kLargestHead || Launcher::kScratchBytes >= kScratchForEveryForm;
+
   // Keeps some kernels. Those of bf16 also take fp8 queries, and widen them.
   class Table {
    public:
@@ -84,7 +88,7 @@ class GpuTable {
   template <class Unit, int kHead, const MatrixShape&... kShapes>
   static void add(std::vector<Kernel>& kernels, ForwardForm<kHead, Choices<kShapes...>> /*form*/) {
     using Tiles = FirstThatFits<MatrixTiles<Unit, Element, Launcher, kShapes>...>;
-    static_assert(Tiles::kFits || kHead != kLargestHead);
+    static_assert(Tiles::kFits || !kMustFit<kHead>);
     if constexpr (Tiles::kFits) kernels.push_back(forward<Tiles, kHead>());
   }
 
@@ -93,7 +97,7 @@ class GpuTable {
                   BackwardForm<kHead, Choices<kDkDv...>, Choices<kDq...>> /*form*/) {
     using DkDv = FirstThatFits<MatrixGradientTiles<Unit, Element, Launcher, kDkDv, true>...>;
     using Dq = FirstThatFits<MatrixGradientTiles<Unit, Element, Launcher, kDq, false>...>;
-    static_assert((DkDv::kFits && Dq::kFits) || kHead != kLargestHead);
+    static_assert((DkDv::kFits && Dq::kFits) || !kMustFit<kHead>);
     if constexpr (DkDv::kFits && Dq::kFits) kernels.push_back(backward<DkDv, Dq, kHead, Unit>());
   }
 
