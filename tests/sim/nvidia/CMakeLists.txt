@@ -77,8 +77,10 @@ foreach(target sm90 sm80 sm80.99k kokkos.cuda kokkos.turing)
   tilewise_sim_test(warp.${target}.whole COMMAND test_warp ${target}.model EXHAUSTIVE COST 200)
 endforeach()
 
+# A run ends at its first failure. The serving tests are left out, since on sm90 they may start with
+# the decoding kernel, which has no wgmma.
 function(tilewise_warp_fault target fault symptom)
-  tilewise_sim_test(warp.${target}.${fault} COMMAND test_warp ${target}.model [sample]
+  tilewise_sim_test(warp.${target}.${fault} COMMAND test_warp ${target}.model [sample]~[serving]
     TYPE float16 FAULT ${fault} SYMPTOM "${symptom}")
 endfunction()
 
