@@ -44,6 +44,7 @@ template <MatrixUnit Unit, class ElementType, class Launcher, const MatrixShape&
           bool kOwnsKeys>
 class MatrixGradientTiles {
   static constexpr bool kPresplit = Splitting<Unit, ElementType>::kSplits;
+  static constexpr bool kCopiesLate = kShape.copies_late;
   using Gemm = MatrixGemm<Unit, ElementType, Launcher, kShape, 2, kPresplit>;
   using Accumulator = typename Gemm::Scores;
   static constexpr int kStreamed = Gemm::kStreamedRows;
@@ -142,7 +143,7 @@ class MatrixGradientTiles {
           for (int t = 0; t < 2; ++t) gemm_.dot(sums[t], own_operand(t), t, {column, size_of(t)});
         }
       };
-      if constexpr (kShape.copies_late) {
+      if constexpr (kCopiesLate) {
         gemm_.stream.advance(is_regular_, fetch_all, multiply);
       } else {
         gemm_.stream.advance(is_regular_, fetch_all);
