@@ -100,8 +100,10 @@ class SplitWork {
   }
 
   TermPlanes planes_;
+  // NOLINTBEGIN(modernize-use-default-member-init): it takes the parameters for constants.
   View sources_[2];
   int sizes_[2];
+  // NOLINTEND(modernize-use-default-member-init)
 };
 
 }  // namespace tw::kokkos
