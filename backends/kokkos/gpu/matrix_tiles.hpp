@@ -1,6 +1,5 @@
-// The ForwardTiles for matrix cores. The warps own query rows, so P goes from the accumulator of Q
-// K to an operand of P V in their registers. The panels of a key tile are those of K, and then of
-// V.
+// The ForwardTiles for matrix cores. The warps own query rows, so P stays in their registers
+// between the two GEMMs. A key tile streams the panels of K, and then those of V.
 #pragma once
 
 #include "core/forward.hpp"

@@ -107,7 +107,7 @@ class WideConsumer {
       differentiate_plainly(scores, gradients, step, finish_first_gemm);
     }
 
-    const Share share = bit_cast<Share>(Config::kNeedsDp ? gradients : scores);
+    const auto share = bit_cast<Share>(Config::kNeedsDp ? gradients : scores);
     if constexpr (!Config::kNeedsDp) late.wait(slot_);
     second_gemm(share.template packed<Element>(0, 0), shared_.tiles[slot_.stage][kLate]);
     late.release(slot_);
