@@ -12,21 +12,22 @@ import functools
 import importlib
 import importlib.util
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import reporting
 import torch
+from against_fp64 import RESULTS, Attention, pytorch, relative_errors
 from contenders import FA3
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 import tilewise
 
 TEXT = Path(__file__).parents[1] / "docs" / "semantics.md"
 TOKENS = 1024
 LAYERS = 5
+SDPA_OPTIONS = {"is_causal": True, "enable_gqa": True}
 
 
 def capture(name: str, path: Path) -> None:
@@ -40,7 +41,7 @@ def capture(name: str, path: Path) -> None:
     ) -> tuple[Tensor, None]:
         operands = [x.transpose(1, 2) for x in (q, k, v)]
         layers.append([x.bfloat16().contiguous() for x in operands])
-        return pytorch(SDPBackend.MATH, *operands), None
+        return pytorch(SDPBackend.MATH, *operands, **SDPA_OPTIONS), None
 
     transformers.AttentionInterface.register("recording", record)
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="recording")
@@ -50,27 +51,10 @@ def capture(name: str, path: Path) -> None:
     torch.save([layers[i * (len(layers) - 1) // (LAYERS - 1)] for i in range(LAYERS)], path)
 
 
-def pytorch(backend: SDPBackend, *operands: Tensor) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in operands)
-    with sdpa_kernel(backend):
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, enable_gqa=True
-        )
-    return out.transpose(1, 2)
-
-
-def results(
-    attention: Callable[..., Tensor], operands: list[Tensor], d_out: Tensor
-) -> list[Tensor]:
-    leaves = [x.to(d_out).requires_grad_() for x in operands]
-    out = attention(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, d_out)]
-
-
 def measure(path: Path, output: Path | None) -> None:
-    contenders: dict[str, Callable[..., Tensor]] = {
+    contenders: dict[str, Attention] = {
         "tilewise": functools.partial(tilewise.attention, causal=True),
-        "cudnn": functools.partial(pytorch, SDPBackend.CUDNN_ATTENTION),
+        "cudnn": functools.partial(pytorch, SDPBackend.CUDNN_ATTENTION, **SDPA_OPTIONS),
     }
     if importlib.util.find_spec(FA3):
         contenders["fa3"] = functools.partial(
@@ -80,13 +64,11 @@ def measure(path: Path, output: Path | None) -> None:
     torch.manual_seed(0)
     for operands in torch.load(path):
         d_out = torch.randn_like(operands[0], device="cuda")
-        exact = results(functools.partial(pytorch, SDPBackend.MATH), operands, d_out.double())
-        for name, attention in contenders.items():
-            pairs = zip(results(attention, operands, d_out), exact, strict=True)
-            errors[name].append([((x - y).norm() / y.norm()).item() for x, y in pairs])
+        for name, found in relative_errors(contenders, operands, d_out, **SDPA_OPTIONS).items():
+            errors[name].append(found)
     method = f"Relative RMS error against fp64, as a mean over {LAYERS} layers of a trained model."
     report = reporting.Report("trained_error", method, output)
-    for i, tensor in enumerate(("out", "d_q", "d_k", "d_v")):
+    for i, tensor in enumerate(RESULTS):
         means = {name: statistics.mean(x[i] for x in layers) for name, layers in errors.items()}
         report.add(tensor, {name: {"error": mean} for name, mean in means.items()})
 
