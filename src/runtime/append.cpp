@@ -109,12 +109,10 @@ void expect_values(const Argument& k, const Argument& v, const Argument& k_cache
 
 // Paged caches may be views of one pool, a few pages apart, since the caller chooses which pages
 // are used. Only a page of keys and the same page of values must then be apart.
-void expect_pages_apart(std::span<const Argument> inputs, tw_append_args args) {
-  const std::array<Argument, 2> caches{{{"k_cache", args.k_cache}, {"v_cache", args.v_cache}}};
-  for (const Argument& cache : caches) expect_no_overlap(inputs, {&cache, 1});
-  if (args.k_cache.strides[0] == args.v_cache.strides[0])
-    args.k_cache.shape[0] = args.v_cache.shape[0] = smaller<std::int64_t>(args.k_cache.shape[0], 1);
-  caches[1].expect_apart_from(caches[0]);
+void expect_pages_apart(tw_tensor keys, tw_tensor values) {
+  if (keys.strides[0] == values.strides[0])
+    keys.shape[0] = values.shape[0] = smaller<std::int64_t>(keys.shape[0], 1);
+  Argument("v_cache", values).expect_apart_from({"k_cache", keys});
 }
 
 }  // namespace
@@ -162,7 +160,8 @@ Append validate_append(const tw_append_args& given, const Device& device) {
   if (device.type != DeviceType::kCpu)
     append.lanes = smaller(kv_heads * ceil_div(append.k.size, run_length(append)), kMostLanes);
   if (table.given() || slots.given()) {
-    expect_pages_apart(inputs, args);
+    for (const Argument& cache : outputs) expect_no_overlap(inputs, {&cache, 1});
+    expect_pages_apart(args.k_cache, args.v_cache);
   } else {
     expect_no_overlap(inputs, outputs);
   }
