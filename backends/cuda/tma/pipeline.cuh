@@ -34,10 +34,10 @@ struct Pipeline {
   ptx::MBarrier full[kStages];   // The stage's contents may be read.
   ptx::MBarrier empty[kStages];  // Every reader has finished; it may be overwritten.
 
-  TW_DEVICE void init(int reading_warps, int writers = 1) {
+  TW_DEVICE void init(int reading_warps, int writing_warps = 1) {
     TW_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writers);
+      full[stage].init(writing_warps);
       empty[stage].init(reading_warps);
     }
   }
@@ -51,6 +51,8 @@ struct Pipeline {
   // The consumers.
   TW_DEVICE void wait(Position at) { full[at.stage].wait(at.phase); }
   TW_DEVICE void release(Position at) { empty[at.stage].warp_arrive(); }
+  // For a stage that only wgmma has read.
+  TW_DEVICE void release_operand(Position at) { empty[at.stage].elected_arrive(); }
 };
 
 }  // namespace tw::sm90

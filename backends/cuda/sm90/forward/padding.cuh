@@ -20,7 +20,7 @@ class PaddingWriter {
     TW_NO_UNROLL
     for (; count > 0 && index_ < scheduler.size(); --count, index_ += gridDim.x) {
       const QueryBlock tile = scheduler[index_];
-      const Sequence sequence = Sequence::of(problem, tile.batch, scheduler.min_queries());
+      const Sequence sequence = scheduler.sequence(problem, tile.batch);
       if (tile.first_row < sequence.queries || scheduler.is_idle(problem, tile)) continue;
       const Interval rows = Interval{0, kQueryTile} + (sequence.query_rows.begin + tile.first_row);
       write_empty_rows(tile.batch, tile.head, rows.within(sequence.query_rows));

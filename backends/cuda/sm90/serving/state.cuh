@@ -86,10 +86,9 @@ struct ServingShared {
 
   TW_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
-    constexpr int kWriters = Config::kFp8 ? kGroupWarps : kGroupThreads;
     job_pipeline.init(kConsumerWarps + kGroupWarps);
-    k_pipeline.init(kConsumerWarps, kWriters);
-    v_pipeline.init(kConsumerWarps, kWriters);
+    k_pipeline.init(kConsumerWarps, kGroupWarps);
+    v_pipeline.init(kConsumerWarps, kGroupWarps);
   }
 };
 

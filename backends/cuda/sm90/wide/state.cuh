@@ -91,8 +91,8 @@ struct WideShared {
   TW_DEVICE void init_barriers() {
     TW_UNROLL
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      keys_full[stage].init(Config::kGatherThreads);
-      values_full[stage].init(Config::kGatherThreads);
+      keys_full[stage].init(Config::kGatherThreads / cuda::kWarpSize);
+      values_full[stage].init(Config::kGatherThreads / cuda::kWarpSize);
       weights_full[stage].init(kGroupWarps);
     }
   }
