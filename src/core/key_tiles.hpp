@@ -144,4 +144,44 @@ struct GroupWalk {
   }
 };
 
+// Under a sliding window, each key tile's walk starts at higher rows than the previous one's. So it
+// comes to a query tile only once the previous has moved on through every head of the group, and by
+// then a large group's Q, dO and dQ have left L2. This walk may start lower, and wrap around.
+template <int kSize>
+struct RotatedWalk : GroupWalk<kSize> {
+  static_assert((kSize & (kSize - 1)) == 0);
+
+  int start;  // The first row of the first tile.
+
+  TW_INLINE static RotatedWalk unrotated(GroupWalk<kSize> walk) {
+    return {walk, tile_of(walk.rows.end - 1)};
+  }
+
+  // Let the period be the number of tiles that a whole window meets. Every such walk comes to the
+  // nth tile from the end of the sequence at its step n modulo the period, or sooner if it is
+  // shorter.
+  TW_INLINE static RotatedWalk in_phase(GroupWalk<kSize> walk, const Sequence& sequence,
+                                        Interval keys) {
+    const int highest = tile_of(walk.rows.end - 1);
+    const int from_end = tile_of(sequence.queries - 1) - highest;
+    if (from_end == 0 || walk.rows.empty()) return {walk, highest};
+    const int period = tile_of(keys.end - 1 - sequence.window.begin) + kSize -
+                       tile_of(keys.begin + 1 - sequence.window.end);
+    const int due = highest - (period - 1 - (from_end - 1) % period);
+    return {walk, due >= tile_of(walk.rows.begin) ? due : highest};
+  }
+
+  [[nodiscard]] TW_INLINE HeadTile first() const { return {this->heads.begin, start}; }
+  [[nodiscard]] TW_INLINE HeadTile after(HeadTile at) const {
+    return wrapped(GroupWalk<kSize>::after(at));
+  }
+  // A position below the lowest tile becomes the highest.
+  [[nodiscard]] TW_INLINE HeadTile wrapped(HeadTile at) const {
+    return {at.head, this->contains(at) ? at.first_row : tile_of(this->rows.end - 1)};
+  }
+
+ private:
+  TW_INLINE static int tile_of(int row) { return row & -kSize; }
+};
+
 }  // namespace tw

@@ -145,9 +145,7 @@ class KeyScheduler {
         splits_(splits),
         size_(static_cast<Index>(count(problem, tile_keys) * splits)),
         band_(heads_in_band(problem, splits)),
-        tail_tiles_(problem.is_uniform()
-                        ? 0
-                        : (problem.deterministic ? 2 : 1) * static_cast<Index>(workers)),
+        tail_tiles_(tiles_in_tail(problem, size_, workers)),
         head_order_(problem, heads_.value()),
         whole_batch_(order_of<By>(tiling_.whole_batch())) {}
 
@@ -171,6 +169,12 @@ class KeyScheduler {
 
  private:
   using By = FastestDivisor<Index>;
+
+  // A wave, or everything if that is no more than two.
+  static Index tiles_in_tail(const Problem& problem, Index size, Index workers) {
+    if (problem.is_uniform()) return 0;
+    return problem.deterministic || size <= 2 * workers ? 2 * workers : workers;
+  }
 
   // As many as fit L2: Q and dO in 16 bits, and the dQ accumulator in 32.
   static Index heads_in_band(const Problem& problem, int splits) {

@@ -83,6 +83,51 @@ TEST_CASE("Short sequences are right in both passes, whichever kernel suits them
            .causal = true});
 }
 
+TEST_CASE("A few dozen keys have the right gradients, with any rows and lengths",
+          "[backward][sample]") {
+  const int head_size = GENERATE(40, 128);
+  const int keys = GENERATE(29, 64);
+  Case spec{.batch = 3,
+            .queries = keys == 29 ? 45 : 50,
+            .keys = keys,
+            .heads = 2,
+            .kv_heads = keys == 29 && head_size == 40 ? 1 : 2,
+            .head_size = head_size,
+            .value_size = head_size - 8,
+            .left = 20,
+            .q_lengths = {45, 0, 33},
+            .kv_starts = {0, 0, 7},
+            .backward = true};
+  conform(spec);
+  verify_with_key_mask(spec, {{0, keys, 3, 9}, {0, keys}, {0, 0}});
+  spec.dropout = 0.2;
+  spec.alibi = {2};
+  spec.deterministic = true;
+  conform(spec);
+}
+
+TEST_CASE("A large group of heads is right under a window that many key tiles pass through",
+          "[backward][sample]") {
+  // Under batch_invariant the heads are not split, however few jobs there are.
+  Case spec{.queries = 570,
+            .heads = 4,
+            .kv_heads = 1,
+            .head_size = 128,
+            .left = 100,
+            .right = GENERATE(0, 70),
+            .batch_invariant = true,
+            .backward = true};
+  conform(spec);
+  if (spec.right == 0) {
+    spec.bias = {4, 570, 570};
+  } else {
+    spec.keys = 640;
+    spec.kv_starts = {150};
+    spec.alibi = {4};
+  }
+  conform(spec);
+}
+
 TEST_CASE("Whole tiles of padding are written as empty rows", "[sample]") {
   const int head_size = GENERATE(64, 72, 256);
   const Case spec{.batch = 3,

@@ -103,3 +103,30 @@ TEST_CASE("The inverse walks visit exactly the query tiles that see a key, once 
   }
   CHECK(wrong == 0);
 }
+
+TEST_CASE("Under a window, walks in phase come to a query tile together") {
+  constexpr int kAllKeys = 64;
+  const int key_tile = kTile * GENERATE(1, 2);
+  const int left = GENERATE(0, 5, 13, 16);
+  const int right = GENERATE(0, 7);
+  const int queries = GENERATE(47, 61);
+  const auto sequence = tw::Sequence::of(
+      {.queries = queries, .keys = kAllKeys, .window_left = left, .window_right = right}, 0);
+  const auto walk_of = [&](tw::Interval keys) {
+    return tw::GroupWalk<kTile>::of(sequence, {0, 1}, keys);
+  };
+  const int period = walk_of(tw::Interval{0, key_tile} + kAllKeys / 2).count();
+  for (int first_key = 0; first_key < kAllKeys; first_key += key_tile) {
+    const tw::Interval keys = tw::Interval{0, key_tile} + first_key;
+    const auto walk = tw::RotatedWalk<kTile>::in_phase(walk_of(keys), sequence, keys);
+    std::vector<int> rows;
+    tw::HeadTile at = walk.first();
+    for (int step = 0; step < walk.count(); ++step, at = walk.after(at)) {
+      const int due = ((queries - 1) / kTile - at.first_row / kTile) % period;
+      CHECK((walk.count() == period ? step == due : step <= due));
+      rows.push_back(at.first_row);
+    }
+    std::ranges::sort(rows);
+    CHECK(rows == firsts(tw::query_tiles<kTile>(sequence, keys, kTile)));
+  }
+}

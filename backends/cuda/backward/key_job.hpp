@@ -16,10 +16,11 @@ struct Turn {
   unsigned step;
 };
 
-// With kSparse, the problem may have a block mask.
-template <int kQueryTile, int kKeyTile, bool kSparse>
+// With kSparse, the problem may have a block mask. With kRotates, Backward::rotates_walks applies.
+template <int kQueryTile, int kKeyTile, bool kSparse, bool kRotates = false>
 struct KeyJob {
-  using Walk = std::conditional_t<kSparse, SparseGroupWalk<kQueryTile>, GroupWalk<kQueryTile>>;
+  using DenseWalk = std::conditional_t<kRotates, RotatedWalk<kQueryTile>, GroupWalk<kQueryTile>>;
+  using Walk = std::conditional_t<kSparse, SparseGroupWalk<kQueryTile>, DenseWalk>;
   static_assert(!kSparse || kKeyTile <= 2 * kCellSide);
 
   int batch;
@@ -41,6 +42,9 @@ struct KeyJob {
           splits.rows_of(block.split));
       if constexpr (kSparse) {
         return Walk(pass.problem.cells, block.batch, keys, dense);
+      } else if constexpr (kRotates) {
+        return TW_RARELY(pass.rotates_walks) ? Walk::in_phase(dense, sequence, keys)
+                                             : Walk::unrotated(dense);
       } else {
         return dense;
       }

@@ -29,6 +29,11 @@ struct TermsAt {
   [[nodiscard]] TW_INLINE TermsAt from(int row) const {
     return {shifts + row, deltas + row, dropout_states + row};
   }
+  TW_INLINE void store(const RowTerms<float>& terms, bool drops) const {
+    *shifts = terms.shift;
+    *deltas = terms.delta;
+    if (drops) *dropout_states = terms.dropout_state;
+  }
 };
 
 // The RowTerms of a fragment's rows, as differentiate_scores wants them.
@@ -81,7 +86,7 @@ enum class DqReduction : std::uint8_t {
   // is a store that raises its semaphore, so a semaphore of 0 stands for a tile of zeros. A
   // sequence whose keys fit one tile has nothing to sum, and the main kernel writes its dQ itself.
   kBulk,
-  // There is no sum, since dQ has a kernel of its own.
+  // There is no sum, since dQ has a kernel of its own, or a block has all of its keys.
   kNone,
 };
 inline constexpr int kFragmentFloats = 128;
@@ -218,6 +223,7 @@ struct Backward {
   DqReduction reduction;
   DType dq_type;
   bool may_have_bias;  // Whether the main kernel takes one, which decides RowTerms::shift's form.
+  bool rotates_walks;  // See RotatedWalk.
   int direct_keys;     // The main kernel writes dQ itself for a sequence of up to so many keys.
   // If not 0, this many key tiles add to every tile of dQ, and each raises its semaphore. A tile
   // can then be postprocessed on an idle SM while the main kernel's last wave still runs.
@@ -233,6 +239,7 @@ struct Backward {
         reduction(dq_reduction),
         dq_type(given.d.type),
         may_have_bias(launch.kernel->modifiers.may_have(kBiasModifier)),
+        rotates_walks(gains_from_rotation(given, splits)),
         direct_keys(reduction == DqReduction::kBulk && !given.cells ? launch.kernel->key_tile : -1),
         contributions(reduction == DqReduction::kBulk && given.is_uniform()
                           ? ceil_div(given.keys, launch.kernel->key_tile)
@@ -251,6 +258,16 @@ struct Backward {
 
   [[nodiscard]] TW_INLINE bool writes_dq_directly(Interval key_rows) const {
     return key_rows.size() <= direct_keys;
+  }
+
+ private:
+  // Jobs in phase wait for each other's stores of dQ. That costs up to a tenth, and pays only if a
+  // job's heads would overflow L2. In deterministic mode they would wait for every addition too.
+  static bool gains_from_rotation(const Problem& problem, QuerySplits splits) {
+    constexpr int kColumnsBeyondL2 = 512;
+    const std::int64_t heads = smaller(problem.heads / larger(problem.kv_heads, 1), splits.heads);
+    return problem.window_left != kUnbounded && !problem.deterministic && splits.across_rows == 1 &&
+           heads * problem.head_size >= kColumnsBeyondL2;
   }
 };
 

@@ -84,6 +84,10 @@ class BackwardGroup {
     return {shared_, job, group_};
   }
 
+  TW_DEVICE void advance_rows(RowCursor<Config>& rows) const {
+    rows.advance(arguments_.pass.rotates_walks);
+  }
+
   TW_DEVICE void wait_for_keys_and_values() {
     key_slot_ = value_slot_;
     key_slot_.advance();

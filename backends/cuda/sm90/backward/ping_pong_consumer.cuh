@@ -37,14 +37,14 @@ class PingPongConsumer {
     for (int left = tiles; left > 0; --left) {
       if constexpr (!kReadsAhead) group_.wait_for_rows();
       score_gemms(job, rows);
-      if constexpr (kReadsAhead) rows.advance();
+      if constexpr (kReadsAhead) group_.advance_rows(rows);
       if (left == 1) group_.release_values();
       if (left < tiles) {
         gradient_gemms<true>(job, left - 1);
       } else {
         gradient_gemms<false>(job, left - 1);
       }
-      if constexpr (!kReadsAhead) rows.advance();
+      if constexpr (!kReadsAhead) group_.advance_rows(rows);
     }
     group_.last_dq(job);
     group_.release_keys();

@@ -18,14 +18,22 @@ class IntervalRows {
 
   TW_DEVICE IntervalRows(const BackwardShared<Config>&, const Job& job, int cell)
       : job_(job),
-        unmasked_(cuda::uniform(job.unmasked_rows(cell * kGroupRows, kGroupRows))),
+        unmasked_(
+            cuda::uniform(job.unmasked_rows(cell * kGroupRows, kGroupRows).within(job.walk.rows))),
         walk_{cuda::uniform(job.walk.heads), job.walk.rows},
         tile_(job.walk.first()) {
     if constexpr (kHoldsWalk) tile_ = {walk_.heads.begin, cuda::uniform(tile_.first_row)};
   }
 
   TW_DEVICE void rows_have_landed(int /*stage*/) {}
-  TW_DEVICE void advance() { tile_ = kHoldsWalk ? walk_.after(tile_) : job_.walk.after(tile_); }
+  TW_DEVICE void advance(bool may_wrap = false) {
+    tile_ = kHoldsWalk ? walk_.after(tile_) : job_.walk.after(tile_);
+    if constexpr (kHoldsWalk && Config::kRotates) {
+      // Only a tile below the unmasked rows can have left the walk, so no register is spent on it.
+      if (TW_RARELY(may_wrap && tile_.first_row < unmasked_.begin))
+        tile_.first_row = cuda::uniform(job_.walk.wrapped(tile_).first_row);
+    }
+  }
   [[nodiscard]] TW_DEVICE HeadTile tile() const { return tile_; }
   [[nodiscard]] TW_DEVICE static unsigned skipped_modifiers(const Problem&) { return 0; }
 
@@ -40,7 +48,7 @@ class IntervalRows {
  private:
   const Job& job_;
   const Interval unmasked_;
-  const typename Job::Walk walk_;
+  const GroupWalk<Config::kQueryTile> walk_;
   HeadTile tile_;
 };
 
@@ -58,7 +66,7 @@ class CellRows {
     stage_ = stage;
     masked_ = shared_.cells[stage].masked;
   }
-  TW_DEVICE void advance() {}
+  TW_DEVICE void advance(bool /*may_wrap*/ = false) {}
   [[nodiscard]] TW_DEVICE HeadTile tile() const { return shared_.tiles[stage_]; }
 
   // Where a boolean mask has a summary, that shows which tiles it leaves whole.

@@ -38,7 +38,7 @@ class StaggeredConsumer {
     ping_pong_.wait();
     for (int left = tiles; left > 0; --left) {
       score_gemms(job, rows);
-      rows.advance();
+      group_.advance_rows(rows);
       if (left == 1) group_.release_values();
       if (left < tiles) {
         gradient_gemms<true>(job, left - 1);

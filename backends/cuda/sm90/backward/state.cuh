@@ -38,6 +38,8 @@ struct BackwardConfig {
   static constexpr int kKeyTile = (kReducesDq ? kBackwardConsumers : 1) * kGroupRows;
   // The consumers split the GEMM for dQ by rows if there are enough, and otherwise by K's columns.
   static constexpr bool kSplitsDqColumns = kReducesDq && kQueryTile == kGroupRows;
+  // Whether jobs may take a RotatedWalk. With a taller query tile, its code would cause a spill.
+  static constexpr bool kRotates = kReducesDq && kQueryTile == kGroupRows;
 
   // At head size 64 a tile is over so soon that a producer that spilled would fall behind.
   static constexpr int kProducerRegisters =
@@ -52,7 +54,7 @@ struct BackwardConfig {
   using ScoreTile =
       cuda::SharedTile<std::conditional_t<kReducesDq, Element, float>, kKeyTile, kQueryTile>;
   using Terms = cuda::TermTile<kQueryTile, kMayDrop>;
-  using Job = cuda::KeyJob<kQueryTile, kKeyTile, kSparse>;
+  using Job = cuda::KeyJob<kQueryTile, kKeyTile, kSparse, kRotates>;
   using Bias = BiasRing<Element, kBiasCells, 1>;
 
   static_assert(kModifiers.stages_bias == (kBiasCells > 0) &&
