@@ -8,6 +8,7 @@ include(Kernels)
 
 add_library(tilewise SHARED
   backends/kokkos/backend.cpp
+  src/plan/assumed.cpp
   src/plan/backend.cpp
   src/plan/backward.cpp
   src/plan/choice.cpp

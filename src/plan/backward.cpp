@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "plan/routing.hpp"
+#include "plan/assumed.hpp"
 
 namespace tw {
 namespace {
@@ -19,15 +19,16 @@ constexpr double kTailShare = 0.65;  // Of a job, by which blocks finish unevenl
 constexpr double kMostPartialBytes = 256 << 20;
 constexpr int kMostSplits = 64;
 
-// The jobs of a problem that is not split. The host knows the longest sequence and, if the batch is
-// packed, the total. It assumes that the others are equal.
+// The jobs of a problem that is not split.
 struct Jobs {
   double count = 0;
   double tiles = 0;  // Query tiles that they visit together, for one head of each group.
   int longest = 0;   // The most query tiles that one visits, likewise.
 
-  void add(const Kernel& kernel, const Problem& problem, int sequences, int queries, int keys) {
-    if (sequences == 0 || queries == 0 || keys == 0) return;
+  void add(const Kernel& kernel, const Problem& problem, AssumedSequences sequences) {
+    const int queries = sequences.queries;
+    const auto keys = static_cast<int>(std::ceil(sequences.keys));
+    if (sequences.count == 0 || queries == 0 || keys == 0) return;
     const int key_tiles = ceil_div(keys, kernel.key_tile);
     const auto span = static_cast<double>(problem.window_left + problem.window_right);
     const auto most = smaller<double>(queries, span + kernel.key_tile);
@@ -37,32 +38,20 @@ struct Jobs {
     const double most_tiles = std::ceil(most / kernel.query_tile);
     const double mean_tiles =
         smaller(most_tiles, ceil_div(queries, kernel.query_tile) - hidden / kernel.query_tile);
-    const double jobs = 1.0 * sequences * key_tiles * problem.kv_heads;
+    const double jobs = 1.0 * sequences.count * key_tiles * problem.kv_heads;
     count += jobs;
     tiles += jobs * mean_tiles;
     longest = larger(longest, static_cast<int>(most_tiles));
   }
 };
 
-Jobs jobs_of(const Kernel& kernel, const Problem& problem) {
-  const int others = larger(problem.batch - 1, 0);
-  const auto usual = [&](const Packing& packing, int longest) {
-    if (!packing.starts || others == 0) return longest;
-    return clamped(ceil_div(packing.rows - longest, others), 0, longest);
-  };
-  const int keys = likely_keys(problem);
-  Jobs jobs;
-  jobs.add(kernel, problem, problem.batch - others, problem.queries, keys);
-  jobs.add(kernel, problem, others, usual(problem.packed_queries, problem.queries),
-           usual(problem.packed_keys, keys));
-  return jobs;
-}
-
 }  // namespace
 
 BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem, int workers) {
-  const Jobs jobs = jobs_of(kernel, problem);
-  if (jobs.count == 0 || problem.heads == 0) return {};
+  Jobs jobs;
+  for (const AssumedSequences sequences : assumed_sequences(problem))
+    jobs.add(kernel, problem, sequences);
+  if (jobs.count == 0 || problem.batch == 0 || problem.heads == 0) return {};
   const int group = problem.group_size();
   const int query_tiles = ceil_div(problem.queries, kernel.query_tile);
   const double pace = clamped(kernel.teraflops / kFastestRate, 0.4, 1.0);
@@ -101,6 +90,26 @@ BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
     if (other.rows * kLeastGain < best.rows) best = other;
   }
   return best;
+}
+
+bool fits_one_key_tile(const Kernel& kernel, const Problem& problem) {
+  // The host has no bound on a packed sequence's keys, and under batch_invariant may not use one.
+  const bool fits =
+      problem.keys <= kernel.key_tile && !problem.is_packed() && !problem.batch_invariant;
+  const bool is_empty = problem.keys == 0 || problem.queries == 0 || problem.heads == 0;
+  const bool needs_other_launches = is_empty || problem.d.bias || problem.d.sinks;
+  return fits && !needs_other_launches && problem.out_type == problem.type;
+}
+
+// A block takes its query tiles in turn, and waits for memory at each unless others fill the gap.
+double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const Device& device) {
+  constexpr double kKeysShare = 0.5;  // Loading K and V and writing dK and dV, in query tiles.
+  const double tiles = 1.0 * problem.group_size() * ceil_div(problem.queries, kernel.query_tile);
+  const double blocks_on_sm = std::ceil(1.0 * problem.batch * problem.kv_heads / device.sm_count);
+  const double per_tile =
+      1e-5 * kernel.head_size * kernel.query_tile * kernel.key_tile * kRatedSms / kernel.teraflops;
+  return kernel.overheads.call +
+         std::hypot(tiles * kernel.overheads.tile, blocks_on_sm * (tiles + kKeysShare) * per_tile);
 }
 
 }  // namespace tw

@@ -14,4 +14,8 @@ struct BackwardEstimate {
 // `workers` of the kernel's blocks run at once.
 BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem, int workers);
 
+// For a kernel with kOnlyOneKeyTile: whether it takes the problem, and its time in microseconds.
+bool fits_one_key_tile(const Kernel& kernel, const Problem& problem);
+double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const Device& device);
+
 }  // namespace tw

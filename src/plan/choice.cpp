@@ -39,6 +39,7 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
     return time_per_score * (is_prefill ? 1 + kernel.query_tile / kUsualPrompt : 1);
   }
   if (problem.pass == Pass::kForward) return estimate_microseconds(kernel, route, problem, device);
+  if (kernel.has(kOnlyOneKeyTile)) return estimate_one_key_tile(kernel, problem, device);
 
   // In microseconds. The backward pass has five GEMMs, each of half the two head sizes.
   const int workers = device.sm_count * resident;
@@ -74,6 +75,7 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
         kernel->head_size < problem.head_size || kernel->value_size < problem.value_size ||
         (kernel->has(kOnlyBlockMasks) && !problem.cells) ||
         (kernel->has(kOnlyLatent) && !problem.is_latent()) ||
+        (kernel->has(kOnlyOneKeyTile) && !fits_one_key_tile(*kernel, problem)) ||
         !takes_modifiers(*kernel, problem, modifiers)) {
       continue;
     }

@@ -1,9 +1,9 @@
 #include "plan/estimate.hpp"
 
-#include <array>
 #include <cmath>
 #include <numeric>
 
+#include "plan/assumed.hpp"
 #include "plan/routing.hpp"
 
 namespace tw {
@@ -11,43 +11,12 @@ namespace {
 
 // Like each kernel's Overheads, these are fitted to the serving and training sweeps on an H200.
 constexpr double kSmBytesPerMicrosecond = 30'700;  // An SM's share of memory bandwidth.
-constexpr double kUsualOccupancy = 0.34;           // Of a cache's capacity, if lengths differ.
-constexpr double kUsualLength = 0.43;    // Of a padded sequence, as a part of the longest.
 constexpr double kLeastRowsCost = 1.6;   // A tile's first rows have no others to overlap with.
 constexpr double kLoneBlockCost = 0.65;  // Of a block that has to itself an SM made for several.
 constexpr double kTailShare = 0.5;       // Of a job, by which SMs finish unevenly.
 constexpr double kSchedulingMicroseconds = 1.75;  // The launch that sets up a tile scheduler.
 constexpr double kShortestSplit = 128;
 constexpr double kLongestSplit = 6144;
-
-struct LikeSequences {
-  int count;
-  int queries;  // Of each.
-  double keys;
-  bool are_exact;  // Otherwise these are mean lengths, and half of a last tile is wasted.
-};
-
-std::array<LikeSequences, 2> assumed_sequences(const Problem& problem) {
-  const Packing& packing = problem.packed_queries;
-  const int others = problem.batch - 1;
-  const int longest = larger(problem.queries, 1);
-  int queries = problem.queries;
-  if (problem.q_lengths) queries = static_cast<int>(std::ceil(kUsualLength * queries));
-  if (packing.starts && others > 0)
-    queries = clamped(ceil_div(packing.rows - problem.queries, others), 1, longest);
-
-  const double keys = likely_keys(problem);
-  double usual = keys;
-  if (reads_cache(problem)) {
-    if (problem.kv_lengths) usual = larger(kUsualOccupancy * keys, 1.0 * queries);
-  } else if (problem.packed_keys.starts) {
-    usual = keys * queries / longest;
-  } else if (problem.kv_lengths) {
-    usual = kUsualLength * keys;
-  }
-  return {{{1, problem.queries, keys, true},
-           {others, queries, usual, queries == problem.queries && usual == keys}}};
-}
 
 // What a tile with only so many rows costs, as a part of a whole one.
 double share_of_tile(const Kernel& kernel, int rows) {
@@ -75,7 +44,7 @@ struct Jobs {
   double bytes = 0;
 
   void add(const Kernel& kernel, const Problem& problem, int packed_heads,
-           LikeSequences sequences) {
+           AssumedSequences sequences) {
     const auto [sequence_count, queries, all_keys, are_exact] = sequences;
     const auto in_tiles = [&, exact = are_exact](double length, double tile) {
       return exact ? std::ceil(length / tile) : larger(length / tile + 0.5, 1.0);
@@ -121,7 +90,7 @@ double estimate_microseconds(const Kernel& kernel, Features route, const Problem
                              const Device& device) {
   const int packed_heads = route == kPrefill ? 1 : problem.group_size();
   Jobs jobs;
-  for (const LikeSequences sequences : assumed_sequences(problem))
+  for (const AssumedSequences sequences : assumed_sequences(problem))
     jobs.add(kernel, problem, packed_heads, sequences);
 
   const Overheads& overheads = kernel.overheads;

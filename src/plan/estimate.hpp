@@ -1,8 +1,5 @@
 // How long a forward kernel should take. Ranking by rate would not do: tiles and waves are paid for
 // whole, and a call of 20 us is mostly overhead.
-//
-// The host knows the longest queries, their total, and the capacity of the cache. So it assumes one
-// longest sequence whose cache is full, and the other queries spread evenly over shorter caches.
 #pragma once
 
 #include "plan/kernel.hpp"

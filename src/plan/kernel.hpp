@@ -37,6 +37,8 @@ inline constexpr Features kOnlyBlockMasks = 1 << 9;
 
 inline constexpr Features kTopK = 1 << 10;        // See core/top_k.hpp.
 inline constexpr Features kOnlyLatent = 1 << 11;  // It reads the values from its tile of keys.
+// Its block has all the keys of a sequence, and is the whole backward pass: see fits_one_key_tile.
+inline constexpr Features kOnlyOneKeyTile = 1 << 12;
 
 // In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
 // of a model. They are fitted to the serving and training sweeps: see docs/performance.md.

@@ -363,7 +363,8 @@ TEST_CASE("On sm90, training sequences get the kernel that measured fastest") {
       GENERATE(Case{kForward, 5, 209, 16, 8, 256, "sm90_forward_f16_d256_plain"},
                Case{kForward, 20, 113, 32, 16, 128, "sm90_forward_f16_d128_plain"},
                Case{kForward, 4, 4096, 16, 16, 128, "sm90_forward_f16_d128_tall_plain"},
-               Case{kBackward, 58, 25, 32, 8, 128, "sm90_backward_f16_d128_plain"});
+               Case{kBackward, 58, 25, 32, 8, 128, "sm90_backward_f16_d128_tiny_plain"},
+               Case{kBackward, 16, 40, 32, 8, 128, "sm90_backward_f16_d128_plain"});
   tw::Problem problem = problem_of(DType::kFloat16, expected.head_size);
   problem.pass = expected.pass;
   problem.batch = expected.batch;
@@ -373,6 +374,30 @@ TEST_CASE("On sm90, training sequences get the kernel that measured fastest") {
   problem.window_right = 0;
   CHECK(tw::choose_backend("auto", problem, kH100.device).plan.name ==
         std::string(expected.kernel));
+}
+
+TEST_CASE("On sm90, the backward pass of a few dozen keys is one launch with no workspace") {
+  static int entries = 0;
+  const auto plan_of = [](const tw::Problem& problem) {
+    return tw::choose_backend("sm90", problem, kH100.device).plan;
+  };
+  tw::Problem tiny = problem_of(DType::kFloat16, 64, 30);
+  tiny.pass = tw::Pass::kBackward;
+  tiny.heads = tiny.kv_heads = 12;
+  CHECK(launch_names(plan_of(tiny)) == "sm90_backward_f16_d64_tiny_plain");
+  CHECK(plan_of(tiny).workspace_bytes == 0);
+  tiny.queries = tiny.keys = 64;
+  CHECK(launch_names(plan_of(tiny)) == "sm90_backward_f16_d64_tiny_tall_plain");
+
+  std::vector<tw::Problem> others(6, tiny);
+  others[0].keys = 65;
+  others[1].queries = 4096;  // A block would take all these rows in turn, or all these heads.
+  others[2].kv_heads = 1;
+  others[3].batch_invariant = true;
+  others[4].d.sinks = {&entries};
+  others[5].out_type = DType::kFloat32;
+  for (const tw::Problem& problem : others)
+    CHECK(launch_names(plan_of(problem)).starts_with("backward_preprocess"));
 }
 
 TEST_CASE("On sm90, one prompt with grouped heads stays off the slower serving kernel") {

@@ -1,9 +1,8 @@
 // The preprocess of a backward pass, and d_sinks, whose partial sums it leaves: see stages.hpp.
 
 #include "cuda/backward/stages.hpp"
-#include "cuda/backward/strips.cuh"
+#include "cuda/backward/strip_terms.cuh"
 #include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/copy.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/tile/writer.cuh"
 
@@ -11,73 +10,6 @@ namespace tw::cuda {
 namespace {
 
 constexpr int kClearingBlocks = 256;
-
-TW_DEVICE float sum_across_lanes(float x, int lanes) {
-  TW_UNROLL
-  for (int bit = 1; bit < lanes; bit *= 2) x += __shfl_xor_sync(kWholeWarp, x, bit);
-  return x;
-}
-
-// Eight elements, or zeros.
-template <class T>
-struct Eight {
-  T elements[8];
-
-  TW_DEVICE static Eight load(const T* first, bool exists) {
-    struct {
-      uint4 chunks[sizeof(T) / 2];
-    } raw;
-    TW_UNROLL
-    for (unsigned i = 0; i < sizeof(T) / 2; ++i)
-      raw.chunks[i] = ptx::load_global(reinterpret_cast<const uint4*>(first) + i, exists);
-    return bit_cast<Eight>(raw);
-  }
-};
-
-// dO.O. Eight lanes share four rows; lane i of them ends up with the sum for row i % 4.
-template <class Element, class Out>
-TW_DEVICE float dot_rows(const Problem& problem, const Strip& strip, const Sequence& sequence) {
-  const int first_row = strip.first_row + lane_index() / 8 * 4;
-  float dots[4] = {};
-  for (int column = lane_index() % 8 * 8; column < problem.value_size; column += 64) {
-    Eight<Out> out[4];
-    Eight<Element> d_out[4];
-    TW_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      const int row = sequence.query_rows.begin + first_row + r;
-      const bool in_use = first_row + r < sequence.queries;
-      out[r] = Eight<Out>::load(problem.out.at<const Out>(strip.batch, strip.head, row) + column,
-                                in_use);
-      d_out[r] = Eight<Element>::load(
-          problem.d.out.at<const Element>(strip.batch, strip.head, row) + column, in_use);
-    }
-    TW_UNROLL
-    for (int i = 0; i < 4 * 8; ++i) {
-      dots[i / 8] += ptx::Math::widen(out[i / 8].elements[i % 8]) *
-                     ptx::Math::widen(d_out[i / 8].elements[i % 8]);
-    }
-  }
-  float mine = 0;
-  TW_UNROLL
-  for (int r = 0; r < 4; ++r) {
-    const float dot = sum_across_lanes(dots[r], 8);
-    mine = lane_index() % 4 == r ? dot : mine;
-  }
-  return mine;
-}
-
-// Starts the loads that would otherwise wait for dot_rows's first. A small call is all latency.
-template <class Element, class Out>
-TW_DEVICE void prefetch_row(const Problem& problem, const Strip& strip, int row) {
-  ptx::prefetch_to_l1(problem.lse.at<const float>(strip.batch, strip.head, row));
-  TW_NO_UNROLL
-  for (int column = 64; column < problem.value_size; column += 64) {
-    const bool first = lane_index() % 8 < 4;  // Of the two lanes that have this row.
-    const void* out = problem.out.at<const Out>(strip.batch, strip.head, row) + column;
-    const void* d_out = problem.d.out.at<const Element>(strip.batch, strip.head, row) + column;
-    ptx::prefetch_to_l2(first ? out : d_out);
-  }
-}
 
 // The main kernel takes its first jobs, and starts their loads, while this one still runs. So this
 // block lets it start only once the job counters are zero.
@@ -119,19 +51,12 @@ TW_DEVICE void preprocess_strip(const Backward& pass, const Strip& strip) {
   const Workspace& workspace = pass.workspace;
   const Sequence sequence = pass.sequence(strip.batch);
   const Workspace::Place place{strip.batch, strip.head, sequence.query_rows.begin, strip.first_row};
-  const int row = strip.first_row + lane_index() / 8 * 4 + lane_index() % 4;
-  if (row < sequence.queries)
-    prefetch_row<Element, Out>(problem, strip, sequence.query_rows.begin + row);
-  const float dot = dot_rows<Element, Out>(problem, strip, sequence);
-  const int row_in_tile = row & (workspace.tile_rows() - 1);
-  RowTerms<float> terms;
-  if (lane_index() % 8 < 4 && row - row_in_tile < sequence.query_rows.size()) {
-    terms = RowTerms<float>::of<ptx::Math>(problem, sequence, strip.batch, strip.head, row, dot,
-                                           pass.may_have_bias);
-    const TermsAt stored = workspace.terms(place).from(row_in_tile);
-    *stored.shifts = terms.shift;
-    *stored.deltas = terms.delta;
-    if (problem.dropout.threshold != 0) *stored.dropout_states = terms.dropout_state;
+  const RowTerms<float> terms = strip_terms<Element, Out>(pass, strip, sequence);
+  const int first_in_tile = strip.first_row & (workspace.tile_rows() - 1);
+  if (gets_terms() && strip.first_row - first_in_tile < sequence.query_rows.size()) {
+    workspace.terms(place)
+        .from(first_in_tile + row_in_strip())
+        .store(terms, problem.dropout.threshold != 0);
   }
   if (problem.d.sinks) {
     const float partial = sum_across_lanes(terms.d_sink, kWarpSize);

@@ -1,9 +1,10 @@
-// The steps of FlashAttention-2's backward pass on mma.sync, which the sm75 and sm80 kernels
-// share. Each of those adds the main loop that moves its tiles.
+// The steps of FlashAttention-2's backward pass on mma.sync, which the sm75 and sm80 kernels share
+// with sm90's for short sequences. Each of those adds the main loop that moves its tiles.
 //
 // A block owns one key tile, and its warps split the keys. Scores are computed transposed, so P and
 // dS go from their accumulators straight into the GEMMs for dV and dK. Only dQ sums across
-// warps, and for that dS passes through shared memory. Blocks add to dQ's accumulator by atomics.
+// warps, and for that dS passes through shared memory. Blocks add to dQ's accumulator by atomics,
+// unless each has all the keys of its sequence.
 #pragma once
 
 #include "cuda/backward/stages.hpp"
@@ -23,6 +24,7 @@ struct MmaBackwardConfig {
   using Mma = MmaType;
   using Shared = MmaBackwardShared<Element, kPolicy>;
   static constexpr bool kModified = kPolicy.modified;
+  static constexpr bool kHasAllKeys = kPolicy.has_all_keys;
   static constexpr int kHeadSize = kPolicy.head_size;
   static constexpr int kThreads = Shared::kThreads;
   static constexpr int kWarpKeys = kPolicy.warp_keys;
@@ -121,7 +123,7 @@ class MmaBackward {
     const std::uint32_t first = ptx::shared_address(&shared_.exchange[0]) +
                                 ScoreTile::block(0, row) +
                                 ScoreTile::transposed_matrix_row(lane_index());
-    Accumulator<kDqBlocks, kDqColumns> d_queries{};
+    Dq d_queries{};
     const auto transposed = [&](int keys) TW_LAMBDA {
       Operand<kDqBlocks> result;
       TW_UNROLL
@@ -134,20 +136,19 @@ class MmaBackward {
     Gemm::nn(d_queries, transposed, shared_.k, column);
 
     at.first_row += row;
-    float* accumulator =
-        workspace_.dq_accumulator(job_.place(at)) + column * kStripRows + lane_index();
-    TW_UNROLL
-    for (int b = 0; b < kDqBlocks; ++b) {
-      if (at.first_row + 16 * b >= job_.walk.rows.end) break;
-      TW_UNROLL
-      for (int i = 0; i < kDqColumns / 2; ++i)
-        ptx::add_global(accumulator + b * kStripRows * Config::kHeadSize + i * kWarpSize,
-                        d_queries.blocks[b][i]);
+    if constexpr (Config::kHasAllKeys) {
+      d_queries.scale(problem_.typed_scale);
+      const Interval columns{column, smaller(column + kDqColumns, problem_.head_size)};
+      store_rows<Element>(d_queries, problem_.d.type,
+                          {problem_.d.q, job_.batch, at.head, job_.sequence.query_rows, columns},
+                          at.first_row + lane_row());
+    } else {
+      add_to_dq(d_queries, at, column);
     }
   }
 
   TW_DEVICE void release_semaphore(HeadTile at) const {
-    if (TW_RARELY(problem_.deterministic) && threadIdx.x == 0)
+    if (TW_RARELY(takes_turns()) && threadIdx.x == 0)
       ptx::raise_count(workspace_.semaphore(job_.place(at)), job_.turn(problem_, at).step);
   }
 
@@ -179,11 +180,16 @@ class MmaBackward {
   static constexpr int kDqBlocks = kDqRows / 16;
   static constexpr int kDqColumns = kDqSize / kDqRows;
   static constexpr int kRowWarps = Config::kQueryTile / kDqRows;
+  using Dq = Accumulator<kDqBlocks, kDqColumns>;
 
   TW_DEVICE static int warp() { return static_cast<int>(threadIdx.x / kWarpSize % kWarps); }
   TW_DEVICE static int warp_key() { return warp() % (kWarps / kWarpsPerKey) * Config::kWarpKeys; }
   TW_DEVICE static int split_index() { return warp() / (kWarps / kWarpsPerKey); }
   TW_DEVICE static int first_column() { return split_index() * kWarpColumns; }
+
+  [[nodiscard]] TW_DEVICE bool takes_turns() const {
+    return !Config::kHasAllKeys && problem_.deterministic;
+  }
 
   // The job stays in shared memory, as the accumulators leave it no registers. A block that waits
   // on the dQ semaphore needs every earlier job to have started, which only an atomic counter
@@ -191,7 +197,7 @@ class MmaBackward {
   TW_DEVICE const Job& take_job(const MmaBackwardArguments& arguments) {
     if (threadIdx.x == 0) {
       const unsigned index =
-          problem_.deterministic ? atomicAdd(workspace_.next_key_block(), 1U) : blockIdx.x;
+          takes_turns() ? atomicAdd(workspace_.next_key_block(), 1U) : blockIdx.x;
       shared_.job = Job::of(arguments.pass, arguments.scheduler[index]);
     }
     __syncthreads();  // The job is in shared memory.
@@ -223,8 +229,21 @@ class MmaBackward {
     Gemm::nn(d_keys_, operand_of(gradients, 0), shared_.q[stage], first_column());
   }
 
+  TW_DEVICE void add_to_dq(const Dq& d_queries, HeadTile at, int column) const {
+    float* accumulator =
+        workspace_.dq_accumulator(job_.place(at)) + column * kStripRows + lane_index();
+    TW_UNROLL
+    for (int b = 0; b < kDqBlocks; ++b) {
+      if (at.first_row + 16 * b >= job_.walk.rows.end) break;
+      TW_UNROLL
+      for (int i = 0; i < kDqColumns / 2; ++i)
+        ptx::add_global(accumulator + b * kStripRows * Config::kHeadSize + i * kWarpSize,
+                        d_queries.blocks[b][i]);
+    }
+  }
+
   TW_DEVICE void acquire_semaphore(HeadTile at) const {
-    if (TW_RARELY(problem_.deterministic) && threadIdx.x == 0)
+    if (TW_RARELY(takes_turns()) && threadIdx.x == 0)
       ptx::wait_for_count(workspace_.semaphore(job_.place(at)), job_.turn(problem_, at).after);
   }
 
@@ -241,7 +260,7 @@ class MmaBackward {
                           job_.first_key + warp_key() + lane_row()};
     const TermsOf<Scores> row_terms{shared_.terms[stage].from(row + lane_column())};
     const auto mask = [&]() TW_LAMBDA {
-      if (TW_RARELY(!unmasked_.contains(rows))) {
+      if (Config::kHasAllKeys || TW_RARELY(!unmasked_.contains(rows))) {
         mask_by_column(scores, job_.sequence, coord);
         if (!job_.holes.empty()) apply_key_mask(scores, problem_, coord);
       }
@@ -308,14 +327,13 @@ inline constexpr Stage kMmaBackward{
         },
     .load = [] { load_kernel(kFunction, sizeof(typename Config::Shared)); }};
 
-// The table entry of a kernel that takes MmaBackwardArguments.
-template <class Config, void (*kFunction)(MmaBackwardArguments)>
-constexpr Kernel mma_backward_kernel(const char* name) {
+// The part of a table entry that does not depend on how dQ is summed.
+template <class Config>
+constexpr Kernel describe_mma_backward(const char* name) {
   return {.name = name,
           .pass = Pass::kBackward,
           .type = kDTypeOf<typename Config::Element>,
-          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
-                      (Config::kModified ? kBlockMasks : 0),
+          .features = kPrefill | kKeyMasks | kSameTypeCache,
           .modifiers = general_if(Config::kModified),
           .head_size = Config::kHeadSize,
           .value_size = Config::kHeadSize,
@@ -324,9 +342,18 @@ constexpr Kernel mma_backward_kernel(const char* name) {
           .shared_bytes = sizeof(typename Config::Shared),
           .blocks_per_sm = Config::kBlocksPerSm,
           .teraflops = Config::kTeraflops,
-          .clears_unowned_rows = true,
-          .stages = kBackwardStages<DqReduction::kAtomic, kMmaBackward<Config, kFunction>>,
-          .workspace_bytes = backward_workspace_bytes<DqReduction::kAtomic>};
+          .stages = {}};
+}
+
+// The table entry of a kernel that sums dQ by atomics.
+template <class Config, void (*kFunction)(MmaBackwardArguments)>
+constexpr Kernel mma_backward_kernel(const char* name) {
+  Kernel kernel = describe_mma_backward<Config>(name);
+  kernel.features |= kSplitQ | (Config::kModified ? kBlockMasks : 0);
+  kernel.clears_unowned_rows = true;
+  kernel.stages = kBackwardStages<DqReduction::kAtomic, kMmaBackward<Config, kFunction>>;
+  kernel.workspace_bytes = backward_workspace_bytes<DqReduction::kAtomic>;
+  return kernel;
 }
 
 }  // namespace tw::cuda

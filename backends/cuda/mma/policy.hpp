@@ -32,6 +32,7 @@ struct MmaShared {
 struct MmaBackwardPolicy {
   int head_size;
   bool modified = false;
+  bool has_all_keys = false;  // Whether it is for sequences whose keys fit one tile.
   int warps;
   int warp_keys;
   // How many warps work on the same keys, where one has too few registers for their dK and dV.

@@ -5,7 +5,8 @@
 //   warpgroups 1, 2   consumers: the five GEMMs, by one of the three BackwardSchedules
 //
 // They meet only at the pipelines in BackwardShared. Under kSeparateDq, the kernel of dq_kernel.cuh
-// runs first. Head sizes over 256 have the kernels of backward/wide.cuh.
+// runs first. Head sizes over 256 have the kernels of backward/wide.cuh, and a few dozen keys those
+// of backward/tiny.cuh.
 #pragma once
 
 #include "cuda/backward/stages.hpp"
@@ -16,6 +17,7 @@
 #include "cuda/sm90/backward/producer.cuh"
 #include "cuda/sm90/backward/roles.cuh"
 #include "cuda/sm90/backward/staggered_consumer.cuh"
+#include "cuda/sm90/backward/tiny.cuh"
 #include "cuda/sm90/backward/wide.cuh"
 
 namespace tw::sm90 {

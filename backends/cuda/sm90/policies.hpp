@@ -309,6 +309,32 @@ inline constexpr BackwardPolicy d128_dropout{
 inline constexpr BackwardPolicy d128_modified = with(d128_dropout, kGeneral, 400);
 
 inline constexpr WideBackwardPolicy d512_modified{.register_columns = 192, .teraflops = 360};
+
+// For up to 32 keys, or 64 if tall: see backward/tiny.cuh.
+inline constexpr cuda::MmaBackwardPolicy d64_tiny_plain{
+    .head_size = 64, .has_all_keys = true, .warps = 2, .warp_keys = 16,
+    .query_tile = 32, .stages = 1, .blocks_per_sm = 6, .teraflops = 120};
+inline constexpr cuda::MmaBackwardPolicy d64_tiny_tall_plain{
+    .head_size = 64, .has_all_keys = true, .warps = 4, .warp_keys = 16,
+    .query_tile = 64, .stages = 1, .blocks_per_sm = 3, .teraflops = 200};
+inline constexpr cuda::MmaBackwardPolicy d128_tiny_plain{
+    .head_size = 128, .has_all_keys = true, .warps = 2, .warp_keys = 16,
+    .query_tile = 32, .stages = 1, .blocks_per_sm = 4, .teraflops = 115};
+inline constexpr cuda::MmaBackwardPolicy d128_tiny_tall_plain{
+    .head_size = 128, .has_all_keys = true, .warps = 4, .warp_keys = 16,
+    .query_tile = 64, .stages = 1, .blocks_per_sm = 2, .teraflops = 215};
+inline constexpr cuda::MmaBackwardPolicy d64_tiny_modified{
+    .head_size = 64, .modified = true, .has_all_keys = true, .warps = 2, .warp_keys = 16,
+    .query_tile = 32, .stages = 1, .blocks_per_sm = 5, .teraflops = 90};
+inline constexpr cuda::MmaBackwardPolicy d64_tiny_tall_modified{
+    .head_size = 64, .modified = true, .has_all_keys = true, .warps = 4, .warp_keys = 16,
+    .query_tile = 64, .stages = 1, .blocks_per_sm = 2, .teraflops = 145};
+inline constexpr cuda::MmaBackwardPolicy d128_tiny_modified{
+    .head_size = 128, .modified = true, .has_all_keys = true, .warps = 2, .warp_keys = 16,
+    .query_tile = 32, .stages = 1, .blocks_per_sm = 4, .teraflops = 110};
+inline constexpr cuda::MmaBackwardPolicy d128_tiny_tall_modified{
+    .head_size = 128, .modified = true, .has_all_keys = true, .warps = 4, .warp_keys = 16,
+    .query_tile = 64, .stages = 1, .blocks_per_sm = 2, .teraflops = 185};
 // clang-format on
 
 inline constexpr BackwardPolicy d64_softcap = with(d64_short_plain, kSoftcap, 480);
