@@ -16,7 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import tilewise
 from tilewise import flash_attn, flash_attn_3
 
-CALLS = 50
+CALLS = 10
+ROUNDS = 60
 TOKENS = 16
 
 
@@ -72,14 +73,15 @@ def burst(entry: Entry, call: Callable[[], Tensor]) -> list[float]:
     with entry.context():
         call()  # Warms the host's caches, which the last entry has filled.
         start = time.perf_counter()
-        for _ in range(CALLS - 1):
+        for _ in range(CALLS):
             call()
-        call().cpu()  # Waits for the device.
-        return [(time.perf_counter() - start) / CALLS]
+        seconds = time.perf_counter() - start
+        call().cpu()  # Leaves the device idle for the next entry.
+        return [seconds / CALLS]
 
 
 def main() -> None:
-    method = f"Each time is the mean of {CALLS} calls, on the host, in alternating order."
+    method = f"{ROUNDS} rounds in alternating order, each the host's mean time for {CALLS} calls."
     report = Report("overhead", method, parser(__doc__).parse_args().json)
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
@@ -97,7 +99,7 @@ def main() -> None:
             for name, entry in entries(device).items()
             if not compiled or name in ("PyTorch", "attention", "sdpa")
         }
-        seconds = Timer(device, eager=True).compare(bursts)
+        seconds = Timer(device, eager=True).compare(bursts, ROUNDS)
         theirs = seconds.pop("PyTorch")
         for name, ours in seconds.items():
             report.add(f"{title}, {name}", timed({"tilewise": ours, "PyTorch": theirs}))

@@ -72,7 +72,7 @@ class Timer:
         only a short rest. If `sustained`, each follows the contender's own work instead.
         """
         if self._eager:
-            return _in_turn(contenders)
+            return _in_turn(contenders, max(rounds, EAGER_ROUNDS.start))
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
         rest = REST_SECONDS
         for round_index in range(rounds):
@@ -102,14 +102,14 @@ class Timer:
         return [start.elapsed_time(stop) / 1e3 for start, stop in pairs]
 
 
-def _in_turn(contenders: Mapping[str, Measure]) -> dict[str, list[float]]:
+def _in_turn(contenders: Mapping[str, Measure], fewest_rounds: int) -> dict[str, list[float]]:
     """A shared host's speed drifts by more, from one burst to the next, than contenders differ."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     end = time.perf_counter() + EAGER_SECONDS
     for done in range(1, EAGER_ROUNDS.stop):
         for name in list(contenders)[:: 1 if done % 2 else -1]:
             seconds[name] += contenders[name]()
-        if done in EAGER_ROUNDS and time.perf_counter() > end:
+        if done >= fewest_rounds and time.perf_counter() > end:
             break
     return seconds
 
