@@ -1,4 +1,4 @@
-"""One head of 1,048,576 tokens on a GPU: its time, its error, and all the memory that it takes."""
+"""One head of 524,288 tokens on a GPU: its time, its error, and all the memory that it takes."""
 
 import time
 
@@ -8,7 +8,7 @@ from reporting import Report, parser
 
 import tilewise
 
-LENGTH = 1 << 20
+LENGTH = 1 << 19
 HEAD_SIZE = 128
 
 
