@@ -7,43 +7,37 @@
 
 namespace tw::ptx {
 
-// A phase completes when the set number of warps have arrived and all expected bytes have landed.
+// A phase completes when the set number of threads have arrived and all expected bytes have landed.
 class MBarrier {
  public:
-  TW_DEVICE void init(int warps) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(32 * warps)
+  TW_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
   }
 
-  // Every lane arrives for itself. One could stand for all after __syncwarp, but racecheck would
-  // then take the others' accesses to shared memory for races.
-  TW_DEVICE void warp_arrive() {
+  TW_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // The same, once all the cp.async copies that the lane has started have landed.
+  // One arrival for the whole of a converged warp. Racecheck does not take it to follow the other
+  // lanes' accesses to shared memory, so where they have any, each lane calls arrive() instead.
+  TW_DEVICE void warp_arrive() {
+    asm volatile(
+        "{\n.reg .pred elected;\nelect.sync _|elected, 0xffffffff;\n"
+        "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(address())
+        : "memory");
+  }
+
+  // This thread's arrival, which takes place when all its cp.async copies so far have landed.
   TW_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
 
-  // For a converged warp whose lanes have no such accesses. It is a little quicker.
-  TW_DEVICE void elected_arrive() {
-    asm volatile(
-        "{\n.reg .pred elected;\nelect.sync _|elected, 0xffffffff;\n"
-        "@elected mbarrier.arrive.shared::cta.b64 _, [%0], 32;\n}" ::"r"(address())
-        : "memory");
-  }
-
-  // These two are for one lane, which stands for its warp.
-  TW_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(address()) : "memory");
-  }
   TW_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()),
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
-    arrive();
   }
 
   // Waits for the end of the phase of this parity. On a new barrier, parity 1 passes at once.

@@ -22,7 +22,7 @@ class BiasRing {
  public:
   using Slot = PipelineState<kCells>;
 
-  TW_DEVICE void init() { pipeline_.init(kGroupWarps, kWarps); }
+  TW_DEVICE void init() { pipeline_.init(kGroupWarps, kWarps * cuda::kWarpSize); }
 
   // The first entry of a cell, and how many rows and keys the bias has from there on.
   struct Corner {

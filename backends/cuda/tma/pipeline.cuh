@@ -26,19 +26,22 @@ struct PipelineState {
   }
 };
 
+// Who arrives when a warp releases a stage: see MBarrier::warp_arrive.
+enum class Release : std::uint8_t { kByEveryLane, kByOneLane };
+
 // The barriers of a ring. The buffers live apart from them, because tiles need 1024-byte alignment.
-template <int kStages>
+template <int kStages, Release kRelease = Release::kByEveryLane>
 struct Pipeline {
   using Position = PipelineState<kStages>;
 
   ptx::MBarrier full[kStages];   // The stage's contents may be read.
   ptx::MBarrier empty[kStages];  // Every reader has finished; it may be overwritten.
 
-  TW_DEVICE void init(int reading_warps, int writing_warps = 1) {
+  TW_DEVICE void init(int reading_warps, int writers = 1) {
     TW_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writing_warps);
-      empty[stage].init(reading_warps);
+      full[stage].init(writers);
+      empty[stage].init(reading_warps * (kRelease == Release::kByEveryLane ? 32 : 1));
     }
   }
 
@@ -50,9 +53,13 @@ struct Pipeline {
 
   // The consumers.
   TW_DEVICE void wait(Position at) { full[at.stage].wait(at.phase); }
-  TW_DEVICE void release(Position at) { empty[at.stage].warp_arrive(); }
-  // For a stage that only wgmma has read.
-  TW_DEVICE void release_operand(Position at) { empty[at.stage].elected_arrive(); }
+  TW_DEVICE void release(Position at) {
+    kRelease == Release::kByEveryLane ? empty[at.stage].arrive() : empty[at.stage].warp_arrive();
+  }
 };
+
+// For the tiles of a forward pass's GEMMs, whose main loop is a few percent faster this way.
+template <int kStages>
+using OperandPipeline = Pipeline<kStages, Release::kByOneLane>;
 
 }  // namespace tw::sm90

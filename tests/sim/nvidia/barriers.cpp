@@ -84,15 +84,19 @@ Time MBarrier::land(int bytes) {
   return time;
 }
 
-void MBarrier::arrive(const Clock& clock, int count, int expected_bytes) {
-  if (arrivals_left < count) {
-    violate("the mbarrier at shared byte ", address - SharedMemory::kBase, " gets more than its ",
-            arrivals, " arrivals");
+void MBarrier::arrive(const Clock& clock, int expected_bytes) {
+  if (arrivals_left == 0) {
+    violate("the mbarrier at shared byte ", address - SharedMemory::kBase, " has all its ",
+            arrivals, " arrivals already");
+  }
+  if (phase != 0 && informed == 0) {
+    violate("the mbarrier at shared byte ", address - SharedMemory::kBase,
+            " gets an arrival before any thread has waited for its last phase");
   }
   if (expected_bytes < 0 || bytes_left + expected_bytes > kLargestCount)
     violate("an mbarrier cannot expect ", expected_bytes, " more bytes");
   bytes_left += expected_bytes;
-  arrivals_left -= count;
+  --arrivals_left;
   current.join(clock);
   end_phase_if_complete();
 }
@@ -126,9 +130,9 @@ void mbarrier_init(Address barrier, int arrivals) {
   block.mbarriers.push_back({barrier, static_cast<Agent>(kMaxWarps + index), arrivals});
 }
 
-void mbarrier_arrive(Address barrier, int count, int expected_bytes) {
+void mbarrier_arrive(Address barrier, int expected_bytes) {
   Warp& warp = this_warp();
-  mbarrier_at(warp.block, barrier).arrive(warp.clock, count, expected_bytes);
+  mbarrier_at(warp.block, barrier).arrive(warp.clock, expected_bytes);
   warp.tick();
 }
 

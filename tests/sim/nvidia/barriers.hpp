@@ -28,7 +28,7 @@ struct MBarrier {
 
   // Completes `bytes` of the transaction count. Returns the time of that write on `agent`'s clock.
   Time land(int bytes);
-  void arrive(const Clock& clock, int count, int expected_bytes);
+  void arrive(const Clock& clock, int expected_bytes);
   void end_phase_if_complete();
 };
 

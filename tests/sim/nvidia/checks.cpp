@@ -45,8 +45,8 @@ void expect(const std::string& symptom, const std::function<void()>& kernel) {
 void write_own_chunk() { ptx::store_shared(chunk(threadIdx.x), uint4{}); }
 void read_next_warp() { ptx::load_matrices(chunk((threadIdx.x + kLanes) % (4 * kLanes))); }
 
-void init_barrier(int warps) {
-  if (threadIdx.x == 0) shared().barrier.init(warps);
+void init_barrier(int arrivals) {
+  if (threadIdx.x == 0) shared().barrier.init(arrivals);
   __syncthreads();
 }
 
@@ -102,7 +102,7 @@ TEST_CASE("The model finds divergent lanes, and reports a deadlock", "[model]") 
       "deadlock:\n"
       "  block 0, warp 0: waiting for barrier 1, with 1 of its warps there\n"
       "  block 0, warps 1 to 2: waiting for the mbarrier at shared byte 8192, whose phase 0 lacks "
-      "32 of 64 arrivals and 0 bytes\n"
+      "1 of 2 arrivals and 0 bytes\n"
       "  block 0, warp 3: ended",
       [] {
         init_barrier(2);
@@ -144,8 +144,12 @@ TEST_CASE("The model counts an mbarrier's bytes", "[model]") {
   expect("passes", load(2048, true));
   expect("in a race with a", load(2048, false));
   expect("in a race with a bulk copy", load(1024, true));
-  expect("lacks 0 of 32 arrivals and 16 bytes", load(2064, true));
+  expect("lacks 0 of 1 arrivals and 16 bytes", load(2064, true));
   expect("is not initialised", [] { shared().barrier.arrive(); });
+  expect("before any thread has waited for its last phase", [] {
+    init_barrier(1);
+    if (threadIdx.x < 2) shared().barrier.arrive();
+  });
 }
 
 TEST_CASE("The model lets a bulk copy overtake an ldmatrix", "[model]") {

@@ -74,7 +74,7 @@ bool land_arriving_copies(Block& block) {
           block.shared.end_write(copy.destination, kChunkBytes, thread.issued.seen[thread.warp]),
           copy.data.data(), kChunkBytes);
     }
-    mbarrier_at(block, barrier).arrive(thread.issued, 1, 0);
+    mbarrier_at(block, barrier).arrive(thread.issued, 0);
     return true;
   });
   return true;

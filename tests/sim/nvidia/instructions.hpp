@@ -48,7 +48,7 @@ void fence_async_proxy();
 void sync_threads();
 void named_barrier(int id, int threads, bool waits);
 void mbarrier_init(Address barrier, int arrivals);
-void mbarrier_arrive(Address barrier, int count, int expected_bytes);
+void mbarrier_arrive(Address barrier, int expected_bytes);
 void mbarrier_wait(Address barrier, unsigned parity);
 void wait_for_count(const unsigned* counter, unsigned value);
 void wait_for_previous_grid();

@@ -15,6 +15,9 @@ struct LiveRows {
 // zeroed.
 class CleanLoader {
  public:
+  // At a full barrier: one for the tile, and one from each lane for any zeros that it wrote.
+  static constexpr int kArrivals = 1 + cuda::kWarpSize;
+
   TW_DEVICE explicit CleanLoader(ptx::MBarrier& landed) : landed_(landed) {}
 
   // start(barrier) is called by one lane.
@@ -24,12 +27,14 @@ class CleanLoader {
     const bool ragged = !rows.live.contains({0, smaller(rows.present, kRows)});
     if (ptx::elect_one()) start(ragged ? landed_ : full);
     __syncwarp();
-    if (!ragged) return;
-    landed_.wait(parity_);
-    parity_ ^= 1;
-    (zero_rows(tiles, {0, smaller(rows.live.begin, kRows)}), ...);
-    (zero_rows(tiles, {larger(rows.live.end, 0), kRows}), ...);
-    full.warp_arrive();
+    if (ragged) {
+      landed_.wait(parity_);
+      parity_ ^= 1;
+      (zero_rows(tiles, {0, smaller(rows.live.begin, kRows)}), ...);
+      (zero_rows(tiles, {larger(rows.live.end, 0), kRows}), ...);
+      full.warp_arrive();
+    }
+    full.arrive();
   }
 
   template <class Tile>

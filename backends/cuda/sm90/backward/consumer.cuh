@@ -99,8 +99,9 @@ class BackwardGroup {
     shared_.key_pipeline.wait(key_slot_);
   }
 
-  // After a job's last dP.
-  TW_DEVICE void release_values() {
+  // After a job's last dP and dS.
+  TW_DEVICE void finish_scores() {
+    shared_.last_scores_stored.arrive();
     if constexpr (!Config::kValuesInRegisters) shared_.key_pipeline.release(value_slot_);
   }
 
@@ -163,11 +164,9 @@ class BackwardGroup {
       for_each_element(gradients, [&](float ds, int, int c) TW_LAMBDA { key_sums_[c] += ds; });
     round_into<Element>(p_, scores.tile);
     round_into<Element>(ds_, gradients.tile);
-    ptx::MBarrier& full = shared_.score_pipeline.acquire(current_.scores);
+    shared_.score_pipeline.acquire(current_.scores);
     store_for_exchange(shared_.scores[current_.scores.stage], ds_);
     ptx::fence_async_proxy();
-    __syncwarp();
-    full.warp_arrive();
   }
 
   // Makes the next tile the current one, and returns the stages of the one just differentiated.
@@ -192,11 +191,10 @@ class BackwardGroup {
   }
 
   template <int kLaterGemms>
-  TW_DEVICE void collect_dkdv(Slots tile) {
+  TW_DEVICE void collect_dkdv() {
     ptx::wgmma_wait<kLaterGemms>();
     ptx::pin(d_values_.blocks[0]);
     ptx::pin(d_keys_.blocks[0]);
-    shared_.rows_read[tile.rows.stage].warp_arrive();
   }
 
   // ---- dQ = dS K, of the earliest tile whose dQ has not been staged ----
@@ -221,23 +219,24 @@ class BackwardGroup {
     ptx::pin(dq.blocks[0]);
     shared_.score_pipeline.release(pending_.scores);
     const int stage = pending_.rows.stage;
-    if constexpr (kLaterGemms == 0) shared_.rows_read[stage].wait(pending_.rows.phase);
+    if constexpr (kLaterGemms == 0) shared_.last_rows_read.wait(job_phase_);
     if (TW_RARELY(writes_dq_)) {
       write_dq(dq, job, shared_.tiles[stage]);
     } else {
       stage_dq(dq, stage);
     }
-    __syncwarp();
-    shared_.d_q_staged[stage].warp_arrive();
+    shared_.d_q_staged[stage].arrive();
     pending_.advance();
   }
 
   // The last of a job, with nothing to overlap it.
   TW_DEVICE void last_dq(const Job& job) {
     Dq dq;
-    shared_.score_pipeline.wait(pending_.scores);  // For both warpgroups' parts of dS.
+    shared_.last_rows_read.arrive();
+    shared_.last_scores_stored.wait(job_phase_);
     issue_dq(dq);
     collect_dq<0>(dq, job);
+    job_phase_ ^= 1;
   }
 
  private:
@@ -331,6 +330,7 @@ class BackwardGroup {
   PipelineState<Config::kKeySlots> key_slot_;
   Slots current_;
   Slots pending_;  // Of the earliest tile whose dQ has not been staged.
+  std::uint32_t job_phase_ = 0;
 
   typename Config::Bias::Slot bias_slot_;
   bool writes_dq_ = false;  // Whether the job has all the keys of its sequence.

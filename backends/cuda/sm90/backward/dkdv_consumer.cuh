@@ -149,8 +149,7 @@ class DkDvConsumer {
       ptx::store_matrices(exchange_address(i),
                           bit_cast<ptx::Matrices>(float4{four[0], four[1], four[2], four[3]}));
     }
-    __syncwarp();
-    full.warp_arrive();
+    full.arrive();
   }
 
   TW_DEVICE void consume_p(Scores& gradients, const Terms& terms) {

@@ -60,8 +60,8 @@ struct DqShared {
 
   TW_DEVICE void init_barriers() {
     jobs.init(kConsumerWarps + 1);
-    row_pipeline.init(kConsumerWarps);
-    key_pipeline.init(kConsumerWarps);
+    row_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
+    key_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
     for (ptx::MBarrier& landed : ragged_landed) landed.init(1);
     ptx::fence_async_proxy();
   }

@@ -38,7 +38,7 @@ class PingPongConsumer {
       if constexpr (!kReadsAhead) group_.wait_for_rows();
       score_gemms(job, rows);
       if constexpr (kReadsAhead) group_.advance_rows(rows);
-      if (left == 1) group_.release_values();
+      if (left == 1) group_.finish_scores();
       if (left < tiles) {
         gradient_gemms<true>(job, left - 1);
       } else {
@@ -71,7 +71,7 @@ class PingPongConsumer {
     ping_pong_.pass();
     if constexpr (kHasPrevious) group_.template collect_dq<1>(dq, job);
     if (kReadsAhead && tiles_to_come > 0) group_.wait_for_rows();
-    group_.template collect_dkdv<0>(slots);
+    group_.template collect_dkdv<0>();
   }
 
   Group group_;

@@ -38,12 +38,11 @@ class StaggeredConsumer {
     ping_pong_.wait();
     for (int left = tiles; left > 0; --left) {
       score_gemms(job, rows);
-      group_.advance_rows(rows);
-      if (left == 1) group_.release_values();
+      if (left == 1) group_.finish_scores();
       if (left < tiles) {
-        gradient_gemms<true>(job, left - 1);
+        gradient_gemms<true>(job, rows, left - 1);
       } else {
-        gradient_gemms<false>(job, left - 1);
+        gradient_gemms<false>(job, rows, left - 1);
       }
     }
     ping_pong_.pass();
@@ -62,15 +61,16 @@ class StaggeredConsumer {
   // This tile's dK and dV, and the previous tile's dQ. Passing the ping-pong barrier shows that the
   // other consumer has stored its dS of that tile, so dQ needs no other wait.
   template <bool kHasPrevious>
-  TW_DEVICE void gradient_gemms(const Job& job, int tiles_to_come) {
+  TW_DEVICE void gradient_gemms(const Job& job, RowCursor<Config>& rows, int tiles_to_come) {
     typename Group::Dq dq;
     const auto slots = group_.advance();
     ping_pong_.wait();
     if constexpr (kHasPrevious) group_.issue_dq(dq);
     group_.issue_dkdv(slots);
+    group_.advance_rows(rows);
     if (tiles_to_come > 0) group_.wait_for_rows();
     if constexpr (kHasPrevious) group_.template collect_dq<1>(dq, job);
-    group_.template collect_dkdv<0>(slots);
+    group_.template collect_dkdv<0>();
   }
 
   Group group_;

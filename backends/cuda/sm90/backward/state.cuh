@@ -5,6 +5,7 @@
 
 #include "cuda/backward/key_job.hpp"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/backward/clean_loader.cuh"
 #include "cuda/sm90/backward/job_ring.cuh"
 #include "cuda/sm90/bias_ring.cuh"
 #include "cuda/sm90/policies.hpp"
@@ -15,6 +16,7 @@ namespace tw::sm90 {
 
 inline constexpr int kBackwardConsumers = 2;
 inline constexpr int kConsumerWarps = kBackwardConsumers * kGroupWarps;
+inline constexpr int kConsumerThreads = kBackwardConsumers * kGroupThreads;
 inline constexpr int kBackwardThreads = (1 + kBackwardConsumers) * kGroupThreads;
 
 template <class ElementType, const BackwardPolicy& kPolicy>
@@ -105,12 +107,18 @@ struct BackwardShared {
   JobRing<typename Config::Job> jobs;
 
   Pipeline<Config::kKeySlots> key_pipeline;
+  // Where both consumers write dS, the ping-pong barrier says that a stage is full.
   Pipeline<2> score_pipeline;
-  Pipeline<Config::kStages> row_pipeline;     // A stage is empty once its dQ has left.
+  // If a stage goes out as dQ, the lane that sends it releases it.
+  Pipeline<Config::kStages, Config::kReducesDq ? Release::kByOneLane : Release::kByEveryLane>
+      row_pipeline;
   Pipeline<Config::kStages> d_out_pipeline;   // Under kSeparateDq, dO has its own pipeline.
-  ptx::MBarrier rows_read[Config::kStages];   // Both consumers have finished with Q and dO.
-  ptx::MBarrier d_q_staged[Config::kStages];  // Both have overwritten them with dQ.
-  ptx::MBarrier ragged_keys_landed;           // This and the next are CleanLoader's.
+  ptx::MBarrier d_q_staged[Config::kStages];  // Both consumers have overwritten Q and dO with dQ.
+  // No ping-pong barrier follows a job's last tile. Both consumers have stored its dS, and then
+  // both have read its Q and dO.
+  ptx::MBarrier last_scores_stored;
+  ptx::MBarrier last_rows_read;
+  ptx::MBarrier ragged_keys_landed;  // This and the next are CleanLoader's.
   ptx::MBarrier ragged_rows_landed;
 
   TW_DEVICE auto& values(int slot) { return cuda::as_tile<typename Config::ValueTile>(keys[slot]); }
@@ -119,19 +127,18 @@ struct BackwardShared {
     bias.init();
     if constexpr (Config::kReducesDq) {
       jobs.init(kConsumerWarps + kGroupWarps - 1);
-      key_pipeline.init(kConsumerWarps);
-      score_pipeline.init(kConsumerWarps, kConsumerWarps);
-      row_pipeline.init(1);
-      for (int stage = 0; stage < Config::kStages; ++stage) {
-        rows_read[stage].init(kConsumerWarps);
-        d_q_staged[stage].init(kConsumerWarps);
-      }
+      key_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
+      score_pipeline.init(kConsumerWarps);
+      row_pipeline.init(1, CleanLoader::kArrivals);
+      for (ptx::MBarrier& staged : d_q_staged) staged.init(kConsumerThreads);
+      last_scores_stored.init(kConsumerThreads);
+      last_rows_read.init(kConsumerThreads);
     } else {
       jobs.init(kConsumerWarps + 1);
-      key_pipeline.init(kGroupWarps);
-      score_pipeline.init(kGroupWarps, kGroupWarps);
-      row_pipeline.init(kConsumerWarps);
-      d_out_pipeline.init(kConsumerWarps);
+      key_pipeline.init(kGroupWarps, CleanLoader::kArrivals);
+      score_pipeline.init(kGroupWarps, kGroupThreads);
+      row_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
+      d_out_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
     }
     ragged_keys_landed.init(1);
     ragged_rows_landed.init(1);

@@ -25,8 +25,8 @@ class CacheReader {
 
   // Starts loading the walk's next tile, which begins at `key`, once the stage is empty.
   template <class Tile, int kStages>
-  TW_DEVICE void load(int key, Tile& tile, Pipeline<kStages>& pipeline, PipelineState<kStages> slot,
-                      ptx::MBarrier& landed) {
+  TW_DEVICE void load(int key, Tile& tile, OperandPipeline<kStages>& pipeline,
+                      PipelineState<kStages> slot, ptx::MBarrier& landed) {
     const int head = cuda::uniform(job_.kv_head);
     if (problem_.is_paged()) {
       load_boxes(key, tile, head, [&]() TW_LAMBDA { pipeline.acquire(slot); }, landed);

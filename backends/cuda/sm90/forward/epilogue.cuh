@@ -53,7 +53,7 @@ class Epilogue {
                           output.template packed<typename Tile::Element>(0, step));
     }
     __syncwarp();
-    shared_.output_staged[group_].warp_arrive();
+    shared_.output_staged[group_].arrive();
     shared_.job_pipeline.release(at);
   }
 

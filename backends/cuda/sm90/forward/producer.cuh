@@ -153,7 +153,7 @@ class Producer {
       const BiasCorner corner = bias_corner(job);
       const int asking = smaller(job.walk.remaining(), 2);
       for (auto walk = job.walk; !walk.done(); walk.advance(), slot.advance()) {
-        if (walk.remaining() == asking) shared_.job_wanted.elected_arrive();
+        if (walk.remaining() == asking) shared_.job_wanted.warp_arrive();
         keys.load(walk.first(), shared_.k[slot.stage], shared_.k_pipeline, slot,
                   shared_.k_pipeline.full[slot.stage]);
         load_bias(corner, walk.first(), bias_slot, 0);
@@ -185,6 +185,7 @@ class Producer {
           zero_rows(shared_.v[slot.stage], {larger(live.end, 0), Config::kKeyTile});
           full.warp_arrive();
         }
+        if constexpr (Config::kFp8) full.arrive();  // The transposer's lanes read those zeros.
       }
     });
   }
@@ -197,7 +198,7 @@ class Producer {
       CellReader<Config> cells(arguments_, job);
       const int asking = smaller(job.walk.remaining(), 8 / Config::kCells);
       for (int left = job.walk.remaining(); left > 0; --left, slot.advance()) {
-        if (left == asking) shared_.job_wanted.elected_arrive();
+        if (left == asking) shared_.job_wanted.warp_arrive();
         cells.advance(shared_.cell_tiles[slot.stage + Config::kStages * slot.phase]);
         cells.load(shared_.k[slot.stage], arguments_.k,
                    [&]() TW_LAMBDA -> ptx::MBarrier& { return shared_.k_pipeline.acquire(slot); });

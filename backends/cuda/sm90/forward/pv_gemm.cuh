@@ -24,7 +24,7 @@ class PvGemmBase {
   TW_DEVICE void collect() {
     ptx::wgmma_wait<0>();
     ptx::pin(output_.blocks[0]);
-    shared_.v_pipeline.release_operand(slot_);
+    shared_.v_pipeline.release(slot_);
     slot_.advance();
   }
 

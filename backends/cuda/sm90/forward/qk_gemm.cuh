@@ -46,7 +46,7 @@ class QkGemm {
   TW_DEVICE void collect(Scores& scores, bool first_tile, bool last_tile) {
     ptx::wgmma_wait<kLaterGemms>();
     ptx::pin(scores.blocks[0]);
-    shared_.k_pipeline.release_operand(key_slot_);
+    shared_.k_pipeline.release(key_slot_);
     key_slot_.advance();
     if (Config::kQueryInRegisters ? first_tile : last_tile)
       shared_.q_pipeline[group_].release(query_slot_);

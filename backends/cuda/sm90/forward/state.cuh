@@ -154,9 +154,9 @@ struct ForwardShared {
 
   Pipeline<kJobStages> job_pipeline;
   ptx::MBarrier job_wanted;  // The keys of the latest job are nearly all loaded.
-  Pipeline<Config::kQueryStages> q_pipeline[Config::kConsumers];
-  Pipeline<Config::kStages> k_pipeline;
-  Pipeline<Config::kStages> v_pipeline;
+  OperandPipeline<Config::kQueryStages> q_pipeline[Config::kConsumers];
+  OperandPipeline<Config::kStages> k_pipeline;
+  OperandPipeline<Config::kStages> v_pipeline;
   ptx::MBarrier output_free[Config::kConsumers];    // That warpgroup may write its output buffer.
   ptx::MBarrier output_staged[Config::kConsumers];  // That warpgroup has written it.
   ptx::MBarrier ragged_v_landed;  // A V tile has landed, but still has rows that must be zeroed.
@@ -181,15 +181,15 @@ struct ForwardShared {
     job_wanted.init(1);
     bias.init();
     k_pipeline.init(kConsumerWarps);
-    v_pipeline.init(kConsumerWarps);
+    v_pipeline.init(kConsumerWarps, 1 + (Config::kFp8 ? cuda::kWarpSize : 0));
     ragged_v_landed.init(1);
     if constexpr (Config::kFp8) {
-      for (ptx::MBarrier& barrier : v_transposed) barrier.init(kGroupWarps);
+      for (ptx::MBarrier& barrier : v_transposed) barrier.init(kGroupThreads);
     }
     for (int group = 0; group < Config::kConsumers; ++group) {
       q_pipeline[group].init(kGroupWarps);
       output_free[group].init(1);
-      output_staged[group].init(kGroupWarps);
+      output_staged[group].init(kGroupThreads);
       if (group < Config::kOutputBuffers) output_free[group].arrive();
     }
     ptx::fence_async_proxy();

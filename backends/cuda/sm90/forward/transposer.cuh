@@ -14,8 +14,7 @@ TW_DEVICE void transpose_values(ForwardShared<Config>& shared, int warp) {
       shared.v_pipeline.wait(slot);
       Fp8ValueLayout<typename Config::ValueTile>::transpose(shared.v[slot.stage], warp);
       ptx::fence_async_proxy();
-      __syncwarp();
-      shared.v_transposed[slot.stage].warp_arrive();
+      shared.v_transposed[slot.stage].arrive();
     }
   });
 }

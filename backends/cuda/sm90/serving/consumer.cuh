@@ -106,9 +106,9 @@ class ServingConsumer {
   TW_DEVICE void pass_stages_on() {
     for (; !walk_.done(); walk_.advance(), k_slot_.advance(), v_slot_.advance()) {
       shared_.k_pipeline.wait(k_slot_);
-      shared_.k_pipeline.release_operand(k_slot_);
+      shared_.k_pipeline.release(k_slot_);
       shared_.v_pipeline.wait(v_slot_);
-      shared_.v_pipeline.release_operand(v_slot_);
+      shared_.v_pipeline.release(v_slot_);
     }
   }
 
@@ -137,14 +137,14 @@ class ServingConsumer {
   TW_DEVICE void collect_scores() {
     ptx::wgmma_wait<kLaterGemms>();
     ptx::pin(scores_.blocks[0]);
-    shared_.k_pipeline.release_operand(k_slot_);
+    shared_.k_pipeline.release(k_slot_);
     k_slot_.advance();
   }
 
   TW_DEVICE void collect_output() {
     ptx::wgmma_wait<0>();
     ptx::pin(output_.blocks[0]);
-    shared_.v_pipeline.release_operand(v_slot_);
+    shared_.v_pipeline.release(v_slot_);
     v_slot_.advance();
   }
 

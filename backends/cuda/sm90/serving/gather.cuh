@@ -34,7 +34,7 @@ class DirectGather {
 
  private:
   template <class Tile>
-  TW_DEVICE void fill(Tile& tile, Pipeline<Config::kStages>& pipeline, const void* own_row,
+  TW_DEVICE void fill(Tile& tile, OperandPipeline<Config::kStages>& pipeline, const void* own_row,
                       int columns) const {
     const std::uint32_t first =
         ptx::shared_address(&tile) + Tile::offset(Rows::first_row(), Rows::first_chunk());

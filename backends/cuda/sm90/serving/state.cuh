@@ -81,14 +81,15 @@ struct ServingShared {
   ServingJob jobs[kServingJobStages];
 
   Pipeline<kServingJobStages> job_pipeline;
-  Pipeline<Config::kStages> k_pipeline;
-  Pipeline<Config::kStages> v_pipeline;
+  OperandPipeline<Config::kStages> k_pipeline;
+  OperandPipeline<Config::kStages> v_pipeline;
 
   TW_DEVICE void init_barriers() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
+    constexpr int kWriters = Config::kFp8 ? kGroupWarps : kGroupThreads;
     job_pipeline.init(kConsumerWarps + kGroupWarps);
-    k_pipeline.init(kConsumerWarps, kGroupWarps);
-    v_pipeline.init(kConsumerWarps, kGroupWarps);
+    k_pipeline.init(kConsumerWarps, kWriters);
+    v_pipeline.init(kConsumerWarps, kWriters);
   }
 };
 

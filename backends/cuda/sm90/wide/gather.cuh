@@ -37,10 +37,10 @@ class WideGather {
   // An fp8 tile is full only after this.
   TW_DEVICE void widen(int stage) const {
     widen_in_place(shared_.stages[stage].k);
-    shared_.keys_full[stage].warp_arrive();
+    shared_.keys_full[stage].arrive();
     if constexpr (!Config::kLatent) {
       widen_in_place(shared_.stages[stage].v);
-      shared_.values_full[stage].warp_arrive();
+      shared_.values_full[stage].arrive();
     }
   }
 

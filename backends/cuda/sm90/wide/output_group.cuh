@@ -21,7 +21,7 @@ class OutputGroup {
       if (cuda::uniform(job.batch) == ServingJob::kNone) break;
       output_ = {};
       if (const int tiles = cuda::uniform(job.tiles); tiles != 0) main_loop(job, tiles);
-      ptx::barrier_sync(kFactorsPosted, Config::kThreads);
+      shared_.factors_posted.wait(slot);
       apply_factors(job);
       for_each_row<Output>([&](int r) TW_LAMBDA { write_row(job, r); });
     }

@@ -33,7 +33,7 @@ class ScoreGroup {
       Softmax softmax({-kInfinity<float>, 0});
       if (tiles != 0) main_loop(job, tiles, softmax);
       for_each_row<Scores>([&](int r) TW_LAMBDA { finish_row(job, softmax, r); });
-      ptx::barrier_arrive(kFactorsPosted, Config::kThreads);
+      shared_.factors_posted.arrive();
     }
   }
 
@@ -60,7 +60,7 @@ class ScoreGroup {
       if (!Config::kLatent && tile > 0) shared_.values_full[last.stage].wait(last.phase);
       ptx::fence_async_proxy();  // K, V and the last P were written through the generic proxy.
       issue_qk(scores, queries, [&]() TW_LAMBDA {
-        if (tile > 0) shared_.weights_full[last.stage].warp_arrive();
+        if (tile > 0) shared_.weights_full[last.stage].arrive();
       });
       unsigned listed = cuda::kWholeWarp;
       if (problem_.top_k) {
@@ -76,8 +76,7 @@ class ScoreGroup {
     }
     if constexpr (!Config::kLatent) shared_.values_full[last.stage].wait(last.phase);
     ptx::fence_async_proxy();
-    __syncwarp();
-    shared_.weights_full[last.stage].warp_arrive();
+    shared_.weights_full[last.stage].arrive();
   }
 
   // ---- The parts of a step ----

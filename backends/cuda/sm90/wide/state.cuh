@@ -87,18 +87,20 @@ struct WideShared {
   ptx::MBarrier keys_full[Config::kStages];
   ptx::MBarrier values_full[Config::kStages];
   ptx::MBarrier weights_full[Config::kStages];
+  ptx::MBarrier factors_posted;  // It has a phase for each job.
 
   TW_DEVICE void init_barriers() {
     TW_UNROLL
     for (int stage = 0; stage < Config::kStages; ++stage) {
-      keys_full[stage].init(Config::kGatherThreads / cuda::kWarpSize);
-      values_full[stage].init(Config::kGatherThreads / cuda::kWarpSize);
-      weights_full[stage].init(kGroupWarps);
+      keys_full[stage].init(Config::kGatherThreads);
+      values_full[stage].init(Config::kGatherThreads);
+      weights_full[stage].init(kGroupThreads);
     }
+    factors_posted.init(kGroupThreads);
   }
 };
 
 // The named barriers, by whom they join.
-enum WideBarrier : std::uint8_t { kJobPosted = 1, kFactorsPosted, kScoreGroup, kOutputGroups };
+enum WideBarrier : std::uint8_t { kJobPosted = 1, kScoreGroup, kOutputGroups };
 
 }  // namespace tw::sm90

@@ -96,8 +96,8 @@ struct WideBackwardShared {
   TW_DEVICE void init_barriers() {
     jobs.init(kConsumerWarps + kGroupWarps - 1);
     step_pipeline.init(kConsumerWarps + kGroupWarps - 1);
-    for (auto& pipeline : pipelines) pipeline.init(kConsumerWarps);
-    for (auto& pipeline : back_pipelines) pipeline.init(kGroupWarps);
+    for (auto& pipeline : pipelines) pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
+    for (auto& pipeline : back_pipelines) pipeline.init(kGroupWarps, CleanLoader::kArrivals);
     for (ptx::MBarrier& landed : ragged_landed) landed.init(1);
     ptx::fence_async_proxy();
   }

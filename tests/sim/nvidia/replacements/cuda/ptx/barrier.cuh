@@ -9,14 +9,13 @@ namespace tw::ptx {
 
 class MBarrier {
  public:
-  void init(int warps) { sim::nvidia::mbarrier_init(address(), 32 * warps); }
-  void warp_arrive() { sim::nvidia::mbarrier_arrive(address(), 1, 0); }
-  void arrive_after_copies() { sim::nvidia::arrive_after_copies(address()); }
-  void elected_arrive() {
+  void init(int arrivals) { sim::nvidia::mbarrier_init(address(), arrivals); }
+  void arrive() { sim::nvidia::mbarrier_arrive(address(), 0); }
+  void warp_arrive() {
     if (sim::nvidia::elect()) arrive();
   }
-  void arrive() { arrive_expecting(0); }
-  void arrive_expecting(int bytes) { sim::nvidia::mbarrier_arrive(address(), 32, bytes); }
+  void arrive_after_copies() { sim::nvidia::arrive_after_copies(address()); }
+  void arrive_expecting(int bytes) { sim::nvidia::mbarrier_arrive(address(), bytes); }
   void wait(std::uint32_t parity) { sim::nvidia::mbarrier_wait(address(), parity); }
 
   [[nodiscard]] std::uint32_t address() const { return shared_address(&state_); }
