@@ -58,15 +58,16 @@ def _are_other_processors(before: Run, after: Run) -> bool:
 
 def _changes(after: Run, rows: list[Row]) -> Iterator[dict[str, Any]]:
     """For each suite and backend that got slower or faster, the case that moved most."""
-    suites = {case.name: case.suite for case in after.cases}
+    cases = {case.name: case for case in after.cases}
     groups: dict[tuple[str, str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
         if row.verdict in ("slower", "faster"):
-            groups[row.verdict, row.backend, suites[row.case], row.harness].append(row)
+            groups[row.verdict, row.backend, cases[row.case].suite, row.harness].append(row)
     for (verdict, backend, suite, harness), moved in groups.items():
         most = (max if verdict == "slower" else min)(moved, key=_ratio)
         where = {"backend": backend, "suite": suite, "harness": harness}
-        yield where | {"cases": len(moved), "case": most.case, "ratio": _ratio(most)}
+        which = {"case": most.case, "option": cases[most.case].option}
+        yield where | which | {"cases": len(moved), "ratio": _ratio(most)}
 
 
 def _ratio(row: Row) -> float:

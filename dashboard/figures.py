@@ -19,7 +19,7 @@ from .record import new_run
 from .recorder.build import cache_entry
 
 # One kernel stands for each backend, since compiling them all again would take minutes.
-TIMED_SOURCES = re.compile(r"/(\w+_forward_f16\.\w+|kokkos/(?:\w+/)?host_forward\.cpp)$")
+TIMED_SOURCES = re.compile(r"/(\w+_forward_f16\.\w+|kokkos/cpu/forward\.cpp)$")
 TIMED_POLICY = "d128_plain"
 
 

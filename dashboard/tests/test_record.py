@@ -135,6 +135,11 @@ def test_a_kernel_owns_only_the_functions_of_its_own_policy():
     assert not kernel.owns("_ZN2tw4cuda13decode_kernelIL_ZNS0_12decode_tiles8d128_fp8EEEEv")
 
 
+def test_a_source_of_the_common_algorithm_is_timed():
+    sources = (BUILD.parents[1] / "backends/kokkos").rglob("*.cpp")
+    assert sum(bool(figures.TIMED_SOURCES.search(str(path))) for path in sources) == 1
+
+
 def test_build_time_counts_the_latest_job_of_each_library_object():
     jobs = [(0, 9000, "backends/a.o"), (0, 2000, "backends/a.o"), (0, 5000, "tests/b.o")]
     jobs.append((500, 1000, "CMakeFiles/tilewise.dir/c.o"))

@@ -53,6 +53,7 @@ export function compare(before, after) {
     .filter(([key]) => earlier.has(key))
     .map(([key, now]) => ({
       name: now.entry.name,
+      option: now.entry.option,
       before: earlier.get(key).result,
       after: now.result,
       ...judge(earlier.get(key), now),

@@ -76,3 +76,6 @@ export function contenderTitle({ peer, contender }, run) {
 
 export const commitTitle = (run) =>
   run.sha ? `${run.sha.slice(0, 7)}${run.modified ? " (modified)" : ""}` : run.recorded;
+
+/** A sweep's problem has only a number for its name, and its option describes it. */
+export const caseTitle = ({ name, option }) => (name.startsWith("sweep/") && option) || name;

@@ -39,11 +39,14 @@ function byCommit(title, unit, curves, { x, axis }) {
 
 function libraryCharts(builds, commits) {
   const curve = (value, colour = PALETTE[0]) => [colour, builds.map((b) => [b.run, value(b)])];
-  const sources = unique(builds.flatMap((build) => Object.keys(build.compile_seconds)));
+  // By backend, so that a line outlives the name of its source.
+  const seconds = (build) =>
+    new Map(Object.entries(build.compile_seconds).map(([name, s]) => [name.split(/[_/]/)[0], s]));
+  const backends = unique(builds.flatMap((build) => [...seconds(build).keys()]));
   const colour = (i) => PALETTE[i % PALETTE.length];
-  const timed = sources.map((name, i) => curve((build) => build.compile_seconds[name], colour(i)));
+  const timed = backends.map((name, i) => curve((build) => seconds(build).get(name), colour(i)));
   const oneSource = byCommit("Compile time of one source, uncached", "CPU seconds", timed, commits);
-  oneSource?.append(legend(sources.map((name, i) => [name.split(/[_/]/)[0], colour(i)])));
+  oneSource?.append(legend(backends.map((name, i) => [name, colour(i)])));
   const whole = byCommit(
     "Build time, all compile jobs",
     "seconds",

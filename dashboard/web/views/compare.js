@@ -5,7 +5,7 @@ import { index, loadPart, runById } from "data.js";
 import { cards, element, notice, paragraph } from "dom.js";
 import * as format from "format.js";
 import { groupBy, preferring } from "lists.js";
-import { commitTitle, harnessTitle } from "names.js";
+import { caseTitle, commitTitle, harnessTitle } from "names.js";
 import { benchCommand, diffAddress } from "reproduce.js";
 import { table } from "table.js";
 
@@ -132,7 +132,7 @@ export default async function compareView(state) {
       tone,
     },
     { title: "Noise", unit: "%", value: (row) => inPercent(row.noise), format: format.percent },
-    { title: "Case", value: (row) => row.name },
+    { title: "Case", value: caseTitle },
     { title: "Backend", value: (row) => row.after.contender },
     { title: "Before", unit: "ns", value: (row) => row.before.median, format: format.duration },
     { title: "After", unit: "ns", value: (row) => row.after.median, format: format.duration },

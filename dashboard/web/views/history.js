@@ -7,7 +7,15 @@ import { heading, paragraph } from "dom.js";
 import * as format from "format.js";
 import { NO_RUNS } from "latest.js";
 import { preferring, unique } from "lists.js";
-import { BACKENDS, commitTitle, harnessTitle, PALETTE, SUITES, suiteTitle } from "names.js";
+import {
+  BACKENDS,
+  caseTitle,
+  commitTitle,
+  harnessTitle,
+  PALETTE,
+  SUITES,
+  suiteTitle,
+} from "names.js";
 import { benchCommand, bisectCommand, diffAddress } from "reproduce.js";
 import { ALL, link } from "state.js";
 import { table } from "table.js";
@@ -149,7 +157,7 @@ function changeTable(changes, device) {
     },
     { title: "Cases", value: (row) => row.cases, format: String },
     { title: "Backend", value: (row) => row.backend },
-    { title: "At", value: (row) => row.case },
+    { title: "At", value: (row) => caseTitle({ name: row.case, option: row.option }) },
     { title: "Harness", value: (row) => harnessTitle(row.harness) },
     index.repository && {
       title: "Source",

@@ -5,6 +5,7 @@ import { ceilingsOf } from "data.js";
 import { heading, paragraph } from "dom.js";
 import * as format from "format.js";
 import { chooseRows, contendersIn, latest, NO_RUNS, pointsOf, rateFor, sourceOf } from "latest.js";
+import { caseTitle } from "names.js";
 import { table } from "table.js";
 
 const intensity = (row) => row.flops / row.bytes;
@@ -47,7 +48,7 @@ export default async function roofline(state) {
       "It counts every kernel here, a large read, and in 16 bits a large matrix product.";
   }
   const columns = [
-    { title: "Case", value: (row) => row.name },
+    { title: "Case", value: caseTitle },
     { title: "FLOP per byte", value: intensity, format: format.digits },
     { title: rate.unit, value: (row) => rate.of(row, row.ours), format: format.digits },
     {
@@ -57,14 +58,14 @@ export default async function roofline(state) {
       format: format.percent,
     },
   ];
-  const powersOf = (base) =>
-    ticks(
-      Array.from({ length: 20 }, (_, i) => base ** (i - 3)),
-      String,
-    );
+  const decades = Array.from({ length: 13 }, (_, i) => i - 6);
+  const marks = ticks(
+    decades.flatMap((power) => [Number(`1e${power}`), Number(`3e${power}`)]),
+    String,
+  );
   const axes = {
-    x: { title: "FLOP per byte of input and output", log: true, ...powersOf(2) },
-    y: { title: rate.unit, log: true, ...powersOf(2) },
+    x: { title: "FLOP per byte of input and output", log: true, ...marks },
+    y: { title: rate.unit, log: true, ...marks },
     height: 420,
   };
   return [
