@@ -170,7 +170,8 @@ class KeyScheduler {
  private:
   using By = FastestDivisor<Index>;
 
-  // A wave, or everything if that is no more than two.
+  // The tail is one wave of tiles, or all the tiles if they make at most two. Deterministic sums,
+  // which wait for each other, always get two.
   static Index tiles_in_tail(const Problem& problem, Index size, Index workers) {
     if (problem.is_uniform()) return 0;
     return problem.deterministic || size <= 2 * workers ? 2 * workers : workers;

@@ -261,7 +261,7 @@ struct Backward {
   }
 
  private:
-  // Jobs in phase wait for each other's stores of dQ. That costs up to a tenth, and pays only if a
+  // Jobs in phase wait for each other's stores of dQ. That costs up to 15%, and pays only if a
   // job's heads would overflow L2. In deterministic mode they would wait for every addition too.
   static bool gains_from_rotation(const Problem& problem, QuerySplits splits) {
     constexpr int kColumnsBeyondL2 = 512;

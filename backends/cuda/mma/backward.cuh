@@ -319,11 +319,13 @@ template <class Config, void (*kFunction)(MmaBackwardArguments)>
 inline constexpr Stage kMmaBackward{
     .enqueue =
         [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          launch_kernel(
-              kFunction,
-              {Backward(problem, launch, context, DqReduction::kAtomic).writing_partials(),
-               key_scheduler(problem, launch, Config::kKeyTile)},
-              {launch.blocks, Config::kThreads, sizeof(typename Config::Shared)}, context.stream);
+          constexpr auto kReduction =
+              Config::kHasAllKeys ? DqReduction::kNone : DqReduction::kAtomic;
+          launch_kernel(kFunction,
+                        {Backward(problem, launch, context, kReduction).writing_partials(),
+                         key_scheduler(problem, launch, Config::kKeyTile)},
+                        {launch.blocks, Config::kThreads, sizeof(typename Config::Shared)},
+                        context.stream);
         },
     .load = [] { load_kernel(kFunction, sizeof(typename Config::Shared)); }};
 

@@ -309,33 +309,30 @@ inline constexpr BackwardPolicy d128_dropout{
 inline constexpr BackwardPolicy d128_modified = with(d128_dropout, kGeneral, 400);
 
 inline constexpr WideBackwardPolicy d512_modified{.register_columns = 192, .teraflops = 360};
-
-// For up to 32 keys, or 64 if tall: see backward/tiny.cuh.
-inline constexpr cuda::MmaBackwardPolicy d64_tiny_plain{
-    .head_size = 64, .has_all_keys = true, .warps = 2, .warp_keys = 16,
-    .query_tile = 32, .stages = 1, .blocks_per_sm = 6, .teraflops = 120};
-inline constexpr cuda::MmaBackwardPolicy d64_tiny_tall_plain{
-    .head_size = 64, .has_all_keys = true, .warps = 4, .warp_keys = 16,
-    .query_tile = 64, .stages = 1, .blocks_per_sm = 3, .teraflops = 200};
-inline constexpr cuda::MmaBackwardPolicy d128_tiny_plain{
-    .head_size = 128, .has_all_keys = true, .warps = 2, .warp_keys = 16,
-    .query_tile = 32, .stages = 1, .blocks_per_sm = 4, .teraflops = 115};
-inline constexpr cuda::MmaBackwardPolicy d128_tiny_tall_plain{
-    .head_size = 128, .has_all_keys = true, .warps = 4, .warp_keys = 16,
-    .query_tile = 64, .stages = 1, .blocks_per_sm = 2, .teraflops = 215};
-inline constexpr cuda::MmaBackwardPolicy d64_tiny_modified{
-    .head_size = 64, .modified = true, .has_all_keys = true, .warps = 2, .warp_keys = 16,
-    .query_tile = 32, .stages = 1, .blocks_per_sm = 5, .teraflops = 90};
-inline constexpr cuda::MmaBackwardPolicy d64_tiny_tall_modified{
-    .head_size = 64, .modified = true, .has_all_keys = true, .warps = 4, .warp_keys = 16,
-    .query_tile = 64, .stages = 1, .blocks_per_sm = 2, .teraflops = 145};
-inline constexpr cuda::MmaBackwardPolicy d128_tiny_modified{
-    .head_size = 128, .modified = true, .has_all_keys = true, .warps = 2, .warp_keys = 16,
-    .query_tile = 32, .stages = 1, .blocks_per_sm = 4, .teraflops = 110};
-inline constexpr cuda::MmaBackwardPolicy d128_tiny_tall_modified{
-    .head_size = 128, .modified = true, .has_all_keys = true, .warps = 4, .warp_keys = 16,
-    .query_tile = 64, .stages = 1, .blocks_per_sm = 2, .teraflops = 185};
 // clang-format on
+
+// See backward/tiny.cuh. Each warp has 16 of the keys, and computes the terms of 16 rows.
+constexpr cuda::MmaBackwardPolicy tiny(int head_size, int keys, ModifierSet modifiers,
+                                       int blocks_per_sm, int teraflops) {
+  return {.head_size = head_size,
+          .modified = modifiers.is_general(),
+          .has_all_keys = true,
+          .warps = keys / 16,
+          .warp_keys = 16,
+          .query_tile = keys,
+          .stages = 1,
+          .blocks_per_sm = blocks_per_sm,
+          .teraflops = teraflops};
+}
+
+inline constexpr auto d64_tiny_plain = tiny(64, 32, kPlain, 6, 120);
+inline constexpr auto d64_tiny_tall_plain = tiny(64, 64, kPlain, 3, 200);
+inline constexpr auto d128_tiny_plain = tiny(128, 32, kPlain, 4, 115);
+inline constexpr auto d128_tiny_tall_plain = tiny(128, 64, kPlain, 2, 215);
+inline constexpr auto d64_tiny_modified = tiny(64, 32, kGeneral, 5, 90);
+inline constexpr auto d64_tiny_tall_modified = tiny(64, 64, kGeneral, 2, 145);
+inline constexpr auto d128_tiny_modified = tiny(128, 32, kGeneral, 4, 110);
+inline constexpr auto d128_tiny_tall_modified = tiny(128, 64, kGeneral, 2, 185);
 
 inline constexpr BackwardPolicy d64_softcap = with(d64_short_plain, kSoftcap, 480);
 inline constexpr BackwardPolicy d96_softcap = with(d96_plain, kSoftcap, 580);

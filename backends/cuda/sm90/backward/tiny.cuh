@@ -40,19 +40,6 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   block.write_gradients();
 }
 
-template <class Config>
-inline constexpr Stage kTinyBackward{
-    .enqueue =
-        [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          cuda::launch_kernel(tiny_backward_kernel<Config>,
-                              {cuda::Backward(problem, launch, context, cuda::DqReduction::kNone),
-                               key_scheduler(problem, launch, Config::kKeyTile)},
-                              {launch.blocks, Config::kThreads, sizeof(typename Config::Shared)},
-                              context.stream);
-        },
-    .load =
-        [] { cuda::load_kernel(tiny_backward_kernel<Config>, sizeof(typename Config::Shared)); }};
-
 template <class Element, const cuda::MmaBackwardPolicy& kPolicy>
 constexpr Kernel backward(const char* name) {
   using Config = cuda::MmaBackwardConfig<Element, ptx::MmaK16, kPolicy>;
@@ -61,7 +48,7 @@ constexpr Kernel backward(const char* name) {
   kernel.features |= kOnlyOneKeyTile;
   kernel.overheads = {.call = 5.2F + kPolicy.head_size / 128.F,
                       .tile = (1.8F + kPolicy.head_size / 128.F) * (kPolicy.modified ? 1.4F : 1)};
-  kernel.stages = kStagesOf<kTinyBackward<Config>>;
+  kernel.stages = kStagesOf<cuda::kMmaBackward<Config, tiny_backward_kernel<Config>>>;
   return kernel;
 }
 
