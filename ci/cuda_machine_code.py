@@ -26,7 +26,7 @@ RULES = {
 }
 # For decoding and for the shortest sequences, sm90 uses sm80's instructions.
 SM90_MMA = RULES["sm90"]._replace(instructions=RULES["sm80"].instructions)
-SM90_SERVING = RULES["sm90"]._replace(instructions=("HGMMA", "LDGSTS"))
+SM90_CP_ASYNC = RULES["sm90"]._replace(instructions=("HGMMA", "LDGSTS"))
 # How sm90's results leave shared memory: by TMA store, and for dQ by bulk reduction. At head sizes
 # over 128 the backward pass computes dQ in a kernel of its own, with no reduction.
 STORES = {"sm90_forward": "UTMASTG", "sm90_backward(?!.*_d(192|256|512)_)": "UBLKRED"}
@@ -59,15 +59,16 @@ def moves_its_operands(code: str) -> bool:
 def faults_of(kernel: Kernel) -> list[str]:
     name = kernel.name
     rule = SM90_MMA if re.match("sm90_.*(decode|tiny)", name) else RULES[kernel.backend]
-    if name.startswith(("sm90_serving", "sm90_wide")):
-        rule = SM90_SERVING
+    if name.startswith(("sm90_serving", "sm90_wide")) or "_light_" in name:
+        rule = SM90_CP_ASYNC
     if "_e4m3_" in name:
         rule = rule._replace(instructions=("QGMMA", "UTMALDG"))
     functions = disassemble(kernel.unit, rule.architecture)
     code = "".join(sass for symbol, sass in functions.items() if kernel.owns(symbol))
     if not code:
         return [f"{name} has no function in {kernel.unit.name} whose symbol names its policy"]
-    stores = [op for pattern, op in STORES.items() if re.match(pattern, name) and rule != SM90_MMA]
+    has_tma = "UTMALDG" in rule.instructions
+    stores = [op for pattern, op in STORES.items() if re.match(pattern, name) and has_tma]
     faults = [f"has no {op}" for op in (*rule.instructions, *stores) if f" {op}" not in code]
     if name.endswith("plain") and re.search(r"\b(LDL|STL)\b", code):
         faults.append("spills")

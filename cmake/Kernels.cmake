@@ -22,13 +22,19 @@ set(sm90_tiles_with_modifiers
 set(sm90_tiles_for_block_masks
   d64_sparse d128_sparse d256_sparse
   d64_sparse_modified d128_sparse_modified d256_sparse_modified)
+set(sm90_light_tiles
+  d64_light_plain d64_light_softcap d64_light_dropout
+  d128_light_plain d128_light_softcap d128_light_dropout)
 set(tilewise_sm90_forward_tiles
-  d64_tiny_plain d128_tiny_plain d256_tiny_plain d64_tiny_modified d128_tiny_modified
+  d64_light_short_plain d128_light_short_plain d192_light_plain d256_light_plain
+  d64_light_modified d128_light_modified d256_light_modified ${sm90_light_tiles}
+  d64_tiny_plain d128_tiny_plain d64_tiny_modified d128_tiny_modified
   d64_short_plain d64_plain d64_tall_plain d96_plain
   d128_short_plain d128_plain d128_tall_plain d192_plain d256_plain
   d64_short_softcap d128_short_softcap d64_alibi d128_alibi
   ${sm90_tiles_with_modifiers} ${sm90_tiles_for_block_masks})
 set(tilewise_sm90_backward_tiles
+  ${sm90_light_tiles}
   d64_tiny_plain d64_tiny_tall_plain d128_tiny_plain d128_tiny_tall_plain
   d64_tiny_modified d64_tiny_tall_modified d128_tiny_modified d128_tiny_tall_modified
   d64_short_plain d64_plain d96_plain d128_plain d192_plain d256_plain d512_modified

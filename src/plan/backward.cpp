@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "plan/assumed.hpp"
+#include "plan/estimate.hpp"
 
 namespace tw {
 namespace {
@@ -19,11 +20,24 @@ constexpr double kTailShare = 0.65;  // Of a job, by which blocks finish unevenl
 constexpr double kMostPartialBytes = 256 << 20;
 constexpr int kMostSplits = 64;
 
+// Against one key tile, for a whole SM. The pass has five GEMMs, each of half the two head sizes.
+double microseconds_per_row(const Kernel& kernel) {
+  return 5e-6 * (kernel.head_size + kernel.value_size) * kernel.key_tile * kRatedSms /
+         kernel.teraflops;
+}
+
 // The jobs of a problem that is not split.
 struct Jobs {
   double count = 0;
-  double tiles = 0;  // Query tiles that they visit together, for one head of each group.
-  int longest = 0;   // The most query tiles that one visits, likewise.
+  double tiles = 0;        // Query tiles that they visit together, for one head of each group.
+  int longest = 0;         // The most query tiles that one visits, likewise.
+  int most_key_tiles = 0;  // That a sequence has.
+  double most_seen = 0;    // The key tiles that one query tile sees.
+
+  Jobs(const Kernel& kernel, const Problem& problem) {
+    for (const AssumedSequences sequences : assumed_sequences(problem))
+      add(kernel, problem, sequences);
+  }
 
   void add(const Kernel& kernel, const Problem& problem, AssumedSequences sequences) {
     const int queries = sequences.queries;
@@ -42,22 +56,26 @@ struct Jobs {
     count += jobs;
     tiles += jobs * mean_tiles;
     longest = larger(longest, static_cast<int>(most_tiles));
+    most_key_tiles = larger(most_key_tiles, key_tiles);
+    most_seen = larger(most_seen, smaller(1.0 * key_tiles, span / kernel.key_tile + 2));
   }
 };
 
-}  // namespace
+struct SplitsAndRows {
+  QuerySplits splits;
+  double rows;  // The time until the last block ends, in query rows against one key tile.
+};
 
-BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem, int workers) {
-  Jobs jobs;
-  for (const AssumedSequences sequences : assumed_sequences(problem))
-    jobs.add(kernel, problem, sequences);
+// `workers` of the kernel's blocks run at once.
+SplitsAndRows split_rows(const Kernel& kernel, const Problem& problem, int workers) {
+  const Jobs jobs(kernel, problem);
   if (jobs.count == 0 || problem.batch == 0 || problem.heads == 0) return {};
   const int group = problem.group_size();
   const int query_tiles = ceil_div(problem.queries, kernel.query_tile);
   const double pace = clamped(kernel.teraflops / kFastestRate, 0.4, 1.0);
 
   // With so many heads and query tiles in each split.
-  const auto estimate = [&](int heads, int tiles) -> BackwardEstimate {
+  const auto estimate = [&](int heads, int tiles) -> SplitsAndRows {
     const QuerySplits splits{ceil_div(group, heads), ceil_div(query_tiles, tiles), heads,
                              tiles * kernel.query_tile};
     const bool is_split = splits.count() > 1;
@@ -74,7 +92,7 @@ BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
     return {is_split ? splits : QuerySplits{}, main + (is_split ? summing : 0)};
   };
 
-  BackwardEstimate best = estimate(group, query_tiles);
+  SplitsAndRows best = estimate(group, query_tiles);
   // The splits decide the last bits of dK and dV, and depend on the whole batch.
   if (!kernel.has(kSplitQ) || problem.batch_invariant) return best;
   const double element_bytes = problem.type == DType::kFloat64 ? 2 : 1;
@@ -85,20 +103,11 @@ BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
         element_bytes * SplitQWorkspace<float>::bytes(problem, parts) > kMostPartialBytes) {
       break;
     }
-    const BackwardEstimate other =
+    const SplitsAndRows other =
         estimate(ceil_div(group, parts), ceil_div(query_tiles, larger(parts / group, 1)));
     if (other.rows * kLeastGain < best.rows) best = other;
   }
   return best;
-}
-
-bool fits_one_key_tile(const Kernel& kernel, const Problem& problem) {
-  // The host has no bound on a packed sequence's keys, and under batch_invariant may not use one.
-  const bool fits =
-      problem.keys <= kernel.key_tile && !problem.is_packed() && !problem.batch_invariant;
-  const bool is_empty = problem.keys == 0 || problem.queries == 0 || problem.heads == 0;
-  const bool needs_other_launches = is_empty || problem.d.bias || problem.d.sinks;
-  return fits && !needs_other_launches && problem.out_type == problem.type;
 }
 
 // A block takes its query tiles in turn, and waits for memory at each unless others fill the gap.
@@ -110,6 +119,67 @@ double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const
       1e-5 * kernel.head_size * kernel.query_tile * kernel.key_tile * kRatedSms / kernel.teraflops;
   return kernel.overheads.call +
          std::hypot(tiles * kernel.overheads.tile, blocks_on_sm * (tiles + kKeysShare) * per_tile);
+}
+
+// Key blocks are split by heads alone, since the sequences are short. Query blocks have as many
+// steps in all, so the kernel's rate and overheads are for both.
+BackwardEstimate estimate_light(const Kernel& kernel, const Problem& problem,
+                                const Device& device) {
+  constexpr double kPartialBytesPerMicrosecond = 2.5e6;  // Written, and read back.
+  const Jobs jobs(kernel, problem);
+  const Overheads& overheads = kernel.overheads;
+  const int group = problem.group_size();
+  const auto key_tiles =
+      problem.packed_keys.starts
+          ? jobs.count
+          : static_cast<double>(KeyScheduler<int>::count(problem, kernel.key_tile));
+  const double row_tiles = ceil_div(problem.queries, kernel.query_tile);
+  const double query_tiles = key_tiles * group * row_tiles / larger(jobs.most_key_tiles, 1);
+  const double steps = jobs.tiles * group * kernel.query_tile * microseconds_per_row(kernel);
+
+  BackwardEstimate best{{}, kInfinity<double>};
+  for (int parts = 1; parts < 2 * group && parts <= kMostSplits; parts *= 2) {
+    const int heads = ceil_div(group, parts);
+    const int splits = ceil_div(group, heads);
+    const double partial_bytes = SplitQWorkspace<float>::bytes(problem, splits);
+    if (partial_bytes > kMostPartialBytes) break;
+    const double chain = overheads.step * larger(1.0 * heads * jobs.longest, 0.5 * jobs.most_seen);
+    const double work = overheads.tile * (key_tiles * splits + query_tiles) + steps;
+    const double time = overheads.call + std::hypot(chain, work / device.sm_count) +
+                        (splits > 1 ? overheads.splitting : 0) +
+                        partial_bytes / kPartialBytesPerMicrosecond;
+    if (time < best.microseconds) best = {{.across_heads = splits, .heads = heads}, time};
+  }
+  return best;
+}
+
+}  // namespace
+
+bool fits_one_launch(const Problem& problem) {
+  const bool is_empty =
+      problem.batch == 0 || problem.keys == 0 || problem.queries == 0 || problem.heads == 0;
+  const bool needs_other_launches = is_empty || problem.d.bias || problem.d.sinks;
+  // These kernels are chosen by the whole batch.
+  return !needs_other_launches && !problem.batch_invariant && problem.out_type == problem.type;
+}
+
+bool fits_one_key_tile(const Kernel& kernel, const Problem& problem) {
+  // The host has no bound on a packed sequence's keys.
+  return problem.keys <= kernel.key_tile && !problem.is_packed() && fits_one_launch(problem);
+}
+
+BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
+                                   const Device& device) {
+  if (kernel.has(kOnlyOneKeyTile)) return {{}, estimate_one_key_tile(kernel, problem, device)};
+  if (kernel.has(kLight)) return estimate_light(kernel, problem, device);
+  const Overheads& overheads = kernel.overheads;
+  const int workers = device.sm_count * resident_blocks(kernel, device);
+  const auto [splits, rows] = split_rows(kernel, problem, workers);
+  const auto dq_tiles = static_cast<double>(QueryScheduler<int>::count(problem, kernel.query_tile));
+  return {splits, overheads.call + overheads.dq_tile * dq_tiles / workers +
+                      (splits.count() > 1 ? overheads.splitting : 0) +
+                      (problem.keys > kernel.key_tile ? overheads.dq_sum : 0) +
+                      rows * kernel.blocks_per_sm * microseconds_per_row(kernel)};
 }
 
 }  // namespace tw

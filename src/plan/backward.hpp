@@ -8,14 +8,15 @@ namespace tw {
 
 struct BackwardEstimate {
   QuerySplits splits;
-  double rows;  // The time until the last block ends, in query rows against one key tile.
+  double microseconds;
 };
 
-// `workers` of the kernel's blocks run at once.
-BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem, int workers);
+BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
+                                   const Device& device);
 
-// For a kernel with kOnlyOneKeyTile: whether it takes the problem, and its time in microseconds.
+// Whether a kernel that has no preprocess takes the problem: one with kLight, and one with
+// kOnlyOneKeyTile.
+bool fits_one_launch(const Problem& problem);
 bool fits_one_key_tile(const Kernel& kernel, const Problem& problem);
-double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const Device& device);
 
 }  // namespace tw

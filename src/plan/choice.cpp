@@ -1,6 +1,7 @@
 #include "plan/choice.hpp"
 
 #include <cstdint>
+#include <string_view>
 #include <utility>
 
 #include "core/scores.hpp"
@@ -24,6 +25,16 @@ bool takes_modifiers(const Kernel& kernel, const Problem& problem, unsigned modi
   return kernel.modifiers.takes(modifiers) && (can_stage || !kernel.modifiers.stages_bias);
 }
 
+// Light kernels are the fastest only for some batches, so batch_invariant has no use for them.
+bool takes_light_kernels(const Problem& problem) {
+  return problem.pass == Pass::kForward ? !problem.batch_invariant : fits_one_launch(problem);
+}
+
+bool is_avoided(const Kernel& kernel, const Device& device) {
+  return !device.avoided_kernels.empty() &&
+         std::string_view(kernel.name).find(device.avoided_kernels) != std::string_view::npos;
+}
+
 // For ranking the kernels of one route.
 double estimate_time(const Kernel& kernel, Features route, const Problem& problem,
                      const Device& device) {
@@ -39,14 +50,7 @@ double estimate_time(const Kernel& kernel, Features route, const Problem& proble
     return time_per_score * (is_prefill ? 1 + kernel.query_tile / kUsualPrompt : 1);
   }
   if (problem.pass == Pass::kForward) return estimate_microseconds(kernel, route, problem, device);
-  if (kernel.has(kOnlyOneKeyTile)) return estimate_one_key_tile(kernel, problem, device);
-
-  // In microseconds. The backward pass has five GEMMs, each of half the two head sizes.
-  const int workers = device.sm_count * resident;
-  const double per_row = 5e-6 * time_per_score * kernel.key_tile * resident * kRatedSms;
-  const auto dq_tiles = static_cast<double>(QueryScheduler<int>::count(problem, kernel.query_tile));
-  return kernel.overheads.call + kernel.overheads.dq_tile * dq_tiles / workers +
-         per_row * estimate_backward(kernel, problem, workers).rows;
+  return estimate_backward(kernel, problem, device).microseconds;
 }
 
 Refusal refuse_missing_kernel(const Problem& problem) {
@@ -76,6 +80,7 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
         (kernel->has(kOnlyBlockMasks) && !problem.cells) ||
         (kernel->has(kOnlyLatent) && !problem.is_latent()) ||
         (kernel->has(kOnlyOneKeyTile) && !fits_one_key_tile(*kernel, problem)) ||
+        (kernel->has(kLight) && !takes_light_kernels(problem)) ||
         !takes_modifiers(*kernel, problem, modifiers)) {
       continue;
     }
@@ -86,7 +91,8 @@ OrRefusal<const Kernel*> choose_kernel(KernelTable kernels, Features route, cons
     }
     // A general kernel was rated with some modifiers in use, so it cannot be ranked against a plain
     // one. It gets plain scores only where no plain kernel takes them.
-    const bool last_resort = is_plain && kernel->modifiers.is_general();
+    const bool last_resort =
+        (is_plain && kernel->modifiers.is_general()) || is_avoided(*kernel, device);
     const std::pair cost{last_resort, estimate_time(*kernel, route, problem, device)};
     if (best == nullptr || cost < best_cost) {
       best = kernel;

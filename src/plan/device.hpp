@@ -23,6 +23,7 @@ struct Device {
   int sm_count = kPlannedCpuCores;  // SMs, or AMD's compute units.
   int shared_bytes = 0;             // The most shared memory that one block may use.
   int threads = 0;                  // On the CPU: the threads allowed, or 0 for all.
+  std::string avoided_kernels{};    // If not empty, kernels with this in their names come last.
 };
 
 struct DeviceCount {

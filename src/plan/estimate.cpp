@@ -1,7 +1,9 @@
 #include "plan/estimate.hpp"
 
+#include <bit>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "plan/assumed.hpp"
 #include "plan/routing.hpp"
@@ -16,6 +18,9 @@ constexpr double kLoneBlockCost = 0.65;  // Of a block that has to itself an SM 
 constexpr double kTailShare = 0.5;       // Of a job, by which SMs finish unevenly.
 constexpr double kSchedulingMicroseconds = 1.75;  // The launch that sets up a tile scheduler.
 constexpr double kPaddingShare = 0.7;  // Of a job's overhead, for a serving tile of padding.
+// Over more keys than this a light kernel is hardly ever the fastest, and its rate is not fitted.
+constexpr double kMostLightKeys = 1024;
+constexpr double kLightMemoryCost = 1.25;  // A light block cannot prefetch the next tile of Q.
 constexpr double kShortestSplit = 128;
 constexpr double kLongestSplit = 6144;
 
@@ -36,6 +41,12 @@ double microseconds_per_key(const Kernel& kernel, const Problem& problem) {
   return operations * kernel.blocks_per_sm * kRatedSms / (1e6 * kernel.teraflops) * slowdown;
 }
 
+// A light kernel packs whole strips of tokens.
+int packed_rows(const Kernel& kernel, int queries, int packed_heads) {
+  const int strip = kernel.has(kLight) ? 16 : 1;
+  return ceil_div(queries, strip) * strip * packed_heads;
+}
+
 // A job is one query tile, before any KV splits.
 struct Jobs {
   double count = 0;
@@ -44,13 +55,18 @@ struct Jobs {
   double most_keys = 0;  // That one visits.
   double bytes = 0;
 
+  Jobs(const Kernel& kernel, const Problem& problem, int packed_heads) {
+    for (const AssumedSequences sequences : assumed_sequences(problem))
+      add(kernel, problem, packed_heads, sequences);
+  }
+
   void add(const Kernel& kernel, const Problem& problem, int packed_heads,
            AssumedSequences sequences) {
     const auto [sequence_count, queries, all_keys, are_exact] = sequences;
     const auto in_tiles = [&, exact = are_exact](double length, double tile) {
       return exact ? std::ceil(length / tile) : larger(length / tile + 0.5, 1.0);
     };
-    const int rows = queries * packed_heads;
+    const int rows = packed_rows(kernel, queries, packed_heads);
     const double heads = 1.0 * sequence_count * problem.heads / packed_heads;
     const int whole_tiles = rows / kernel.query_tile;
     const double of_head = whole_tiles == 0 || are_exact || queries == problem.queries
@@ -80,6 +96,23 @@ struct Jobs {
   }
 };
 
+// Three things overlap, imperfectly: the longest block's chain of steps, the work of all blocks,
+// and the traffic of memory.
+double estimate_light(const Kernel& kernel, const Problem& problem, const Device& device) {
+  const bool rows_fit_int = (problem.queries + 16.0) * problem.group_size() <= kMaxLength;
+  const Jobs jobs(kernel, problem, rows_fit_int ? problem.group_size() : 1);
+  // Its figures are fitted only to the head sizes that no narrower kernel takes.
+  const int width = larger(larger(problem.head_size, problem.value_size), 64);
+  const bool is_too_wide = std::cmp_greater(kernel.head_size, std::bit_ceil<unsigned>(width));
+  if (is_too_wide || jobs.most_keys > kMostLightKeys) return kInfinity<double>;
+  const double chain = kernel.overheads.step * jobs.most_keys / kernel.key_tile;
+  const double work = kernel.overheads.tile * jobs.count +
+                      jobs.keys * microseconds_per_key(kernel, problem) / kernel.blocks_per_sm;
+  const double memory = kLightMemoryCost * jobs.bytes / kSmBytesPerMicrosecond;
+  return kernel.overheads.call +
+         std::hypot(chain, work / device.sm_count, memory / device.sm_count);
+}
+
 }  // namespace
 
 int resident_blocks(const Kernel& kernel, const Device& device) {
@@ -89,10 +122,9 @@ int resident_blocks(const Kernel& kernel, const Device& device) {
 
 double estimate_microseconds(const Kernel& kernel, Features route, const Problem& problem,
                              const Device& device) {
+  if (kernel.has(kLight)) return estimate_light(kernel, problem, device);
   const int packed_heads = route == kPrefill ? 1 : problem.group_size();
-  Jobs jobs;
-  for (const AssumedSequences sequences : assumed_sequences(problem))
-    jobs.add(kernel, problem, packed_heads, sequences);
+  const Jobs jobs(kernel, problem, packed_heads);
 
   const Overheads& overheads = kernel.overheads;
   const double workers = 1.0 * device.sm_count * resident_blocks(kernel, device);

@@ -39,14 +39,19 @@ inline constexpr Features kTopK = 1 << 10;        // See core/top_k.hpp.
 inline constexpr Features kOnlyLatent = 1 << 11;  // It reads the values from its tile of keys.
 // Its block has all the keys of a sequence, and is the whole backward pass: see fits_one_key_tile.
 inline constexpr Features kOnlyOneKeyTile = 1 << 12;
+// It starts soon, and has small blocks that share an SM. Its forward pass is GQA-packed in strips
+// of 16 tokens. Its backward pass is one grid of key tiles and query tiles: see fits_one_launch.
+inline constexpr Features kLight = 1 << 13;
 
 // In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
 // of a model. They are fitted to the serving and training sweeps: see docs/performance.md.
 struct Overheads {
   float call = 10;      // From launch to result, with no keys.
   float tile = 1.3F;    // Starting and finishing one whole query tile.
-  float splitting = 0;  // Writing and combining the partial results of KV splits.
+  float splitting = 0;  // Writing and combining the partial results of splits.
   float dq_tile = 0;    // Where dQ has a kernel of its own: `tile`, for that kernel.
+  float dq_sum = 0;     // Where several key tiles add to dQ: the launch that converts their sum.
+  float step = 0;       // With kLight: one turn of the main loop, in a block that is alone.
 };
 
 inline constexpr double kRatedSms = 132;  // Kernel::teraflops are of so many.

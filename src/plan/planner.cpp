@@ -63,7 +63,7 @@ class PlanBuilder {
     limit("q", query_tiles, "tiles");
     launch.blocks = query_tiles;
     if (problem_.pass == Pass::kBackward) {
-      launch.query_splits = estimate_backward(kernel, problem_, launch.workers).splits;
+      launch.query_splits = estimate_backward(kernel, problem_, device_).splits;
       launch.blocks =
           KeyScheduler<int>::count(problem_, kernel.key_tile) * launch.query_splits.count();
       limit("k", launch.blocks, "tiles");

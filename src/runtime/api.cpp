@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 #include <optional>
@@ -201,6 +202,8 @@ Device describe(const tw_context_options& options) {
   if (options.shared_memory_limit != 0) {
     device.shared_bytes = std::min(device.shared_bytes, options.shared_memory_limit);
   }
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
+  if (const char* part = std::getenv("TILEWISE_AVOID_KERNELS")) device.avoided_kernels = part;
   return device;
 }
 

@@ -7,14 +7,14 @@
 # TILEWISE_TEST_MARGINS=1 prints how close each accuracy check came to its limit.
 add_library(tilewise_conformance OBJECT accuracy.cpp edges.cpp options.cpp promises.cpp random.cpp target.cpp
   backward_edges.cpp backward_options.cpp backward_promises.cpp merge.cpp packed.cpp
-  append.cpp caches.cpp decode.cpp decode_promises.cpp fp8.cpp serving.cpp training.cpp
-  block_masks.cpp mask_building.cpp top_k.cpp wide_heads.cpp)
+  append.cpp caches.cpp decode.cpp decode_promises.cpp fp8.cpp serving.cpp short.cpp
+  training.cpp block_masks.cpp mask_building.cpp top_k.cpp wide_heads.cpp)
 target_link_libraries(tilewise_conformance PRIVATE tilewise_test_main)
 # Catch2's header takes longer to compile than most of these files.
 set_target_properties(tilewise_conformance PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
 tilewise_test_program(conformance $<TARGET_OBJECTS:tilewise_conformance>)
 
-foreach(target sm90 sm80 sm80.99k sm75 hip kokkos.cuda kokkos.turing kokkos.hip)
+foreach(target sm90 sm90.persistent sm80 sm80.99k sm75 hip kokkos.cuda kokkos.turing kokkos.hip)
   add_test(NAME conformance.${target} COMMAND test_conformance ${target})
   set_tests_properties(conformance.${target} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu TIMEOUT 900)
 endforeach()

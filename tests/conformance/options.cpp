@@ -136,7 +136,7 @@ TEST_CASE("The tile shape for each range of lengths is right", "[sample]") {
     spec.sinks = true;
     conform(spec);
   }
-  if (std::string_view(target().backend) == "sm90") CHECK(kernels.size() == 4);
+  if (target().name.starts_with("sm90.persistent")) CHECK(kernels.size() == 4);
 }
 
 TEST_CASE("A softcap is right in short tiles", "[sample]") {
@@ -151,7 +151,7 @@ TEST_CASE("A softcap is right in short tiles", "[sample]") {
   verify(whole);
   const std::string kernel(whole.plan().kernel);
   CAPTURE(kernel);
-  if (std::string_view(target().backend) == "sm90") CHECK(kernel.ends_with("_short_softcap"));
+  if (target().name.starts_with("sm90.persistent")) CHECK(kernel.ends_with("_short_softcap"));
   spec.softcap = 50;
   verify_with_ramp(spec);
   spec.causal = true;

@@ -29,7 +29,8 @@ Case mixed(Case spec, const std::vector<int>& queries, const std::vector<int>& k
   return spec;
 }
 
-// On sm90 these tests are about one kernel, so a change of plan must not lead them past it.
+// On sm90.persistent these tests are about one kernel, so a change of plan must not lead them past
+// it.
 void conform_when_served(const Case& spec) {
   Attention attention(spec);
   try {
@@ -38,7 +39,7 @@ void conform_when_served(const Case& spec) {
     return;
   }
   INFO(spec.describe());
-  if (attention.plan().backend == "sm90")
+  if (target().name.starts_with("sm90.persistent"))
     CHECK(attention.plan().kernel.starts_with("sm90_serving"));
 }
 

@@ -23,14 +23,16 @@ const std::vector<Target>& targets() {
   const std::vector<tw_dtype> narrow{TW_FLOAT16, TW_BFLOAT16};
   const std::vector<tw_dtype> every{TW_FLOAT16, TW_BFLOAT16, TW_FLOAT32, TW_FLOAT64};
   static const std::vector<Target> all = [&] {
-    std::vector<Target> real{{"sm90", "sm90", tilewise::cuda(), 0, narrow, true},
-                             {"sm80", "sm80", tilewise::cuda(), 163 * kKiB, narrow, true},
-                             {"sm80.99k", "sm80", tilewise::cuda(), 99 * kKiB, narrow, true},
-                             {"sm75", "sm75", tilewise::cuda(), 64 * kKiB, {TW_FLOAT16}, true},
-                             {"hip", "hip", tilewise::hip(), 0, narrow, true},
-                             {"kokkos.cuda", "kokkos", tilewise::cuda(), 0, every, false},
-                             {"kokkos.turing", "kokkos", tilewise::cuda(), 64 * kKiB, every, false},
-                             {"kokkos.hip", "kokkos", tilewise::hip(), 0, every, false}};
+    std::vector<Target> real{
+        {"sm90", "sm90", tilewise::cuda(), 0, narrow, true},
+        {"sm90.persistent", "sm90", tilewise::cuda(), 0, narrow, true, "light"},
+        {"sm80", "sm80", tilewise::cuda(), 163 * kKiB, narrow, true},
+        {"sm80.99k", "sm80", tilewise::cuda(), 99 * kKiB, narrow, true},
+        {"sm75", "sm75", tilewise::cuda(), 64 * kKiB, {TW_FLOAT16}, true},
+        {"hip", "hip", tilewise::hip(), 0, narrow, true},
+        {"kokkos.cuda", "kokkos", tilewise::cuda(), 0, every, false},
+        {"kokkos.turing", "kokkos", tilewise::cuda(), 64 * kKiB, every, false},
+        {"kokkos.hip", "kokkos", tilewise::hip(), 0, every, false}};
     std::vector<Target> result{{"kokkos", "kokkos", tilewise::cpu(), 0, every, false}};
     for (Target& each : real) {
       result.push_back(each);
@@ -267,6 +269,8 @@ int before_tests(int& argc, char**& argv) {
     return 2;
   }
   if (!narrow_types(*chosen)) return 2;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is one thread so far.
+  setenv("TILEWISE_AVOID_KERNELS", chosen->avoided_kernels.c_str(), /*overwrite=*/1);
   --argc;
   ++argv;
   const std::string reason = obstacle();

@@ -15,6 +15,8 @@ struct Target {
   int shared_memory_limit;
   std::vector<tw_dtype> supported_types;
   bool tuned;  // Takes only aligned rows, and head sizes that are multiples of 8 up to 256.
+  // Most cases are small, and so on sm90 would never reach the persistent kernels.
+  std::string avoided_kernels{};
   bool modelled = false;                          // A GPU that is simulated on the CPU.
   std::vector<tw_dtype> types = supported_types;  // To test. TILEWISE_TEST_TYPE narrows it to one.
 

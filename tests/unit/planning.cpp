@@ -360,7 +360,9 @@ TEST_CASE("On sm90, training sequences get the kernel that measured fastest") {
   };
   using enum tw::Pass;
   const Case expected =
-      GENERATE(Case{kForward, 5, 209, 16, 8, 256, "sm90_forward_f16_d256_plain"},
+      GENERATE(Case{kForward, 38, 37, 16, 2, 256, "sm90_forward_f16_d256_light_plain"},
+               Case{kForward, 2, 869, 16, 8, 256, "sm90_forward_f16_d256_plain"},
+               Case{kForward, 59, 17, 32, 32, 96, "sm90_forward_f16_d128_tiny_plain"},
                Case{kForward, 20, 113, 32, 16, 128, "sm90_forward_f16_d128_plain"},
                Case{kForward, 4, 4096, 16, 16, 128, "sm90_forward_f16_d128_tall_plain"},
                Case{kBackward, 58, 25, 32, 8, 128, "sm90_backward_f16_d128_tiny_plain"},
@@ -391,7 +393,9 @@ TEST_CASE("On sm90, a batch with many tiles of padding is kept from the serving 
 TEST_CASE("On sm90, the backward pass of a few dozen keys is one launch with no workspace") {
   static int entries = 0;
   const auto plan_of = [](const tw::Problem& problem) {
-    return tw::choose_backend("sm90", problem, kH100.device).plan;
+    tw::Device device = kH100.device;
+    device.avoided_kernels = "light";
+    return tw::choose_backend("sm90", problem, device).plan;
   };
   tw::Problem tiny = problem_of(DType::kFloat16, 64, 30);
   tiny.pass = tw::Pass::kBackward;
@@ -412,6 +416,54 @@ TEST_CASE("On sm90, the backward pass of a few dozen keys is one launch with no 
     CHECK(launch_names(plan_of(problem)).starts_with("backward_preprocess"));
 }
 
+TEST_CASE("On sm90, a few short sequences go to the light kernels, unless those are avoided") {
+  static int entries = 0;
+  tw::Problem problem = problem_of(DType::kFloat16, 128, 241);
+  problem.batch = 1;
+  problem.heads = problem.kv_heads = 16;
+  problem.packed_keys.rows = problem.keys;
+  problem.window_right = 0;
+  tw::Device device = kH100.device;
+  const auto plan = [&] { return tw::choose_backend("sm90", problem, device).plan; };
+  CHECK(launch_names(plan()) == "sm90_forward_f16_d128_light_plain");
+  problem.pass = tw::Pass::kBackward;
+  CHECK(launch_names(plan()) == "sm90_backward_f16_d128_light_plain");
+  CHECK(plan().workspace_bytes == 0);
+  std::vector<tw::Problem> others(4, problem);
+  others[0].batch_invariant = true;
+  others[1].d.sinks = {&entries};
+  others[2].out_type = DType::kFloat32;
+  others[3].alibi_slopes = {&entries};
+  for (const tw::Problem& other : others) {
+    CHECK(launch_names(tw::choose_backend("sm90", other, device).plan)
+              .starts_with("backward_preprocess"));
+  }
+  problem.kv_heads = 2;  // Its key blocks are split by heads.
+  CHECK(launch_names(plan()) == "sm90_backward_f16_d128_light_plain backward_postprocess");
+  device.avoided_kernels = "light";
+  CHECK(launch_names(plan()) ==
+        "backward_preprocess sm90_backward_f16_d128_plain backward_postprocess");
+}
+
+TEST_CASE("On sm90, no light kernel is wider than the head size needs") {
+  tw::Problem problem = problem_of(DType::kFloat16, GENERATE(64, 128), GENERATE(20, 113, 300));
+  problem.batch = GENERATE(1, 20);
+  const std::string name = tw::choose_backend("sm90", problem, kH100.device).plan.name;
+  CAPTURE(name);
+  CHECK((name.find("light") == std::string::npos ||
+         name.find("_d" + std::to_string(problem.head_size)) != std::string::npos));
+}
+
+TEST_CASE("On sm90, no light kernel gets long sequences") {
+  static int entries = 0;
+  tw::Problem problem = problem_of(DType::kFloat16, GENERATE(64, 128, 256), 4096);
+  problem.pass = GENERATE(tw::Pass::kForward, tw::Pass::kBackward);
+  problem.softcap = GENERATE(0, 30);
+  if (GENERATE(false, true)) problem.alibi_slopes = {&entries};
+  const std::string launches = launch_names(tw::choose_backend("sm90", problem, kH100.device).plan);
+  CHECK(launches.find("light") == std::string::npos);
+}
+
 TEST_CASE("On sm90, one prompt with grouped heads stays off the slower serving kernel") {
   tw::Problem problem = problem_of(DType::kFloat16, 128, 699);
   problem.batch = 1;
@@ -426,7 +478,8 @@ TEST_CASE("A forward call that needed no workspace in an earlier release can sti
   static int entries = 0;
   tw::Problem masked = problem_of(DType::kFloat16, 128);
   masked.mask = {.data = &entries, .column_stride = 1};
-  tw::Problem grouped = problem_of(DType::kFloat16, 128, 50);
+  tw::Problem grouped = problem_of(DType::kFloat16, 128, 20);
+  grouped.keys = 2000;
   grouped.batch = 60;
   grouped.heads = 128;
   grouped.kv_heads = 8;

@@ -150,7 +150,7 @@ void launch_postprocess(const Backward& pass, std::int64_t blocks, std::int64_t 
       {.blocks = blocks,
        .threads = kStripThreads,
        .shared_bytes = is_bulk ? shared_bytes_to_spread(blocks, context.device.sm_count) : 0,
-       .overlaps = is_bulk,
+       .overlaps = pass.reduction != DqReduction::kAtomic,  // Only sm90 has the other two.
        .most_shared_bytes = kMostSharedBytes},
       context.stream);
 }

@@ -88,8 +88,10 @@ __global__ void __launch_bounds__(kStripThreads)
     const Strip strip = arguments.strips.of_this_warp(pass.workspace, blockIdx.x - 1);
     if (strip.exists) preprocess_strip<Element, Out>(pass, strip);
   }
-  if (pass.problem.is_packed() && blockIdx.x < kClearingBlocks)
-    UnownedRows<true>::clear_gradients(pass.problem, warps_of_first_blocks(kClearingBlocks));
+  if (pass.problem.is_packed() && blockIdx.x < kClearingBlocks) {
+    UnownedRows<true>::clear_gradients(pass.problem, pass.problem.d,
+                                       warps_of_first_blocks(kClearingBlocks));
+  }
 }
 
 // One warp adds up one head's partial sums, always in the same order.

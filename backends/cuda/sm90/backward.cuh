@@ -19,6 +19,7 @@
 #include "cuda/sm90/backward/staggered_consumer.cuh"
 #include "cuda/sm90/backward/tiny.cuh"
 #include "cuda/sm90/backward/wide.cuh"
+#include "cuda/sm90/light/backward.cuh"
 
 namespace tw::sm90 {
 
@@ -103,24 +104,24 @@ template <class Element, const BackwardPolicy& kPolicy>
 constexpr Kernel backward(const char* name) {
   using Config = BackwardConfig<Element, kPolicy>;
   static_assert(sizeof(BackwardShared<Config>) <= kSharedLimit);
-  return {
-      .name = name,
-      .pass = Pass::kBackward,
-      .type = kDTypeOf<Element>,
-      .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
-                  (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
-      .modifiers = Config::kModifiers,
-      .head_size = Config::kHeadSize,
-      .value_size = Config::kValueSize,
-      .query_tile = Config::kQueryTile,
-      .key_tile = Config::kKeyTile,
-      .shared_bytes = sizeof(BackwardShared<Config>),
-      .teraflops = kPolicy.teraflops,
-      .overheads = Config::kReducesDq ? Overheads{.call = 10} : Overheads{.call = 18, .dq_tile = 3},
-      .persistent = true,
-      .clears_unowned_rows = true,
-      .stages = backward_stages<Config>(),
-      .workspace_bytes = cuda::backward_workspace_bytes<Config::kDqReduction>};
+  return {.name = name,
+          .pass = Pass::kBackward,
+          .type = kDTypeOf<Element>,
+          .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
+                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
+          .modifiers = Config::kModifiers,
+          .head_size = Config::kHeadSize,
+          .value_size = Config::kValueSize,
+          .query_tile = Config::kQueryTile,
+          .key_tile = Config::kKeyTile,
+          .shared_bytes = sizeof(BackwardShared<Config>),
+          .teraflops = kPolicy.teraflops,
+          .overheads = Config::kReducesDq ? Overheads{.call = 10, .splitting = 2, .dq_sum = 4.5F}
+                                          : Overheads{.call = 18, .dq_tile = 3},
+          .persistent = true,
+          .clears_unowned_rows = true,
+          .stages = backward_stages<Config>(),
+          .workspace_bytes = cuda::backward_workspace_bytes<Config::kDqReduction>};
 }
 
 }  // namespace tw::sm90

@@ -15,6 +15,7 @@
 #include "cuda/sm90/forward/consumer.cuh"
 #include "cuda/sm90/forward/producer.cuh"
 #include "cuda/sm90/forward/transposer.cuh"
+#include "cuda/sm90/light/forward.cuh"
 #include "cuda/tma/tensor_map.hpp"
 
 namespace tw::sm90 {

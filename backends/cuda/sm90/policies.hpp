@@ -121,9 +121,6 @@ inline constexpr cuda::MmaForwardPolicy d64_tiny_plain{
 inline constexpr cuda::MmaForwardPolicy d128_tiny_plain{
     .head_size = 128, .warps = 2, .warp_rows = 16, .key_tile = 32, .blocks_per_sm = 7,
     .teraflops = 340};
-inline constexpr cuda::MmaForwardPolicy d256_tiny_plain{
-    .head_size = 256, .warps = 2, .warp_rows = 16, .key_tile = 32, .blocks_per_sm = 4,
-    .teraflops = 270};
 inline constexpr cuda::MmaForwardPolicy d64_tiny_modified{
     .head_size = 64, .modified = true, .warps = 2, .warp_rows = 16, .key_tile = 32,
     .q_in_registers = true, .blocks_per_sm = 6, .teraflops = 135};

@@ -37,12 +37,12 @@ class UnownedRows {
     }
   }
 
-  TW_INLINE static void clear_gradients(const Problem& problem, Writer writer) {
+  TW_INLINE static void clear_gradients(const Problem& problem, const Gradients& d, Writer writer) {
     const UnownedRows rows(problem.packed_queries, problem.batch, writer);
     const UnownedRows keys(problem.packed_keys, problem.batch, writer);
-    rows.zero(problem.d.q, problem.d.type, problem.heads, problem.head_size);
-    keys.zero(problem.d.k, problem.d.type, problem.kv_heads, problem.head_size);
-    keys.zero(problem.d.v, problem.d.type, problem.kv_heads, problem.value_size);
+    rows.zero(d.q, d.type, problem.heads, problem.head_size);
+    keys.zero(d.k, d.type, problem.kv_heads, problem.head_size);
+    keys.zero(d.v, d.type, problem.kv_heads, problem.value_size);
   }
 
  private:
@@ -125,7 +125,7 @@ TW_INLINE void run_task(const Clearing& clearing, std::int64_t task) {
   if (clearing.problem.pass == Pass::kForward) {
     UnownedRows<false>::clear_outputs(clearing.problem, writer);
   } else {
-    UnownedRows<false>::clear_gradients(clearing.problem, writer);
+    UnownedRows<false>::clear_gradients(clearing.problem, clearing.problem.d, writer);
   }
 }
 

@@ -60,20 +60,20 @@ tilewise_sim_program(test_warp
 
 # sm90 and sm75 have schedules of their own, and take the whole suite. sm80 has sm75's main loops
 # with other copies and tiles, and takes the sample. So does bf16.
-foreach(target sm90 sm75)
+foreach(target sm90 sm90.persistent sm75)
   tilewise_sim_test(warp.${target} COMMAND test_warp ${target}.model TYPE float16 COST 100)
 endforeach()
 foreach(target sm80 sm80.99k)
   tilewise_sim_test(warp.${target} COMMAND test_warp ${target}.model [sample] TYPE float16)
 endforeach()
-foreach(target sm90 sm80)
+foreach(target sm90 sm90.persistent sm80)
   tilewise_sim_test(warp.${target}.bf16 COMMAND test_warp ${target}.model [sample] TYPE bfloat16)
 endforeach()
 # The common algorithm takes the sample: on matrix cores in 16 bits and split fp32, and on ordinary ones.
 tilewise_sim_test(warp.kokkos COMMAND test_warp kokkos.cuda.model [sample] TYPE float16 COST 40)
 tilewise_sim_test(warp.kokkos.f32 COMMAND test_warp kokkos.cuda.model [sample] TYPE float32 COST 60)
 tilewise_sim_test(warp.kokkos.turing COMMAND test_warp kokkos.turing.model [sample] TYPE float16 COST 40)
-foreach(target sm90 sm80 sm80.99k kokkos.cuda kokkos.turing)
+foreach(target sm90 sm90.persistent sm80 sm80.99k kokkos.cuda kokkos.turing)
   tilewise_sim_test(warp.${target}.whole COMMAND test_warp ${target}.model EXHAUSTIVE COST 200)
 endforeach()
 
@@ -84,10 +84,10 @@ function(tilewise_warp_fault target fault symptom)
     TYPE float16 FAULT ${fault} SYMPTOM "${symptom}")
 endfunction()
 
-tilewise_warp_fault(sm90 layout "at batch .* expected")
-tilewise_warp_fault(sm90 mbarrier "in a race with a bulk copy into it")
-tilewise_warp_fault(sm90 wait "(asynchronous operation reads .* in a race|while a wgmma held it)")
-tilewise_warp_fault(sm90 fence "with no proxy fence")
+tilewise_warp_fault(sm90.persistent layout "at batch .* expected")
+tilewise_warp_fault(sm90.persistent mbarrier "in a race with a bulk copy into it")
+tilewise_warp_fault(sm90.persistent wait "(asynchronous operation reads .* in a race|while a wgmma held it)")
+tilewise_warp_fault(sm90.persistent fence "with no proxy fence")
 tilewise_warp_fault(sm80 layout "at batch .* expected")
 # An ordinary access is always made by a lane, so its report must also give its source line.
 tilewise_warp_fault(sm80 barrier "in a race with .* at [a-z0-9]+/")

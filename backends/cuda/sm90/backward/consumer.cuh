@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/sm90/backward/row_cursor.cuh"
-#include "cuda/sm90/backward/staged_rows.cuh"
 #include "cuda/sm90/gemm.cuh"
+#include "cuda/sm90/staged_rows.cuh"
 
 namespace tw::sm90 {
 

@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "cuda/sm90/forward/state.cuh"
+#include "cuda/tile/empty_rows.cuh"
 
 namespace tw::sm90 {
 
@@ -31,7 +32,7 @@ class PaddingWriter {
       index_ += is_done ? static_cast<int>(gridDim.x) : 0;
       next_row_ = is_done ? 0 : left.begin + count;
       budget -= count + kLookupRows;
-      write_empty_rows(batch, head, {left.begin, left.begin + count});
+      cuda::write_empty_rows(arguments_.problem, batch, head, {left.begin, left.begin + count});
     }
   }
 
@@ -46,41 +47,6 @@ class PaddingWriter {
     const int each = arguments_.padding_parts.divide(rows).quotient + 1;
     return (Interval{0, each} + (sequence.query_rows.begin + first + part * each))
         .within(sequence.query_rows);
-  }
-
-  TW_DEVICE void write_empty_rows(int batch, int head, Interval rows) const {
-    const Problem& problem = arguments_.problem;
-    const int lane = ptx::fresh_thread_index() & (cuda::kWarpSize - 1);
-    if (problem.lse) {
-      const float lse = problem.sinks ? *problem.sinks.at<const float>(0, head) : -kInfinity<float>;
-      TW_NO_UNROLL
-      for (int row = rows.begin + lane; row < rows.end; row += cuda::kWarpSize)
-        *problem.lse.at<float>(batch, head, row) = lse;
-    }
-    // Eight lanes take each row, a 16-byte chunk at a time.
-    const int per_chunk_log2 = problem.out_type == DType::kFloat32 ? 2 : 3;
-    const View& out = problem.out;
-    const std::int64_t first = batch * out.batch_stride + head * out.head_stride +
-                               (rows.begin + lane / 8) * out.row_stride;
-    uint4* column = static_cast<uint4*>(out.data) + (first >> per_chunk_log2) + lane % 8;
-    // This fits, since a tensor with a tile of padding has over a hundred rows.
-    const auto step = static_cast<unsigned>(4 * out.row_stride >> per_chunk_log2);
-    TW_NO_UNROLL
-    for (int left = (problem.value_size >> per_chunk_log2) - lane % 8; left > 0;
-         left -= 8, column += 8)
-      zero_every_fourth_row(column, rows.size() - lane / 8, step);
-    __syncwarp();
-  }
-
-  // A lone warp is limited by the latency of its instructions, so this loop is little but stores.
-  TW_DEVICE static void zero_every_fourth_row(uint4* chunk, int rows, unsigned step) {
-    TW_NO_UNROLL
-    for (; rows > 0; rows -= 16) {
-      TW_UNROLL
-      for (int row = 0; row < 16; row += 4, chunk += step) {
-        if (row < rows) *chunk = {};
-      }
-    }
   }
 
   const ForwardArguments& arguments_;
