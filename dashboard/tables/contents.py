@@ -128,7 +128,7 @@ TABLES: dict[str, Table] = {
     ),
     "edges": partial(forms.times, cases=Cases("sweep_edges")),
     "fp8": ratios({f"D = {size}": Cases("fp8", f"_d{size}/") for size in (64, 128, 256)}),
-    "cpu": partial(forms.processors, most=3),
+    "cpu": partial(forms.processors, most=4),
     "cpu_off_grid": ratios(both_passes("fp32", "cpu_off_grid")),
     "long_context": partial(forms.times, cases=Cases("long_context")),
     "overhead": partial(forms.times, cases=Cases("overhead")),
