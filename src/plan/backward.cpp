@@ -20,7 +20,8 @@ constexpr double kTailShare = 0.65;  // Of a job, by which blocks finish unevenl
 constexpr double kMostPartialBytes = 256 << 20;
 constexpr int kMostSplits = 64;
 
-// Against one key tile, for a whole SM. The pass has five GEMMs, each of half the two head sizes.
+// What one query row takes a whole SM, against one key tile. The pass has five GEMMs, whose mean
+// depth is that of the two head sizes.
 double microseconds_per_row(const Kernel& kernel) {
   return 5e-6 * (kernel.head_size + kernel.value_size) * kernel.key_tile * kRatedSms /
          kernel.teraflops;
@@ -31,8 +32,8 @@ struct Jobs {
   double count = 0;
   double tiles = 0;        // Query tiles that they visit together, for one head of each group.
   int longest = 0;         // The most query tiles that one visits, likewise.
-  int most_key_tiles = 0;  // That a sequence has.
-  double most_seen = 0;    // The key tiles that one query tile sees.
+  int most_key_tiles = 0;  // The most key tiles that one sequence has.
+  double most_seen = 0;    // The most key tiles that one query tile sees.
 
   Jobs(const Kernel& kernel, const Problem& problem) {
     for (const AssumedSequences sequences : assumed_sequences(problem))
@@ -115,8 +116,7 @@ double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const
   constexpr double kKeysShare = 0.5;  // Loading K and V and writing dK and dV, in query tiles.
   const double tiles = 1.0 * problem.group_size() * ceil_div(problem.queries, kernel.query_tile);
   const double blocks_on_sm = std::ceil(1.0 * problem.batch * problem.kv_heads / device.sm_count);
-  const double per_tile =
-      1e-5 * kernel.head_size * kernel.query_tile * kernel.key_tile * kRatedSms / kernel.teraflops;
+  const double per_tile = kernel.query_tile * microseconds_per_row(kernel);
   return kernel.overheads.call +
          std::hypot(tiles * kernel.overheads.tile, blocks_on_sm * (tiles + kKeysShare) * per_tile);
 }
@@ -159,7 +159,7 @@ bool fits_one_launch(const Problem& problem) {
   const bool is_empty =
       problem.batch == 0 || problem.keys == 0 || problem.queries == 0 || problem.heads == 0;
   const bool needs_other_launches = is_empty || problem.d.bias || problem.d.sinks;
-  // These kernels are chosen by the whole batch.
+  // Whether one launch is fastest depends on the whole batch, which batch_invariant rules out.
   return !needs_other_launches && !problem.batch_invariant && problem.out_type == problem.type;
 }
 

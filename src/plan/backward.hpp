@@ -14,9 +14,9 @@ struct BackwardEstimate {
 BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
                                    const Device& device);
 
-// Whether a kernel that has no preprocess takes the problem: one with kLight, and one with
-// kOnlyOneKeyTile.
+// Whether the backward pass can do without a preprocess, as a kernel with kLight must.
 bool fits_one_launch(const Problem& problem);
+// Whether a kernel with kOnlyOneKeyTile takes the problem.
 bool fits_one_key_tile(const Kernel& kernel, const Problem& problem);
 
 }  // namespace tw
