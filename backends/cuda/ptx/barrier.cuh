@@ -56,9 +56,15 @@ class MBarrier {
   std::uint64_t state_;
 };
 
-// Named barriers. Number 0 is __syncthreads.
+// Named barriers. Number 0 is __syncthreads. All the warps that wait together must do so at the
+// same place in the code.
 TW_DEVICE void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// For warps that wait together at different places, as those of different roles do.
+TW_DEVICE void barrier_sync_unaligned(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 TW_DEVICE void barrier_arrive(int id, int threads) {

@@ -14,12 +14,15 @@ constexpr int kLargestCount = (1 << 20) - 1;  // Of an mbarrier's arrivals, and 
 // plus its index there, so that overwriting them is noticed.
 constexpr std::uint64_t kMBarrierMark = 0x7FC1'7FC1'7FC1'0000;
 
-void arrive_at(int id, int threads, bool waits) {
+void arrive_at(int id, int threads, bool waits, std::optional<Place> aligned = {}) {
   Warp& warp = this_warp();
   NamedBarrier& barrier = warp.block.named_barriers[id];
   if (barrier.arrived != 0 && barrier.threads != threads)
     violate("barrier ", id, " is given ", threads, " threads, and ", barrier.threads, " by others");
   if ((barrier.arrived & warp.bit()) != 0) violate("arrives twice in one phase of barrier ", id);
+  if (waits && barrier.waiting != 0 && barrier.aligned != aligned)
+    violate("barrier ", id, " is aligned, but warps wait for it at different places");
+  if (waits) barrier.aligned = aligned;
   barrier.threads = threads;
   barrier.arrived |= warp.bit();
   if (waits) barrier.waiting |= warp.bit();
@@ -64,14 +67,14 @@ void sync_threads() {
   wait_at(0);
 }
 
-void named_barrier(int id, int threads, bool waits) {
+void named_barrier(int id, int threads, bool waits, std::optional<Place> aligned) {
   const Block& block = this_block();
   const auto warps = static_cast<int>(block.warps.size());
   if (id < 0 || id >= std::ssize(block.named_barriers)) violate("there is no barrier ", id);
   if (threads <= 0 || threads % kLanes != 0 || threads / kLanes > warps)
     violate("barrier ", id, " is given ", threads, " threads; expected 1 to ", warps, " warps");
   if (converge(waits ? "bar.sync" : "bar.arrive", id << 16 | threads))
-    arrive_at(id, threads, waits);
+    arrive_at(id, threads, waits, aligned);
   if (waits) wait_at(id);
 }
 

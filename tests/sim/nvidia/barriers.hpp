@@ -12,6 +12,7 @@ struct NamedBarrier {
   int threads = 0;
   std::uint32_t arrived = 0;  // A bit for each warp.
   std::uint32_t waiting = 0;
+  std::optional<Place> aligned;  // Where those wait, unless they may be anywhere.
   Clock clock;
 };
 

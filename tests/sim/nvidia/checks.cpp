@@ -98,6 +98,14 @@ TEST_CASE("The model finds bad addresses and bank conflicts", "[model]") {
 TEST_CASE("The model finds divergent lanes, and reports a deadlock", "[model]") {
   expect("the lanes have diverged", [] { lane() == 3 ? __syncwarp() : __syncthreads(); });
   expect("is given", [] { ptx::barrier_sync(1, warp_index() == 0 ? 64 : 128); });
+  expect("warps wait for it at different places", [] {
+    if (warp_index() == 0) return ptx::barrier_sync(1, 128);
+    ptx::barrier_sync(1, 128);
+  });
+  expect("passes", [] {
+    if (warp_index() == 0) return ptx::barrier_sync_unaligned(1, 128);
+    ptx::barrier_sync_unaligned(1, 128);
+  });
   expect(
       "deadlock:\n"
       "  block 0, warp 0: waiting for barrier 1, with 1 of its warps there\n"

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string_view>
 
 #include "core/numbers.hpp"
 
@@ -45,8 +47,18 @@ void fence_async_proxy();
 
 // ---- Waiting (barriers.cpp) ----
 
+// As a default argument, this is the place of the call in the source.
+struct Place {
+  std::string_view file;
+  int line;
+
+  Place(const char* in = __builtin_FILE(), int at = __builtin_LINE()) : file(in), line(at) {}
+  bool operator==(const Place&) const = default;
+};
+
 void sync_threads();
-void named_barrier(int id, int threads, bool waits);
+// If the barrier is `aligned` at a place, every warp that waits with this one must be there too.
+void named_barrier(int id, int threads, bool waits, std::optional<Place> aligned = {});
 void mbarrier_init(Address barrier, int arrivals);
 void mbarrier_arrive(Address barrier, int expected_bytes);
 void mbarrier_wait(Address barrier, unsigned parity);

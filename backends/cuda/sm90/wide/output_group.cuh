@@ -16,7 +16,7 @@ class OutputGroup {
 
   TW_DEVICE void run() {
     for (int slot = 0;; slot ^= 1) {
-      ptx::barrier_sync(kJobPosted, Config::kThreads);
+      ptx::barrier_sync_unaligned(kJobPosted, Config::kThreads);
       const WideJob& job = shared_.jobs[slot];
       if (cuda::uniform(job.batch) == ServingJob::kNone) break;
       output_ = {};

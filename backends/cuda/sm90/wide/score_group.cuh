@@ -25,7 +25,7 @@ class ScoreGroup {
       const int tiles = is_over ? 0 : cuda::uniform(job.tiles);
       // Waiting for a job's keys keeps this group from getting two jobs ahead of the others.
       if (tiles == 0) {
-        ptx::barrier_sync(kJobPosted, Config::kThreads);
+        ptx::barrier_sync_unaligned(kJobPosted, Config::kThreads);
       } else {
         ptx::barrier_arrive(kJobPosted, Config::kThreads);
       }

@@ -24,7 +24,12 @@ class MBarrier {
   std::uint64_t state_;
 };
 
-inline void barrier_sync(int id, int threads) { sim::nvidia::named_barrier(id, threads, true); }
+inline void barrier_sync(int id, int threads, sim::nvidia::Place place = {}) {
+  sim::nvidia::named_barrier(id, threads, true, place);
+}
+inline void barrier_sync_unaligned(int id, int threads) {
+  sim::nvidia::named_barrier(id, threads, true);
+}
 inline void barrier_arrive(int id, int threads) { sim::nvidia::named_barrier(id, threads, false); }
 
 using sim::nvidia::fence_async_proxy;
