@@ -245,6 +245,19 @@ def test_the_summary_opens_on_the_gpu_that_was_measured_last(page, visit, tmp_pa
     assert page.get_by_role("heading", name="Against the best peer, on M, the newer").count() == 1
 
 
+def test_the_summary_gives_each_type_its_ratio_where_they_differ(page, publish):
+    run = synthetic.run(0, suites=["forward", "backward"])
+    for case in run["cases"]:
+        case["type"] = "bf16" if case["causal"] else "fp16"
+        if case["causal"] and case["suite"] == "backward":
+            for peer in case["results"][1:]:
+                peer["nanoseconds"] = [10 * time for time in peer["nanoseconds"]]
+    publish("view=summary", run)
+    prefill, backward = page.locator(".card").all_inner_texts()
+    assert "1.20× in fp16, 12.0× in bf16" in backward  # noqa: RUF001
+    assert "in fp16" not in prefill
+
+
 def test_a_table_sorts_by_its_numbers_both_ways(page, visit):
     visit("device=Steady+GPU")
     times = {row["Case"]: float(row["Time (ns)"]) for row in export(page, "Cases")}

@@ -26,6 +26,7 @@ const KINDS = new Map([
 ]);
 const EDGES = [0, 0.7, 0.85, 0.95, 1.05, 1.2, 1.5, 2, Infinity];
 const MOST_ROWS = 10;
+const UNLIKE = 1.25;
 
 const isRandom = (row) => /^sweep\/(serving|training)\//.test(row.name);
 const isSustained = (row) => row.ours.harness === "sustained";
@@ -64,6 +65,14 @@ function underLoad(rested, sustained) {
   return `Sustained ${now}, rested ${before}, over ${format.plural(loaded.length, "case")}`;
 }
 
+/** A mean over types can hide that a peer is slow in only one of them. */
+function byType(rows) {
+  const means = [...groupBy(rows, (row) => row.type)].map(([type, some]) => [type, meanOf(some)]);
+  const ratios = means.map(([, mean]) => mean);
+  if (Math.max(...ratios) < UNLIKE * Math.min(...ratios)) return null;
+  return means.map(([type, mean]) => `${format.times(mean)} in ${type}`).join(", ");
+}
+
 function card(kind, rows, sustained, place) {
   const peers = [...groupBy(rows, (row) => row.peer.split(",")[0])].sort(
     (a, b) => b[1].length - a[1].length,
@@ -75,6 +84,7 @@ function card(kind, rows, sustained, place) {
     label: kind,
     detail: [
       place,
+      byType(rows),
       `Worst ${format.times(rows[0].ratio)} of ${format.plural(rows.length, "case")}`,
       `${peers.length > 1 ? "Mostly against" : "Against"} ${peers[0][0]}`,
       underLoad(rows, sustained),
