@@ -160,6 +160,11 @@ struct Problem {
     return !q_lengths && !kv_starts && !kv_lengths && !q_offsets && !is_packed();
   }
 
+  // Whether q has the rows for every sequence to be as long as the longest.
+  [[nodiscard]] bool may_be_even() const {
+    return !packed_queries.starts || std::int64_t{batch} * queries <= packed_queries.rows;
+  }
+
   // Whether every tile costs the same.
   [[nodiscard]] TW_INLINE bool is_uniform() const {
     return window_left == kUnbounded && window_right == kUnbounded && !q_lengths && !kv_starts &&

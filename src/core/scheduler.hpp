@@ -156,7 +156,14 @@ class KeyScheduler {
   [[nodiscard]] TW_INLINE Index size() const { return size_; }
 
   TW_INLINE KeyBlock operator[](Index index) const {
-    const SequenceRun run = tiling_.find(static_cast<int>(heads_.divide(index).quotient));
+    return block_in(tiling_.find(tile_of_head(index)), index);
+  }
+
+  // operator[] in parts, for a caller that has sorted the sequences into runs of its own.
+  [[nodiscard]] TW_INLINE int tile_of_head(Index index) const {
+    return static_cast<int>(heads_.divide(index).quotient);
+  }
+  [[nodiscard]] TW_INLINE KeyBlock block_in(SequenceRun run, Index index) const {
     index -= run.first_tile * heads_.value();
     const auto [head, tile] = run.has_shape_of(tiling_.whole_batch())
                                   ? whole_batch_.at(index)

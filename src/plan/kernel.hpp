@@ -42,6 +42,8 @@ inline constexpr Features kOnlyOneKeyTile = 1 << 12;
 // It starts soon, and has small blocks that share an SM. Its forward pass is GQA-packed in strips
 // of 16 tokens. Its backward pass is one grid of key tiles and query tiles: see fits_one_launch.
 inline constexpr Features kLight = 1 << 13;
+// In the backward pass it takes an uneven batch longest first, and tiles of padding are not jobs.
+inline constexpr Features kListsKeyTiles = 1 << 14;
 
 // In microseconds on an H200, with the kernel's code evicted from L2, as it is between the layers
 // of a model. They are fitted to the serving and training sweeps: see docs/performance.md.

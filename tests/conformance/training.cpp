@@ -197,6 +197,62 @@ TEST_CASE("A key mask is right beside each other option", "[backward]") {
   for (const Case& spec : cases) verify_with_key_mask(spec, sequences);
 }
 
+// With more key tiles than the card has blocks, sm90 leaves the padding's out of its jobs.
+TEST_CASE("The gradients of whole tiles of padding are zeros", "[backward][sample]") {
+  const auto [head_size, value_size] =
+      GENERATE(std::pair{64, 64}, std::pair{72, 72}, std::pair{192, 128});
+  conform({.batch = 4,
+           .queries = 270,
+           .heads = target().size(12, 2, 1),
+           .head_size = head_size,
+           .value_size = value_size,
+           .causal = head_size != 64,
+           .q_lengths = {5, 129, 0, 128},
+           .kv_lengths = {5, 129, 0, 257},
+           .backward = true});
+}
+
+TEST_CASE("Whole tiles of padding are right beside each other option", "[backward]") {
+  const int head_size = GENERATE(64, 128, 256);
+  const int kv_heads = target().size(12, 1, 1);
+  const Case plain{.batch = 4,
+                   .queries = 200,
+                   .keys = 300,
+                   .heads = kv_heads,
+                   .head_size = head_size,
+                   .q_lengths = {3, 200, 64, 0},
+                   .kv_lengths = {130, 20, 0, 300},
+                   .backward = true};
+  std::vector<Case> cases(6, plain);
+  cases[0].q_lengths = {};
+  cases[0].deterministic = true;
+  cases[1].kv_lengths = {};
+  cases[1].dropout = 0.2;
+  cases[2].sinks = cases[2].d_sinks = cases[2].d_lse = true;
+  cases[3].float_gradients = true;
+  cases[3].gradient_layouts = {Layout::kSlice, Layout::kHeadMajor, Layout::kSlice};
+  cases[4].causal = true;
+  cases[4].left = 10;
+  cases[4].kv_starts = {129, 0, 0, 7};
+  cases[5].heads = target().size(24, 4, 4);  // So few KV heads are split among blocks.
+  cases[5].kv_heads = target().size(3, 1, 1);
+  for (const Case& spec : cases) conform(spec);
+  verify_with_key_mask(plain, {{0, 100}, {0, 129, 20, 30}, {0, 300}, {0, 0}});
+}
+
+// A warp looks at the lengths of 32 sequences at a time. Here the second 32 are all empty.
+TEST_CASE("Whole tiles of padding are right in a batch of many sequences", "[backward]") {
+  Case spec{.batch = 70,
+            .queries = 140,
+            .heads = target().size(8, 2, 2),
+            .kv_heads = 1,
+            .backward = true};
+  for (int i = 0; i < spec.batch; ++i)
+    spec.q_lengths.push_back(i / 32 == 1 ? 0 : (i % 13 == 0 ? 140 - i / 13 : i % 5));
+  spec.kv_lengths = spec.q_lengths;
+  conform(spec);
+}
+
 TEST_CASE("Gradients are right when few key tiles are split among blocks", "[backward][sample]") {
   const int head_size = GENERATE(64, 128, 256);
   // By an uneven share of the heads, and then by rows.

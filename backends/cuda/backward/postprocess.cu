@@ -10,6 +10,7 @@
 namespace tw::cuda {
 namespace {
 
+constexpr int kBlocksPerSm = 3;
 constexpr int kSummedColumns = 4;  // By one thread, of the partial dK and dV.
 
 // What a quad of lanes held of one fragment of dQ: eight columns of two rows that are 8 apart. One
@@ -77,42 +78,74 @@ TW_DEVICE void convert_strip(const Backward& pass, Workspace::Place place, int r
   }
 }
 
-struct PostprocessArguments {
-  Backward pass;
-  Strips strips;
-  unsigned strip_blocks;  // The blocks after these sum the partial dK and dV.
-};
-
+// Finding the strip reads only the call's inputs, so it comes before the wait.
 template <class Element, bool kIsBulk>
-__global__ void __launch_bounds__(kStripThreads)
-    postprocess_kernel(const __grid_constant__ PostprocessArguments arguments) {
-  const Backward& pass = arguments.pass;
-  const TypedProblem<float>& problem = pass.problem;
-  if (blockIdx.x >= arguments.strip_blocks) {
-    ptx::wait_for_previous_grid();
-    const int task =
-        static_cast<int>((blockIdx.x - arguments.strip_blocks) * kStripThreads + threadIdx.x);
-    if (task < pass.partials.tasks<kSummedColumns>(problem))
-      pass.partials.sum<Element, kSummedColumns>(problem, task);
+TW_DEVICE void await_and_convert(const Backward& pass, const Strip& strip) {
+  const Problem& problem = pass.problem;
+  const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
+  if (!strip.exists || strip.first_row >= rows.size() ||
+      pass.writes_dq_directly(rows_owned(problem.packed_keys, strip.batch, problem.keys))) {
     return;
   }
-  // Finding the strip reads only the call's inputs, so it comes before the wait.
-  const Strip strip = arguments.strips.of_this_warp(pass.workspace, blockIdx.x);
-  const Interval rows = rows_owned(problem.packed_queries, strip.batch, problem.queries);
-  const bool has_work =
-      strip.exists && strip.first_row < rows.size() &&
-      !pass.writes_dq_directly(rows_owned(problem.packed_keys, strip.batch, problem.keys));
   const Workspace::Place place{strip.batch, strip.head, rows.begin, strip.first_row};
   const unsigned* arrived = pass.workspace.semaphore(place);
   // This kernel starts only once all the main kernel's blocks run, so it may wait for any of them.
-  if (has_work && pass.contributions != 0) {
+  if (pass.contributions != 0) {
     ptx::sleep_until_count(arrived, pass.contributions);
-  } else if (has_work) {
+  } else {
     ptx::wait_for_previous_grid();
   }
-  if (has_work) {
-    const bool touched = !kIsBulk || pass.contributions != 0 || *arrived != 0;
-    convert_strip<Element, kIsBulk>(pass, place, rows.size(), touched);
+  const bool touched = !kIsBulk || pass.contributions != 0 || *arrived != 0;
+  convert_strip<Element, kIsBulk>(pass, place, rows.size(), touched);
+}
+
+// For the nth of the blocks that sum the partial dK and dV.
+template <class Element>
+TW_DEVICE void sum_partials(const Backward& pass, unsigned block, unsigned blocks) {
+  const Problem& problem = pass.problem;
+  const KeyTileList& list = pass.workspace.key_tiles();
+  const int tasks = pass.partials.tasks<kSummedColumns>(problem);
+  ptx::wait_for_previous_grid();
+  if (!list.omits_padding()) {
+    const auto task = static_cast<int>(block * kStripThreads + threadIdx.x);
+    if (task < tasks) pass.partials.sum<Element, kSummedColumns>(problem, task);
+    return;
+  }
+  // An item is a task for each lane.
+  const int of_sequence = tasks / problem.batch;
+  const int of_row = of_sequence / problem.keys;
+  const auto live_tasks = [&](int batch) TW_LAMBDA {
+    return smaller(list.live_tiles(batch).of_keys * list.key_tile(), problem.keys) * of_row;
+  };
+  const auto count = [&](int batch) TW_LAMBDA { return ceil_div(live_tasks(batch), kWarpSize); };
+  UnevenDeal deal(warp_among_blocks(block));
+  for (UnevenDeal::Item item{};
+       deal.next(problem.batch, static_cast<int>(blocks * kStripWarps), count, item);) {
+    // Only a sequence with no padding can end within an item.
+    if (const int task = item.nth * kWarpSize + lane_index(); task < of_sequence)
+      pass.partials.sum<Element, kSummedColumns>(problem, item.batch * of_sequence + task);
+  }
+}
+
+struct PostprocessArguments {
+  Backward pass;
+  Strips strips;
+  unsigned strip_blocks;
+};
+
+template <class Element, bool kIsBulk>
+__global__ void __launch_bounds__(kStripThreads, kBlocksPerSm)
+    postprocess_kernel(const __grid_constant__ PostprocessArguments arguments) {
+  const auto& [pass, strips, strip_blocks] = arguments;
+  if (blockIdx.x >= strip_blocks)
+    return sum_partials<Element>(pass, blockIdx.x - strip_blocks, gridDim.x - strip_blocks);
+  const auto convert = [&](const Strip& strip) TW_LAMBDA {
+    await_and_convert<Element, kIsBulk>(arguments.pass, strip);
+  };
+  if (kIsBulk && TW_RARELY(pass.workspace.key_tiles().omits_padding())) {
+    strips.for_each_live(pass, blockIdx.x, strip_blocks, convert);
+  } else {
+    convert(strips.of_this_warp(pass.workspace, blockIdx.x));
   }
   // One block always waits, so that the end of this kernel is the end of the main one too.
   if (blockIdx.x + 1 == gridDim.x) ptx::wait_for_previous_grid();
@@ -130,26 +163,33 @@ constexpr Function kPostprocessKernels[2][2]{
 constexpr int shared_bytes_to_spread(std::int64_t blocks, int sms) {
   constexpr int kSmBytes = 228 << 10;
   const auto on_each = ceil_div<std::int64_t>(blocks, sms);
-  return on_each > 3 ? 0 : kSmBytes / static_cast<int>(on_each + 1);
+  return on_each > kBlocksPerSm ? 0 : kSmBytes / static_cast<int>(on_each + 1);
 }
 constexpr int kMostSharedBytes = shared_bytes_to_spread(1, 1);
 
 }  // namespace
 
-std::int64_t blocks_for_partials(const Problem& problem, const Launch& launch) {
+PostprocessBlocks postprocess_blocks(const Problem& problem, const Launch& launch,
+                                     DqReduction reduction) {
+  const Workspace workspace(problem, launch, reduction, nullptr);
   const SplitQWorkspace<float> partials(problem, launch.query_splits, nullptr);
-  return ceil_div(partials.tasks<kSummedColumns>(problem), kStripThreads);
+  const PostprocessBlocks blocks{
+      Workspace::sums_dq(problem, launch, reduction) ? Strips::blocks(problem, workspace) : 0,
+      ceil_div(partials.tasks<kSummedColumns>(problem), kStripThreads)};
+  if (!workspace.key_tiles().omits_padding()) return blocks;
+  const std::int64_t wave = std::int64_t{launch.workers} * kBlocksPerSm;
+  return {smaller(blocks.of_strips, wave), smaller(blocks.of_partials, wave)};
 }
 
-void launch_postprocess(const Backward& pass, std::int64_t blocks, std::int64_t partial_blocks,
+void launch_postprocess(const Backward& pass, PostprocessBlocks blocks,
                         const LaunchContext& context) {
   const bool is_bulk = pass.reduction == DqReduction::kBulk;
   launch_kernel(
       kPostprocessKernels[is_bulk][pass.problem.type == DType::kBFloat16],
-      {pass, Strips(pass), static_cast<unsigned>(blocks - partial_blocks)},
-      {.blocks = blocks,
+      {pass, Strips(pass), static_cast<unsigned>(blocks.of_strips)},
+      {.blocks = blocks.all(),
        .threads = kStripThreads,
-       .shared_bytes = is_bulk ? shared_bytes_to_spread(blocks, context.device.sm_count) : 0,
+       .shared_bytes = is_bulk ? shared_bytes_to_spread(blocks.all(), context.device.sm_count) : 0,
        .overlaps = pass.reduction != DqReduction::kAtomic,  // Only sm90 has the other two.
        .most_shared_bytes = kMostSharedBytes},
       context.stream);

@@ -4,6 +4,7 @@
 #include "cuda/backward/strip_terms.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/longest_first.cuh"
 #include "cuda/tile/writer.cuh"
 
 namespace tw::cuda {
@@ -11,12 +12,34 @@ namespace {
 
 constexpr int kClearingBlocks = 256;
 
+constexpr int blocks_per_sm(bool has_float_out) { return has_float_out ? 3 : 4; }
+
+TW_DEVICE void list_key_tiles(const Backward& pass) {
+  const KeyTileList& list = pass.workspace.key_tiles();
+  const auto describe = [&](int batch) TW_LAMBDA -> ListedSequence {
+    Sequence sequence = pass.sequence(batch);
+    static_cast<void>(pass.workspace.kept_keys().trim(sequence, batch));
+    int keys = sequence.key_rows.size();
+    if (list.omits_padding()) keys = sequence.keys.empty() ? 0 : sequence.keys.end;
+    const int tiles = ceil_div(keys, list.key_tile());
+    if (list.omits_padding())
+      list.live_tiles(batch) = {ceil_div(sequence.queries, pass.workspace.tile_rows()), tiles};
+    return {tiles, sequence.queries};
+  };
+  ptx::shared_memory<LongestFirst>().fill(list.runs(), list.capacity(), pass.problem.batch,
+                                          describe);
+  __threadfence();
+  __syncthreads();  // The list is complete.
+}
+
 // The main kernel takes its first jobs, and starts their loads, while this one still runs. So this
-// block lets it start only once the job counters are zero.
+// block lets it start only once the jobs are listed and their counters are zero.
 //
 // A semaphore is not zeroed by the warp that takes its tile, because bad offsets can leave a tile
 // with no such warp, and the main kernel would then wait on it for ever.
-TW_DEVICE void clear_counters_and_semaphores(const Workspace& workspace) {
+TW_DEVICE void prepare_jobs_and_semaphores(const Backward& pass) {
+  const Workspace& workspace = pass.workspace;
+  if (workspace.key_tiles().capacity() != 0) list_key_tiles(pass);
   if (threadIdx.x == 0) {
     *workspace.next_key_block() = *workspace.next_query_block() = *workspace.next_value_block() = 0;
     __threadfence();
@@ -51,8 +74,8 @@ TW_DEVICE void preprocess_strip(const Backward& pass, const Strip& strip) {
   const Workspace& workspace = pass.workspace;
   const Sequence sequence = pass.sequence(strip.batch);
   const Workspace::Place place{strip.batch, strip.head, sequence.query_rows.begin, strip.first_row};
-  const RowTerms<float> terms = strip_terms<Element, Out>(pass, strip, sequence);
   const int first_in_tile = strip.first_row & (workspace.tile_rows() - 1);
+  const RowTerms<float> terms = strip_terms<Element, Out>(pass, strip, sequence);
   if (gets_terms() && strip.first_row - first_in_tile < sequence.query_rows.size()) {
     workspace.terms(place)
         .from(first_in_tile + row_in_strip())
@@ -71,6 +94,11 @@ TW_DEVICE void preprocess_strip(const Backward& pass, const Strip& strip) {
   if (pass.writes_dq_directly(sequence.key_rows)) clear_unvisited_dq(pass, strip, sequence);
 }
 
+// A row of padding gives its d_lse to the sink.
+TW_INLINE bool skips_padding(const Problem& problem, const Workspace& workspace) {
+  return workspace.key_tiles().omits_padding() && !problem.d.sinks;
+}
+
 struct PreprocessArguments {
   Backward pass;
   Strips strips;
@@ -78,15 +106,21 @@ struct PreprocessArguments {
 
 // The main kernel waits for the slowest block, so the first one has no strips.
 template <class Element, class Out>
-__global__ void __launch_bounds__(kStripThreads)
+__global__ void __launch_bounds__(kStripThreads, blocks_per_sm(sizeof(Out) == 4))
     preprocess_kernel(const __grid_constant__ PreprocessArguments arguments) {
   const Backward& pass = arguments.pass;
   if (blockIdx.x == 0) {
-    clear_counters_and_semaphores(pass.workspace);
+    prepare_jobs_and_semaphores(pass);
   } else {
     ptx::start_next_grid();
-    const Strip strip = arguments.strips.of_this_warp(pass.workspace, blockIdx.x - 1);
-    if (strip.exists) preprocess_strip<Element, Out>(pass, strip);
+    const auto preprocess = [&](const Strip& strip) TW_LAMBDA {
+      if (strip.exists) preprocess_strip<Element, Out>(pass, strip);
+    };
+    if (TW_RARELY(skips_padding(pass.problem, pass.workspace))) {
+      arguments.strips.for_each_live(pass, blockIdx.x - 1, gridDim.x - 1, preprocess);
+    } else {
+      preprocess(arguments.strips.of_this_warp(pass.workspace, blockIdx.x - 1));
+    }
   }
   if (pass.problem.is_packed() && blockIdx.x < kClearingBlocks) {
     UnownedRows<true>::clear_gradients(pass.problem, pass.problem.d,
@@ -114,21 +148,24 @@ constexpr Function kPreprocessKernels[2][2]{
 
 }  // namespace
 
-std::int64_t blocks_for_strips(const Problem& problem, const Launch& launch) {
+// The first prepares the jobs and semaphores.
+std::int64_t preprocess_blocks(const Problem& problem, const Launch& launch) {
   const Workspace workspace(problem, launch, DqReduction::kNone, nullptr);
-  return ceil_div<std::int64_t>(problem.heads * workspace.padded_strips(), kStripWarps);
+  const std::int64_t blocks = 1 + Strips::blocks(problem, workspace);
+  const int wave = launch.workers * blocks_per_sm(problem.out_type == DType::kFloat32);
+  return skips_padding(problem, workspace) ? smaller<std::int64_t>(blocks, wave) : blocks;
 }
 
 void launch_preprocess(const Backward& pass, std::int64_t blocks, void* stream) {
   const Problem& problem = pass.problem;
   launch_kernel(
       kPreprocessKernels[problem.type == DType::kBFloat16][problem.out_type == DType::kFloat32],
-      {pass, Strips(pass)}, {blocks, kStripThreads}, stream);
+      {pass, Strips(pass)}, {blocks, kStripThreads, sizeof(LongestFirst)}, stream);
 }
 
 void load_preprocess() {
   for (const auto& of_type : kPreprocessKernels) {
-    for (const Function kernel : of_type) load_kernel(kernel);
+    for (const Function kernel : of_type) load_kernel(kernel, sizeof(LongestFirst));
   }
 }
 

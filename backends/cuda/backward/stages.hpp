@@ -1,7 +1,8 @@
 // The launches around the main kernel of a backward pass, on every NVIDIA backend:
 //
 //   find_kept_keys  under a key mask: see key_mask/kept_keys.hpp
-//   preprocess      computes each row's RowTerms (delta = dO.O), and zeroes what must start at zero
+//   preprocess      computes each row's RowTerms (delta = dO.O), zeroes what must start at zero,
+//                   and may list the main kernel's jobs: see key_tile_list.hpp
 //   main kernel     owns keys, so dK and dV are its own; adds its contributions to dQ's accumulator
 //   postprocess     converts that accumulator to dQ, and sums the partial dK and dV of split-Q
 //   d_sinks, d_bias
@@ -16,10 +17,18 @@ std::size_t backward_workspace_bytes(const Problem& problem, const Launch& launc
   return Workspace(problem, launch, kReduction, nullptr).bytes();
 }
 
-std::int64_t blocks_for_strips(const Problem& problem, const Launch& launch);
-std::int64_t blocks_for_partials(const Problem& problem, const Launch& launch);
+struct PostprocessBlocks {
+  std::int64_t of_strips;    // They convert dQ.
+  std::int64_t of_partials;  // These come after them, and sum the partial dK and dV.
+
+  [[nodiscard]] std::int64_t all() const { return of_strips + of_partials; }
+};
+
+std::int64_t preprocess_blocks(const Problem& problem, const Launch& launch);
+PostprocessBlocks postprocess_blocks(const Problem& problem, const Launch& launch,
+                                     DqReduction reduction);
 void launch_preprocess(const Backward& pass, std::int64_t blocks, void* stream);
-void launch_postprocess(const Backward& pass, std::int64_t blocks, std::int64_t partial_blocks,
+void launch_postprocess(const Backward& pass, PostprocessBlocks blocks,
                         const LaunchContext& context);
 void launch_sink_gradient(const Backward& pass, std::int64_t blocks, void* stream);
 void launch_bias_gradient(const Backward& pass, const BiasTiling& tiling, void* stream);
@@ -33,10 +42,7 @@ void load_bias_sum();
 template <DqReduction kReduction>
 inline constexpr Stage kPreprocess{
     .name = "backward_preprocess",
-    .blocks =
-        [](const Problem& problem, const Launch& launch) {
-          return 1 + blocks_for_strips(problem, launch);  // One zeroes the counters and semaphores.
-        },
+    .blocks = preprocess_blocks,
     .enqueue =
         [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
           launch_preprocess({problem, launch, context, kReduction}, launch.blocks, context.stream);
@@ -48,14 +54,12 @@ inline constexpr Stage kPostprocess{
     .name = "backward_postprocess",
     .blocks =
         [](const Problem& problem, const Launch& launch) {
-          const bool sums_dq = Workspace::sums_dq(problem, launch, kReduction);
-          return (sums_dq ? blocks_for_strips(problem, launch) : 0) +
-                 blocks_for_partials(problem, launch);
+          return postprocess_blocks(problem, launch, kReduction).all();
         },
     .enqueue =
         [](const Problem& problem, const Launch& launch, const LaunchContext& context) {
-          launch_postprocess({problem, launch, context, kReduction}, launch.blocks,
-                             blocks_for_partials(problem, launch), context);
+          launch_postprocess({problem, launch, context, kReduction},
+                             postprocess_blocks(problem, launch, kReduction), context);
         },
     .load = [] { load_postprocess(kReduction); }};
 

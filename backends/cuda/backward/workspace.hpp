@@ -1,6 +1,6 @@
 // The workspace through which the kernels of a backward pass talk (see stages.hpp): the fp32
-// accumulator of dQ, each row's RowTerms, the partial sums of split-Q, and the semaphores and
-// counters.
+// accumulator of dQ, each row's RowTerms, the partial sums of split-Q, the list of key tiles,
+// and the semaphores and counters.
 #pragma once
 
 #include <bit>
@@ -10,12 +10,12 @@
 #include "core/backward.hpp"
 #include "core/tiling.hpp"
 #include "cuda/backward/bias_tiling.hpp"
+#include "cuda/backward/key_tile_list.hpp"
 #include "cuda/key_mask/kept_keys.hpp"
+#include "cuda/tile/shared_tile.hpp"
 #include "plan/kernel.hpp"
 
 namespace tw::cuda {
-
-inline constexpr int kStripRows = 16;  // The height of a warp's accumulator.
 
 // The RowTerms of one query tile. They take 16 bytes a row, of which half are for dropout.
 struct TermsAt {
@@ -99,13 +99,15 @@ class Workspace {
         strip_floats_(kStripRows * launch.kernel->head_size),
         tiling_(Tiling::of_queries(problem, launch.kernel->query_tile)),
         memory_(static_cast<std::byte*>(memory)),
-        kept_keys_(problem, memory) {
+        kept_keys_(problem, memory),
+        key_tiles_(problem, launch, memory_, KeptKeysTable::bytes(problem)) {
     const std::int64_t heads = problem.heads;
     const std::int64_t strips = sums_dq(problem, launch, reduction) ? heads * strips_.per_head : 0;
     const std::int64_t sink_partials = problem.d.sinks ? heads * padded_strips() : 0;
     const auto partial_bytes = static_cast<std::int64_t>(
         SplitQWorkspace<float>::bytes(problem, launch.query_splits.count()));
-    const auto table_bytes = static_cast<std::int64_t>(KeptKeysTable::bytes(problem));
+    const auto table_bytes =
+        static_cast<std::int64_t>(KeptKeysTable::bytes(problem)) + key_tiles_.bytes();
     // Whole cache lines of dQ keep its reductions at full speed.
     dq_offset_ = ceil_div<std::int64_t>(table_bytes, 128) * 128;
     partials_offset_ = dq_offset_ + strips * strip_floats_ * 4;
@@ -125,6 +127,7 @@ class Workspace {
 
   [[nodiscard]] std::size_t bytes() const { return counters_offset_ + 3 * sizeof(unsigned); }
   [[nodiscard]] TW_INLINE const KeptKeysTable& kept_keys() const { return kept_keys_; }
+  [[nodiscard]] TW_INLINE const KeyTileList& key_tiles() const { return key_tiles_; }
   [[nodiscard]] float* split_q_partials() const { return part<float>(partials_offset_); }
   [[nodiscard]] TW_INLINE float* bias_partials() const { return part<float>(bias_offset_); }
   [[nodiscard]] TW_INLINE int tile_rows() const { return tiles_.rows; }
@@ -204,6 +207,7 @@ class Workspace {
   Tiling tiling_;
   std::byte* memory_ = nullptr;
   KeptKeysTable kept_keys_;
+  KeyTileList key_tiles_;
   std::int64_t dq_offset_ = 0;
   std::int64_t partials_offset_ = 0;
   std::int64_t bias_offset_ = 0;

@@ -5,8 +5,8 @@
 //   warpgroups 1, 2   consumers: the five GEMMs, by one of the three BackwardSchedules
 //
 // They meet only at the pipelines in BackwardShared. Under kSeparateDq, the kernel of dq_kernel.cuh
-// runs first. Head sizes over 256 have the kernels of backward/wide.cuh, and a few dozen keys those
-// of backward/tiny.cuh.
+// runs first. Head sizes over 256 have the kernels of backward/wide.cuh, short sequences that of
+// light/backward.cuh, and a few dozen keys those of backward/tiny.cuh.
 #pragma once
 
 #include "cuda/backward/stages.hpp"
@@ -66,9 +66,16 @@ void launch_dq(const Problem& problem, const Launch& launch, const LaunchContext
 
 template <class Config>
 void launch_backward(const Problem& problem, const Launch& launch, const LaunchContext& context) {
+  const Divisor kv_heads(problem.kv_heads);
+  const int key_tiles = ceil_div(problem.keys, Config::kKeyTile);
+  const int query_tiles = ceil_div(problem.queries, Config::kQueryTile);
   BackwardArguments arguments{
       .pass = cuda::Backward(problem, launch, context, Config::kDqReduction).writing_partials(),
-      .scheduler = key_scheduler(problem, launch, Config::kKeyTile)};
+      .scheduler = key_scheduler(problem, launch, Config::kKeyTile),
+      .padded = {
+          {problem.d.k, kv_heads, problem.keys, key_tiles, problem.head_size},
+          {problem.d.v, kv_heads, problem.keys, key_tiles, problem.value_size},
+          {problem.d.q, Divisor(problem.heads), problem.queries, query_tiles, problem.head_size}}};
   if (cuda::BiasTiling(problem, launch).in_main_kernel)
     arguments.key_bias_parts = arguments.pass.workspace.bias_partials();
   set_maps(arguments, Config::kQueryTile, Config::kKeyTile);
@@ -108,7 +115,8 @@ constexpr Kernel backward(const char* name) {
           .pass = Pass::kBackward,
           .type = kDTypeOf<Element>,
           .features = kPrefill | kSplitQ | kKeyMasks | kSameTypeCache |
-                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0),
+                      (Config::kSparse ? kBlockMasks | kOnlyBlockMasks : 0) |
+                      (Config::kListsTiles ? kListsKeyTiles : 0),
           .modifiers = Config::kModifiers,
           .head_size = Config::kHeadSize,
           .value_size = Config::kValueSize,

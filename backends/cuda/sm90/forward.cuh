@@ -5,7 +5,8 @@
 //   warpgroups 1...    consumers, in ping-pong: S = Q K, softmax, O += P V, for 64 rows each
 //   one more, in fp8   transposes V in shared memory
 //
-// They meet only at the pipelines in ForwardShared.
+// They meet only at the pipelines in ForwardShared. Short sequences have the kernel of
+// light/forward.cuh.
 #pragma once
 
 #include <numeric>
@@ -56,7 +57,7 @@ inline constexpr bool kShiftsRows =
 
 template <class Config>
 int choose_row_shift(const Problem& problem) {
-  if (!kShiftsRows<Config> || !may_be_even(problem)) return 0;
+  if (!kShiftsRows<Config> || !problem.may_be_even()) return 0;
   if (problem.window_right == kUnbounded || problem.batch_invariant || problem.cells) return 0;
   const int rows = ceil_div(problem.queries, Config::kQueryTile) * Config::kQueryTile;
   return (rows - problem.queries) / kGroupRows * kGroupRows;

@@ -72,7 +72,21 @@ TW_DEVICE void issue_nn(C& c, const ptx::Matrices (&a)[kSteps], const B& b_tile)
   }
 }
 
-// The same from fence to wait.
+// Two of those as one group, from fence to commit, as for dV and dK.
+template <class C, int kSteps, class B>
+TW_DEVICE void issue_two_nn(C& c0, ptx::Matrices (&a0)[kSteps], const B& b0, C& c1,
+                            ptx::Matrices (&a1)[kSteps], const B& b1) {
+  ptx::pin(a0);
+  ptx::pin(a1);
+  ptx::pin(c0.blocks[0]);
+  ptx::pin(c1.blocks[0]);
+  ptx::wgmma_fence();
+  issue_nn(c0, a0, b0);
+  issue_nn(c1, a1, b1);
+  ptx::wgmma_commit();
+}
+
+// One of them, from fence to wait.
 template <class C, int kSteps, class B>
 TW_DEVICE void gemm_nn(C& c, ptx::Matrices (&a)[kSteps], const B& b_tile) {
   ptx::pin(a);

@@ -43,4 +43,15 @@ TW_DEVICE void stage_and_store_rows(Tile& tile, int own, const Gradient& gradien
   }
 }
 
+// The same for a result of any type. In float32 it goes straight from the registers.
+template <class Tile, class Result>
+TW_DEVICE void store_strip(Tile& tile, int own, Result& result, DType type,
+                           const cuda::Destination& to, int first_row) {
+  if (TW_RARELY(type == DType::kFloat32)) {
+    cuda::store_float_rows(result, to, first_row + cuda::lane_row());
+  } else {
+    stage_and_store_rows(tile, own, result, to, first_row);
+  }
+}
+
 }  // namespace tw::sm90

@@ -45,11 +45,11 @@ TW_DEVICE T* pointer_of_lane(T* own, int lane) {
 }
 
 // The sum over this lane and those before it.
-TW_DEVICE int prefix_sum(int x) {
+TW_DEVICE int prefix_sum(int x, int lane = lane_index()) {
   TW_UNROLL
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int lower = __shfl_sync(kWholeWarp, x, lane_index() - distance);
-    if (lane_index() >= distance) x += lower;
+    const int lower = __shfl_sync(kWholeWarp, x, lane - distance);
+    if (lane >= distance) x += lower;
   }
   return x;
 }

@@ -14,6 +14,7 @@ namespace tw::cuda {
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
+inline constexpr int kStripRows = 16;  // A strip is the rows of one warp's MMA accumulator.
 
 // Only tests and the optimisation ladder turn the swizzle off.
 template <class ElementType, int kRowCount, int kColumnCount, bool kSwizzled = true>

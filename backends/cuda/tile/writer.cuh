@@ -6,11 +6,16 @@
 
 namespace tw::cuda {
 
+// For a thread in the nth of so many blocks.
+TW_DEVICE Writer warps_of_blocks(unsigned nth, unsigned blocks) {
+  const unsigned warps = blockDim.x / kWarpSize;
+  return {static_cast<int>(nth * warps + threadIdx.x / kWarpSize), static_cast<int>(blocks * warps),
+          lane_index(), kWarpSize};
+}
+
 // For a thread in one of the grid's first `blocks` blocks. The grid may have fewer than that.
 TW_DEVICE Writer warps_of_first_blocks(unsigned blocks) {
-  const unsigned warps = blockDim.x / kWarpSize;
-  return {static_cast<int>(blockIdx.x * warps + threadIdx.x / kWarpSize),
-          static_cast<int>(smaller<unsigned>(gridDim.x, blocks) * warps), lane_index(), kWarpSize};
+  return warps_of_blocks(blockIdx.x, smaller<unsigned>(gridDim.x, blocks));
 }
 
 }  // namespace tw::cuda

@@ -180,14 +180,7 @@ class BackwardGroup {
 
   TW_DEVICE void issue_dkdv(Slots tile) {
     const auto& [q, d_out] = shared_.rows[tile.rows.stage];
-    ptx::pin(p_);
-    ptx::pin(ds_);
-    ptx::pin(d_values_.blocks[0]);
-    ptx::pin(d_keys_.blocks[0]);
-    ptx::wgmma_fence();
-    issue_nn(d_values_, p_, d_out);
-    issue_nn(d_keys_, ds_, q);
-    ptx::wgmma_commit();
+    issue_two_nn(d_values_, p_, d_out, d_keys_, ds_, q);
   }
 
   template <int kLaterGemms>
@@ -258,11 +251,8 @@ class BackwardGroup {
     const int own = group_key() + thread / cuda::kWarpSize * 16;
     const int first_key = job.first_key + own;
     const auto store = [&](Gradient& gradient, const cuda::Destination& to) TW_LAMBDA {
-      if (problem_.d.type == DType::kFloat32) {
-        cuda::store_float_rows(gradient, to, first_key + cuda::lane_row());
-      } else {
-        stage_and_store_rows(shared_.scores[current_.scores.stage], own, gradient, to, first_key);
-      }
+      store_strip(shared_.scores[current_.scores.stage], own, gradient, problem_.d.type, to,
+                  first_key);
     };
     shared_.score_pipeline.acquire(current_.scores);
     cuda::finish_key_gradients<Config::kMayDrop>(d_keys_, d_values_, problem_, job, 0, store);

@@ -222,7 +222,7 @@ class DqConsumer {
   [[nodiscard]] TW_DEVICE Terms terms_of(const Job& job, int row) const {
     const Interval owned = job.sequence.query_rows;
     Terms terms{};
-    if (job.first_row + group_row_ >= owned.size()) return terms;
+    if (job.first_row + group_row_ >= job.sequence.queries) return terms;
     const cuda::TermsAt stored =
         pass_.workspace.terms({job.batch, job.head, owned.begin, row}).from(row % kGroupRows);
     for_each_row<Scores>([&](int r) TW_LAMBDA {

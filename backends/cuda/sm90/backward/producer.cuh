@@ -1,10 +1,13 @@
 // The producer warpgroup of the backward kernel. One warp takes jobs and loads their Q and dO, one
-// loads their K and V and any bias, and two alternate at adding dQ to its accumulator in global
-// memory.
+// loads their K and V and any bias and writes the padding's zeros, and two alternate at adding dQ
+// to its accumulator in global memory.
 #pragma once
+
+#include <climits>
 
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/sm90/backward/clean_loader.cuh"
+#include "cuda/sm90/backward/padding.cuh"
 #include "cuda/sm90/backward/state.cuh"
 #include "cuda/tile/cell_walk.cuh"
 #include "cuda/tile/prefetch.cuh"
@@ -57,11 +60,18 @@ class BackwardProducer {
       }
     };
     const Early early = long_tiles();
+    const cuda::KeyTileList& list = workspace_.key_tiles();
     JobClaims claims(workspace_.next_key_block(), early.size() + arguments_.scheduler.size());
     const auto claim = [&](Job& job) TW_LAMBDA {
       for (unsigned index = 0; claims.take(index);) {
         KeyBlock block;
-        if (!find_block(early, index, block)) continue;
+        if (Config::kListsTiles && list.capacity() != 0) {
+          const SequenceRun run = list.runs()[arguments_.scheduler.tile_of_head(index)];
+          if (run.tiles == 0) break;
+          block = arguments_.scheduler.block_in(run, index);
+        } else if (!find_block(early, index, block)) {
+          continue;
+        }
         job = Job::of(arguments_.pass, block);
         // A packed sequence may be given more tiles than it has.
         if (job.first_key < job.sequence.key_rows.size()) return true;
@@ -174,6 +184,7 @@ class BackwardProducer {
     CleanLoader loader(shared_.ragged_keys_landed);
     PipelineState<Config::kKeySlots> slot;
     typename Config::Bias::Slot bias_slot;
+    [[maybe_unused]] GradientPadding<Config> padding(arguments_);
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       if (Config::kSparse ? job.walk.count() == 0 : job.walk.rows.empty()) return;
       const ptx::BoxCorner at{0, job.sequence.key_rows.begin + job.first_key, job.kv_head,
@@ -201,7 +212,11 @@ class BackwardProducer {
             shared_.bias.load(problem_, corner.moved(problem_, 0, across), bias_slot, 0);
         });
       }
+      // At this pace the zeros leave memory about half of its bandwidth.
+      if constexpr (Config::kListsTiles)
+        padding.write(2 * (job.walk.count() + 1) * Config::kQueryTile);
     });
+    if constexpr (Config::kListsTiles) padding.write(INT_MAX);
   }
 
   // Waiting on the semaphore, and then for the bulk reduction to complete, takes longer than the

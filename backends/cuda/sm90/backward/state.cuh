@@ -33,6 +33,7 @@ struct BackwardConfig {
   static constexpr bool kValuesInRegisters = kPolicy.v_in_registers;
   static constexpr int kBiasCells = kPolicy.bias_cells;
   static constexpr bool kSparse = kPolicy.sparse;
+  static constexpr bool kListsTiles = !kSparse && kBiasCells == 0;  // See KeyTileList.
 
   static constexpr bool kReducesDq = kSchedule != BackwardSchedule::kSeparateDq;
   static constexpr cuda::DqReduction kDqReduction =
@@ -79,10 +80,20 @@ struct RowCells {
   int entries[kCells];
 };
 
+// For padding.cuh. It is the caller's tensor, even where split-Q has the consumers write partials.
+struct PaddedGradient {
+  View view;
+  Divisor heads;
+  int rows;
+  int tiles;
+  int columns;
+};
+
 struct BackwardArguments {
   CUtensorMap q, k, v, d_out;
   cuda::Backward pass;
   KeyScheduler<unsigned> scheduler;
+  PaddedGradient padded[3];  // dK, dV and dQ.
   bool has_maps;
   float* key_bias_parts;  // If not null, the kernel sums dS for each key: see bias_tiling.hpp.
 };

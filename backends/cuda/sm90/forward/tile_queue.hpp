@@ -11,18 +11,10 @@
 
 namespace tw::sm90 {
 
-// Whether q has the rows for every sequence to be as long as the longest.
-inline bool may_be_even(const Problem& problem) {
-  const Packing& packing = problem.packed_queries;
-  return !packing.starts || std::int64_t{problem.batch} * problem.queries <= packing.rows;
-}
-
 struct TileQueue {
   unsigned* counter = nullptr;  // If null, the tiles are dealt out: see core/scheduler.hpp.
 
-  // For each tile of a head, the sequence that it belongs to. Those with the most keys come first,
-  // and none has an idle tile; so the list may end early, in runs of no tiles. If null, the order
-  // is the QueryScheduler's own.
+  // See tile/longest_first.cuh. No tile in it is idle. If null, the order is the QueryScheduler's.
   SequenceRun* list = nullptr;
   int capacity = 0;
   bool omits_padding = false;  // Whether the list also lacks the tiles of padding.cuh.
@@ -72,7 +64,7 @@ struct TileQueue {
 
   // Waiting for a list delays the first tiles, so sequences that are likely to be equal get none.
   static int capacity_for(const Problem& problem, const Launch& launch) {
-    if (may_be_even(problem) && !may_omit_padding(problem, launch)) return 0;
+    if (problem.may_be_even() && !may_omit_padding(problem, launch)) return 0;
     return static_cast<int>(Tiling::of_queries(problem, launch.kernel->query_tile).size());
   }
 };

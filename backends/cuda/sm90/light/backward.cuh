@@ -94,7 +94,8 @@ class LightBackward {
     cuda::finish_key_gradients<kMayDrop>(
         d_keys, d_values, problem_, job, 0,
         [&](Gradient& gradient, const cuda::Destination& to) TW_LAMBDA {
-          store_strip(shared_.out, gradient, problem_.d.type, to, job.first_key + warp_row());
+          store_strip(shared_.out, warp_row(), gradient, problem_.d.type, to,
+                      job.first_key + warp_row());
         });
   }
 
@@ -139,7 +140,7 @@ class LightBackward {
       }
     }
     d_queries.scale(problem_.typed_scale);
-    store_strip(shared_.out, d_queries, results_.type,
+    store_strip(shared_.out, warp_row(), d_queries, results_.type,
                 {results_.q, block.batch, block.head, sequence.query_rows, {0, problem_.head_size}},
                 first_row);
   }
@@ -192,8 +193,8 @@ class LightBackward {
   // The row of the tile whose terms this lane computes. Two lanes have each.
   TW_DEVICE static int term_row() { return warp_row() + cuda::lane_index() % kStripRows; }
 
-  // dO.O for term_row(). A strip's 16 are the diagonal of O dO^T, which takes mma.sync a sixth of
-  // the instructions that multiply-adds would.
+  // dO.O for term_row(). A strip's 16 are the diagonal of O dO^T, which takes mma.sync fewer
+  // instructions than it would take multiply-adds.
   [[nodiscard]] TW_DEVICE float dot_rows(const OperandTile& d_out) const {
     cuda::Accumulator<1, kStripRows> products{};
     const auto out = [&](int step) TW_LAMBDA {
@@ -257,14 +258,7 @@ class LightBackward {
     Operand ds;
     round_into<Element>(p, weights);
     round_into<Element>(ds, d_scores);
-    ptx::pin(p);
-    ptx::pin(ds);
-    ptx::pin(d_values.blocks[0]);
-    ptx::pin(d_keys.blocks[0]);
-    ptx::wgmma_fence();
-    issue_nn(d_values, p, rows.of_gradients);
-    issue_nn(d_keys, ds, rows.of_scores);
-    ptx::wgmma_commit();
+    issue_two_nn(d_values, p, rows.of_gradients, d_keys, ds, rows.of_scores);
     ptx::wgmma_wait<0>();
     ptx::pin(d_values.blocks[0]);
     ptx::pin(d_keys.blocks[0]);

@@ -70,7 +70,7 @@ class LightForward {
     normalise(output_,
               state_.finish(problem_, scales(), sequence_, coord(0), cuda::lane_column() == 0));
     store_strip(
-        shared_.q, output_, problem_.out_type,
+        shared_.q, warp_row(), output_, problem_.out_type,
         {problem_.out, strip_.batch, strip_.head, sequence_.query_rows, {0, problem_.value_size}},
         strip_.first_row);
   }

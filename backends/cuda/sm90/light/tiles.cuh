@@ -5,13 +5,13 @@
 #pragma once
 
 #include "core/scheduler.hpp"
-#include "core/tasks/unowned.hpp"
 #include "cuda/sm90/gemm.cuh"
 #include "cuda/sm90/staged_rows.cuh"
+#include "cuda/tile/writer.cuh"
 
 namespace tw::sm90 {
 
-inline constexpr int kStripRows = kGroupRows / kGroupWarps;  // A warp's rows of a tile.
+using cuda::kStripRows;
 
 // Starts to copy this warp's strip of a tile, eight lanes to a line. Rows count from `origin` in
 // the tensor. Those that are not `live`, and columns from `columns` on, become zeros.
@@ -47,17 +47,6 @@ TW_DEVICE void finish_operands() {
   __syncthreads();
 }
 
-// Writes this warp's 16 rows of a result. It must have those rows of `buffer` to itself.
-template <class Tile, class Result>
-TW_DEVICE void store_strip(Tile& buffer, Result& result, DType type, const cuda::Destination& to,
-                           int first_row) {
-  if (TW_RARELY(type == DType::kFloat32)) {
-    cuda::store_float_rows(result, to, first_row + cuda::lane_row());
-  } else {
-    stage_and_store_rows(buffer, warp_row(), result, to, first_row);
-  }
-}
-
 // The grid of a packed batch ends in a few blocks that write the rows of core/tasks/unowned.hpp.
 struct ClearingBlocks {
   static constexpr int kCount = 32;
@@ -65,10 +54,7 @@ struct ClearingBlocks {
   static int of(const Problem& problem) { return problem.is_packed() ? kCount : 0; }
 
   // For a thread of the nth of them.
-  TW_DEVICE static Writer writer(unsigned nth) {
-    return {static_cast<int>(nth * kGroupWarps + threadIdx.x / cuda::kWarpSize),
-            kCount * kGroupWarps, cuda::lane_index(), cuda::kWarpSize};
-  }
+  TW_DEVICE static Writer writer(unsigned nth) { return cuda::warps_of_blocks(nth, kCount); }
 };
 
 }  // namespace tw::sm90
