@@ -111,6 +111,19 @@ SplitsAndRows split_rows(const Kernel& kernel, const Problem& problem, int worke
   return best;
 }
 
+// The memory traffic beside the GEMMs: the preprocess reading O and dO, and the padding's zeros.
+// Both weigh only on short sequences, where they are what a light kernel saves.
+double microseconds_beside_gemms(const Problem& problem) {
+  constexpr double kPerElementRead = 0.5e-6;
+  constexpr double kPerZeroWritten = 1.5e-6;
+  double rows = 0;
+  for (const AssumedSequences sequences : assumed_sequences(problem))
+    rows += 1.0 * sequences.count * sequences.queries;
+  const double padding = problem.is_packed() ? 0 : 1.0 * problem.batch * problem.queries - rows;
+  return kPerElementRead * rows * problem.heads * (problem.head_size + problem.value_size) +
+         kPerZeroWritten * padding * (problem.heads + 2.0 * problem.kv_heads) * problem.head_size;
+}
+
 // A block takes its query tiles in turn, and waits for memory at each unless others fill the gap.
 double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const Device& device) {
   constexpr double kKeysShare = 0.5;  // Loading K and V and writing dK and dV, in query tiles.
@@ -176,7 +189,8 @@ BackwardEstimate estimate_backward(const Kernel& kernel, const Problem& problem,
   const int workers = device.sm_count * resident_blocks(kernel, device);
   const auto [splits, rows] = split_rows(kernel, problem, workers);
   const auto dq_tiles = static_cast<double>(QueryScheduler<int>::count(problem, kernel.query_tile));
-  return {splits, overheads.call + overheads.dq_tile * dq_tiles / workers +
+  return {splits, overheads.call + microseconds_beside_gemms(problem) +
+                      overheads.dq_tile * dq_tiles / workers +
                       (splits.count() > 1 ? overheads.splitting : 0) +
                       (problem.keys > kernel.key_tile ? overheads.dq_sum : 0) +
                       rows * kernel.blocks_per_sm * microseconds_per_row(kernel)};

@@ -366,7 +366,8 @@ TEST_CASE("On sm90, training sequences get the kernel that measured fastest") {
                Case{kForward, 20, 113, 32, 16, 128, "sm90_forward_f16_d128_plain"},
                Case{kForward, 4, 4096, 16, 16, 128, "sm90_forward_f16_d128_tall_plain"},
                Case{kBackward, 58, 25, 32, 8, 128, "sm90_backward_f16_d128_tiny_plain"},
-               Case{kBackward, 16, 40, 32, 8, 128, "sm90_backward_f16_d128_plain"});
+               Case{kBackward, 23, 49, 32, 8, 128, "sm90_backward_f16_d128_light_plain"},
+               Case{kBackward, 6, 610, 32, 32, 96, "sm90_backward_f16_d96_plain"});
   tw::Problem problem = problem_of(DType::kFloat16, expected.head_size);
   problem.pass = expected.pass;
   problem.batch = expected.batch;
@@ -376,6 +377,20 @@ TEST_CASE("On sm90, training sequences get the kernel that measured fastest") {
   problem.window_right = 0;
   CHECK(tw::choose_backend("auto", problem, kH100.device).plan.name ==
         std::string(expected.kernel));
+}
+
+TEST_CASE("On sm90, the backward pass of a padded batch is light only if it is short") {
+  static int lengths = 0;
+  const auto kernel_for = [](int batch, int tokens) {
+    tw::Problem problem = problem_of(DType::kFloat16, 64, tokens);
+    problem.pass = tw::Pass::kBackward;
+    problem.batch = batch;
+    problem.heads = problem.kv_heads = 12;
+    problem.q_lengths = problem.kv_lengths = {&lengths};
+    return std::string(tw::choose_backend("sm90", problem, kH100.device).plan.name);
+  };
+  CHECK(kernel_for(41, 130) == "sm90_backward_f16_d64_light_plain");
+  CHECK(kernel_for(7, 1858) == "sm90_backward_f16_d64_plain");
 }
 
 TEST_CASE("On sm90, a batch with many tiles of padding is kept from the serving kernel") {
