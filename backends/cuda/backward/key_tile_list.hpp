@@ -20,7 +20,7 @@ struct LiveTiles {
 
 class KeyTileList {
  public:
-  KeyTileList(const Problem& problem, const Launch& launch, std::byte* memory, std::int64_t offset)
+  KeyTileList(const Problem& problem, const Launch& launch, std::byte* memory, std::size_t offset)
       : key_tile_(launch.kernel->key_tile) {
     // Sequences that share a bias should run together, and d_bias needs every tile.
     if (!launch.kernel->has(kListsKeyTiles) || problem.bias) return;
@@ -34,8 +34,8 @@ class KeyTileList {
   }
 
   // A multiple of 16.
-  [[nodiscard]] std::int64_t bytes() const {
-    return sizeof(SequenceRun) * (std::int64_t{capacity_} + ceil_div(padded_sequences_, 2));
+  [[nodiscard]] std::size_t bytes() const {
+    return sizeof(SequenceRun) * capacity_ + sizeof(LiveTiles[2]) * ceil_div(padded_sequences_, 2);
   }
 
   // See tile/longest_first.cuh. If there are no places, the order is the KeyScheduler's own.

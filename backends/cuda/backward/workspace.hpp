@@ -107,7 +107,7 @@ class Workspace {
     const auto partial_bytes = static_cast<std::int64_t>(
         SplitQWorkspace<float>::bytes(problem, launch.query_splits.count()));
     const auto table_bytes =
-        static_cast<std::int64_t>(KeptKeysTable::bytes(problem)) + key_tiles_.bytes();
+        static_cast<std::int64_t>(KeptKeysTable::bytes(problem) + key_tiles_.bytes());
     // Whole cache lines of dQ keep its reductions at full speed.
     dq_offset_ = ceil_div<std::int64_t>(table_bytes, 128) * 128;
     partials_offset_ = dq_offset_ + strips * strip_floats_ * 4;
