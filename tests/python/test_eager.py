@@ -153,4 +153,7 @@ def test_the_cached_passes_keep_no_tensor_alive(any_layout_device):
         return [weakref.ref(x) for x in (*inputs, out, d_out, *grad(out, inputs, d_out))]
 
     for _ in range(2):
-        assert [x() for x in step()] == [None] * 10
+        references = step()
+        # Autograd's thread for a GPU may hold the last gradients until it takes its next task.
+        torch.ones(1, device=any_layout_device, requires_grad=True).neg().backward()
+        assert [x() for x in references] == [None] * 10
