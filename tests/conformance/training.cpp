@@ -247,8 +247,10 @@ TEST_CASE("Whole tiles of padding are right in a batch of many sequences", "[bac
             .heads = target().size(8, 2, 2),
             .kv_heads = 1,
             .backward = true};
-  for (int i = 0; i < spec.batch; ++i)
-    spec.q_lengths.push_back(i / 32 == 1 ? 0 : (i % 13 == 0 ? 140 - i / 13 : i % 5));
+  for (int i = 0; i < spec.batch; ++i) {
+    const int length = i % 13 == 0 ? 140 - i / 13 : i % 5;
+    spec.q_lengths.push_back(i / 32 == 1 ? 0 : length);
+  }
   spec.kv_lengths = spec.q_lengths;
   conform(spec);
 }
