@@ -26,7 +26,7 @@ add_test(NAME unit COMMAND test_unit)
 # These need the whole table of kernels, though no GPU, and expect a Kokkos for the CPU alone.
 find_package(UsableKokkos)
 if(sm90 IN_LIST TILEWISE_BACKENDS AND TILEWISE_KERNELS STREQUAL "." AND NOT UsableKokkos_GPU)
-  tilewise_test_program(planning planning.cpp)
+  tilewise_test_program(planning planning.cpp planning_sm90.cpp)
   add_test(NAME planning COMMAND test_planning)
   add_executable(kernel_table kernel_table.cpp)
   set_target_properties(kernel_table PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
