@@ -38,13 +38,13 @@ class KeyTileList {
     return sizeof(SequenceRun) * capacity_ + sizeof(LiveTiles[2]) * ceil_div(padded_sequences_, 2);
   }
 
-  // See tile/longest_first.cuh. If there are no places, the order is the KeyScheduler's own.
+  // See tile/longest_first.cuh. With a capacity of 0, the order is the KeyScheduler's own.
   [[nodiscard]] TW_INLINE int capacity() const { return capacity_; }
   [[nodiscard]] TW_INLINE SequenceRun* runs() const { return runs_; }
   [[nodiscard]] TW_INLINE int key_tile() const { return key_tile_; }
 
   [[nodiscard]] TW_INLINE bool omits_padding() const { return padded_sequences_ != 0; }
-  // Only if it omits the padding.
+  // The table of LiveTiles exists only if omits_padding().
   [[nodiscard]] TW_INLINE LiveTiles& live_tiles(int batch) const {
     return reinterpret_cast<LiveTiles*>(runs_ + capacity_)[batch];
   }
@@ -53,7 +53,7 @@ class KeyTileList {
   static bool may_have_padding(const Problem& problem, const Kernel& kernel) {
     const bool has_ends =
         problem.q_lengths || problem.kv_lengths || KeptKeysTable::is_needed(problem);
-    // Few enough for an UnevenDeal.
+    // An UnevenDeal counts the strips in an int, and zero_rows needs tensors of over 64 rows.
     const double rows = larger(problem.queries, problem.keys);
     const double strips = 2 * rows * problem.batch * problem.heads / kStripRows;
     return has_ends && !problem.is_packed() && strips <= kMaxLength &&

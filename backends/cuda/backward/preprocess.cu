@@ -94,7 +94,7 @@ TW_DEVICE void preprocess_strip(const Backward& pass, const Strip& strip) {
   if (pass.writes_dq_directly(sequence.key_rows)) clear_unvisited_dq(pass, strip, sequence);
 }
 
-// A row of padding gives its d_lse to the sink.
+// d_sinks needs the rows of padding too, since each gives its d_lse to the sink.
 TW_INLINE bool skips_padding(const Problem& problem, const Workspace& workspace) {
   return workspace.key_tiles().omits_padding() && !problem.d.sinks;
 }
@@ -148,7 +148,7 @@ constexpr Function kPreprocessKernels[2][2]{
 
 }  // namespace
 
-// The first prepares the jobs and semaphores.
+// The first block has no strips: it prepares the jobs and semaphores.
 std::int64_t preprocess_blocks(const Problem& problem, const Launch& launch) {
   const Workspace workspace(problem, launch, DqReduction::kNone, nullptr);
   const std::int64_t blocks = 1 + Strips::blocks(problem, workspace);

@@ -20,7 +20,7 @@ struct Strip {
   std::int64_t index = 0;  // Among the strips of all heads. for_each_live does not give it.
 };
 
-// For an UnevenDeal, in the nth block of those that share it.
+// This warp's index in an UnevenDeal, in the nth block of those that share it.
 TW_DEVICE int warp_among_blocks(unsigned nth) {
   return static_cast<int>(nth * kStripWarps + threadIdx.x / kWarpSize);
 }
@@ -30,7 +30,7 @@ class Strips {
   explicit Strips(const Backward& pass)
       : heads_(pass.problem.heads), tiles_(pass.workspace.tiling().whole_batch().tiles) {}
 
-  // With a warp for every strip.
+  // The size of a grid that has a warp for every strip.
   static std::int64_t blocks(const Problem& problem, const Workspace& workspace) {
     return ceil_div<std::int64_t>(problem.heads * workspace.padded_strips(), kStripWarps);
   }

@@ -72,7 +72,7 @@ TW_DEVICE void issue_nn(C& c, const ptx::Matrices (&a)[kSteps], const B& b_tile)
   }
 }
 
-// Two of those as one group, from fence to commit, as for dV and dK.
+// Issues two GEMMs with A in registers as one group, from fence to commit, as for dV and dK.
 template <class C, int kSteps, class B>
 TW_DEVICE void issue_two_nn(C& c0, ptx::Matrices (&a0)[kSteps], const B& b0, C& c1,
                             ptx::Matrices (&a1)[kSteps], const B& b1) {
@@ -86,7 +86,7 @@ TW_DEVICE void issue_two_nn(C& c0, ptx::Matrices (&a0)[kSteps], const B& b0, C& 
   ptx::wgmma_commit();
 }
 
-// One of them, from fence to wait.
+// C += A B with A in registers, from fence to wait.
 template <class C, int kSteps, class B>
 TW_DEVICE void gemm_nn(C& c, ptx::Matrices (&a)[kSteps], const B& b_tile) {
   ptx::pin(a);

@@ -43,7 +43,7 @@ TW_DEVICE void stage_and_store_rows(Tile& tile, int own, const Gradient& gradien
   }
 }
 
-// The same for a result of any type. In float32 it goes straight from the registers.
+// Writes a warp's 16 rows of a result: staged through the tile, or in float32 from the registers.
 template <class Tile, class Result>
 TW_DEVICE void store_strip(Tile& tile, int own, Result& result, DType type,
                            const cuda::Destination& to, int first_row) {

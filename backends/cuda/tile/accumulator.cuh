@@ -44,7 +44,7 @@ TW_DEVICE T* pointer_of_lane(T* own, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kWholeWarp, reinterpret_cast<std::uintptr_t>(own), lane));
 }
 
-// The sum over this lane and those before it.
+// The sum over this lane and those before it. `lane` is this thread's, however it was obtained.
 TW_DEVICE int prefix_sum(int x, int lane = lane_index()) {
   TW_UNROLL
   for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -34,7 +34,7 @@ TW_DEVICE void zero_rows(const View& view, DType type, int columns, int batch, i
   __syncwarp();
 }
 
-// Those rows of out and the LSE.
+// Writes out and the LSE for rows that see no key. `rows` are those of the tensor.
 TW_DEVICE void write_empty_rows(const Problem& problem, int batch, int head, Interval rows) {
   if (problem.lse) {
     const int lane = ptx::fresh_thread_index() & (kWarpSize - 1);

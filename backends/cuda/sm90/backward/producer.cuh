@@ -212,7 +212,7 @@ class BackwardProducer {
             shared_.bias.load(problem_, corner.moved(problem_, 0, across), bias_slot, 0);
         });
       }
-      // At this pace the zeros leave memory about half of its bandwidth.
+      // Two rows of zeros for each row that the job visits spread the writing over the GEMMs.
       if constexpr (Config::kListsTiles)
         padding.write(2 * (job.walk.count() + 1) * Config::kQueryTile);
     });
