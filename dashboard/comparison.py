@@ -3,6 +3,7 @@
 import dataclasses
 import statistics
 
+from .latest import OUTSIDE_PEERS
 from .noise import FEWEST_REPETITIONS, SMALLEST_CHANGE, threshold, timing
 from .schema import Case, Result, Run
 
@@ -49,7 +50,6 @@ def _row(key: Key, old_case: Case, old: Result, new_case: Case, new: Result) -> 
     before, after = timing(old.nanoseconds), timing(new.nanoseconds)
     noise = threshold(before, after)
     ratio = after.median / before.median
-    # The peers' code is the same in both runs, so what they did is what the machine did.
     beside_peers = ratio / _drift(old_case, new_case)
 
     verdict, note = "inconclusive", ""
@@ -69,11 +69,12 @@ def _row(key: Key, old_case: Case, old: Result, new_case: Case, new: Result) -> 
 
 
 def _drift(old: Case, new: Case) -> float:
+    """What the machine did to the times, as shown by the peers whose code is not ours."""
     before, after = (
         {
             result.contender: timing(result.nanoseconds).median
             for result in case.results
-            if result.peer and result.nanoseconds
+            if result.contender in OUTSIDE_PEERS and result.nanoseconds
         }
         for case in (old, new)
     )

@@ -15,7 +15,7 @@ from . import noise
 from .baselines import changes_along
 from .coverage import coverage
 from .history import histories
-from .latest import BACKENDS, PEER_TITLES, latest
+from .latest import BACKENDS, OUTSIDE_PEERS, PEER_TITLES, latest
 from .load import Collection
 from .schema import Case, Result, Run
 
@@ -45,6 +45,7 @@ def digest(found: Collection) -> tuple[Data, Data]:
         "latest": _latest(found.runs),
         "backends": BACKENDS,
         "peerTitles": PEER_TITLES,
+        "outsidePeers": list(OUTSIDE_PEERS),
         "histories": [
             {**dict(zip(fields, group, strict=True)), "part": part(series)}
             for group, series in histories(found.runs).items()

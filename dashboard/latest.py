@@ -8,7 +8,7 @@ from .schema import Case, Result, Run
 BACKENDS = ("sm90", "sm80", "sm75", "hip", "kokkos")
 """In the order in which `auto` prefers them."""
 
-PEER_TITLES = {
+OUTSIDE_PEERS = {
     "cudnn": "cuDNN",
     "flex": "FlexAttention",
     "flashmla": "FlashMLA",
@@ -18,6 +18,11 @@ PEER_TITLES = {
     "fa3_scheduled_ahead": "FlashAttention-3, scheduled ahead",
     "efficient": "memory-efficient SDPA",
     "unfused": "unfused attention",
+    "PyTorch": "PyTorch",
+}
+"""Their titles, by name. Any other peer is Tilewise itself, called in another way."""
+
+PEER_TITLES = OUTSIDE_PEERS | {
     "dense": "our dense call",
     "separate": "two separate calls",
     "nondeterministic": "our default mode",

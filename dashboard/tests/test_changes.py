@@ -90,6 +90,16 @@ def test_the_peers_also_excuse_google_benchmark_for_a_slower_machine(compare):
     assert "35 inconclusive." in compare(after, before).stdout
 
 
+@pytest.mark.parametrize("own", ["nondeterministic", "dense", "separate", "no mask"])
+def test_our_own_call_beside_a_case_does_not_excuse_its_slowdown(compare, own):
+    before, after = synthetic.run(0), synthetic.run(1, slowdown=1.1, peer_slowdown=1.1)
+    for case in (*before["cases"], *after["cases"]):
+        ours, peer, _ = case["results"]
+        case["results"] = [ours, peer | {"contender": own}]
+    done = compare(after, before)
+    assert (done.returncode, "35 slower." in done.stdout) == (1, True), done.stdout
+
+
 def test_a_change_inside_wide_noise_is_inconclusive(compare):
     before, after = synthetic.run(0), synthetic.run(1)
     before["cases"][0]["results"][0]["nanoseconds"] = [70, 80, 100, 120, 130]

@@ -432,6 +432,17 @@ def test_compare_agrees_with_the_command(page, visit):
             assert float(shown[row.case]["Noise (%)"]) == pytest.approx(100 * (row.noise - 1))
 
 
+def test_compare_lets_only_an_outside_peer_excuse_a_slowdown(page, publish):
+    before, after = synthetic.run(0), synthetic.run(1, slowdown=1.1, peer_slowdown=1.1)
+    for case in (before["cases"][0], after["cases"][0]):
+        ours, peer, _ = case["results"]
+        case["results"] = [ours, peer | {"contender": "dense"}]
+    publish("view=compare", before, after)
+    verdicts = {row["Case"]: row["Verdict"] for row in export(page, after["commit"]["sha"][:7])}
+    assert verdicts.pop(after["cases"][0]["name"]) == "slower"
+    assert set(verdicts.values()) == {"inconclusive"}
+
+
 def test_names_stay_text_on_the_page_and_in_csv(page, visit):
     visit("view=overview")
     choose(page, device=AWKWARD)

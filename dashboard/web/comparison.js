@@ -19,7 +19,8 @@ function threshold(before, after) {
 }
 
 function drift(old, now) {
-  const peers = ({ entry }) => entry.results.filter((result) => result.peer && result.median);
+  const peers = ({ entry }) =>
+    entry.results.filter((x) => index.outsidePeers.includes(x.contender) && x.median);
   const ratios = peers(now).flatMap((after) =>
     peers(old)
       .filter((before) => before.contender === after.contender)
