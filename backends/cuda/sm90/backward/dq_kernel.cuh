@@ -90,16 +90,16 @@ class DqProducer {
     PipelineState<DqShared<Config>::kKeySlots> slot;
     const auto load_keys = [&](const Job& job) TW_LAMBDA {
       const int kv_head = arguments_.scheduler.kv_head_of(job.head);
+      const auto keys = SequenceSource::of_keys(problem_, job);
       for_each_tile(job, [&](DqCells tile) TW_LAMBDA {
-        const ptx::BoxCorner at{0, job.sequence.key_rows.begin + tile.key, kv_head, job.batch};
-        const LiveRows keys{job.sequence.keys - tile.key, problem_.packed_keys.rows - at.row};
+        const TileSource from = keys.tile(kv_head, tile.key);
         const auto load = [&](auto& stage, const CUtensorMap& map) TW_LAMBDA {
           ptx::MBarrier& full = shared_.key_pipeline.acquire(slot);
           if constexpr (Config::kSparse) {
             if (ptx::elect_one()) shared_.cells[slot.stage] = tile;
             __syncwarp();
           }
-          loader.load_tile(stage, map, at, keys, full, ptx::L2Policy::kNormal);
+          loader.load_tile(stage, map, from, full, ptx::L2Policy::kNormal);
           slot.advance();
         };
         load(shared_.values(slot.stage), arguments_.v);
@@ -163,16 +163,14 @@ class DqProducer {
     PipelineState<2> slot;
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       if (job.walk.done()) return;
-      const ptx::BoxCorner at{0, job.sequence.query_rows.begin + job.first_row, job.head,
-                              job.batch};
+      const TileSource from =
+          SequenceSource::of_queries(problem_, job).tile(job.head, job.first_row);
       if (ptx::elect_one()) {
-        prefetch_tile<decltype(shared_.d_out)>(arguments_.d_out, at);
-        prefetch_tile<decltype(shared_.q)>(arguments_.q, at);
+        prefetch_tile<decltype(shared_.d_out)>(arguments_.d_out, from.corner);
+        prefetch_tile<decltype(shared_.q)>(arguments_.q, from.corner);
       }
-      const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) - job.first_row,
-                          problem_.packed_queries.rows - at.row};
       const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
-        loader.load_tile(tile, map, at, rows, shared_.row_pipeline.acquire(slot),
+        loader.load_tile(tile, map, from, shared_.row_pipeline.acquire(slot),
                          ptx::L2Policy::kEvictFirst);
         slot.advance();
       };

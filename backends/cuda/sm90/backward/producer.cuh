@@ -1,6 +1,10 @@
-// The producer warpgroup of the backward kernel. One warp takes jobs and loads their Q and dO, one
-// loads their K and V and any bias and writes the padding's zeros, and two alternate at adding dQ
-// to its accumulator in global memory.
+// The producer warpgroup of the backward kernel:
+//
+//   warp 0       takes jobs, and loads their Q and dO
+//   warp 1       loads their K and V and any bias, and writes the padding's zeros
+//   warps 2, 3   alternate at adding dQ to its accumulator in global memory
+//
+// Where dQ has a kernel of its own, warp 2 loads dO instead, so that Q never waits behind it.
 #pragma once
 
 #include <climits>
@@ -8,9 +12,8 @@
 #include "cuda/ptx/atomic.cuh"
 #include "cuda/sm90/backward/clean_loader.cuh"
 #include "cuda/sm90/backward/padding.cuh"
+#include "cuda/sm90/backward/row_loader.cuh"
 #include "cuda/sm90/backward/state.cuh"
-#include "cuda/tile/cell_walk.cuh"
-#include "cuda/tile/prefetch.cuh"
 
 namespace tw::sm90 {
 
@@ -26,8 +29,9 @@ class BackwardProducer {
   TW_DEVICE void run(int warp) {
     if (warp == 0) schedule_and_load_rows();
     if (warp == 1) load_keys();
+    if (warp == 2 && !Config::kReducesDq) load_d_out();
     if (warp >= 2 && Config::kReducesDq) {
-      await_preprocess();
+      ptx::wait_for_previous_grid();
       ptx::start_next_grid();  // The postprocess reads semaphores, which have been zeroed by now.
       add_d_queries(warp - 2);
     }
@@ -35,30 +39,11 @@ class BackwardProducer {
 
  private:
   using Job = typename Config::Job;
-  using Terms = typename Config::Terms;
   using Turn = cuda::Turn;
-  using Cells = RowCells<Config::kKeyTile / kCellSide>;
   using Early = LongTiles<kCellColumns, Config::kKeyTile>;
 
-  // This kernel starts while the preprocess runs. Under kSeparateDq, the dQ kernel has waited.
-  TW_DEVICE static void await_preprocess() {
-    if constexpr (Config::kReducesDq) ptx::wait_for_previous_grid();
-  }
-
   TW_DEVICE void schedule_and_load_rows() {
-    CleanLoader loader(shared_.ragged_rows_landed);
-    PipelineState<Config::kStages> slot;
-    const auto load_tiles = [&](const Job& job) TW_LAMBDA {
-      const auto load = [&](HeadTile tile, Cells cells = {}) TW_LAMBDA {
-        load_rows(loader, job, tile, cells, slot);
-        slot.advance();
-      };
-      if constexpr (Config::kSparse) {
-        for_each_seen_tile(job, load);
-      } else {
-        for_each_tile(job, load);
-      }
-    };
+    RowLoader<Config> loader(arguments_, shared_, shared_.ragged_rows_landed);
     const Early early = long_tiles();
     const cuda::KeyTileList& list = workspace_.key_tiles();
     JobClaims claims(workspace_.next_key_block(), early.size() + arguments_.scheduler.size());
@@ -78,7 +63,12 @@ class BackwardProducer {
       }
       return false;
     };
-    shared_.jobs.lead(claim, load_tiles);
+    shared_.jobs.lead(claim, [&](const Job& job) TW_LAMBDA { loader.load_rows(job); });
+  }
+
+  TW_DEVICE void load_d_out() {
+    RowLoader<Config> loader(arguments_, shared_, shared_.ragged_d_out_landed);
+    shared_.jobs.follow([&](const Job& job) TW_LAMBDA { loader.load_d_out(job); });
   }
 
   // Deterministic sums need the key tiles to start in order. And where the heads of a group differ,
@@ -105,80 +95,6 @@ class BackwardProducer {
     return is_own;
   }
 
-  // Under a block mask: calls body(tile, cells) for the tiles of job.walk, in its order.
-  template <class Body>
-  TW_DEVICE void for_each_seen_tile(const Job& job, Body body) const {
-    using Walk = cuda::CellWalk<Order::kDescending>;
-    const Interval heads = job.walk.heads;
-    const bool heads_differ = job.walk.heads_differ();
-    Walk walk(job.walk.rows);
-    Cells own{};  // Of this lane's rows in the walk's word.
-    const auto next = [&]() TW_LAMBDA {
-      return walk.next([&]() TW_LAMBDA -> auto& { return job.walk; },
-                       [&](int row) TW_LAMBDA { own = cells_at(job, {heads.begin, row}); });
-    };
-    for (int row = 0; (row = next()) != Walk::kEnd;) {
-      Cells cells{.masked = Walk::of_cell(row, own.masked)};
-      TW_UNROLL
-      for (int i = 0; i < Cells::kCount; ++i) cells.entries[i] = Walk::of_cell(row, own.entries[i]);
-      TW_NO_UNROLL
-      for (HeadTile tile{heads.begin, row}; tile.head < heads.end; ++tile.head) {
-        if (TW_RARELY(heads_differ)) {
-          if (!job.walk.visits(tile)) continue;
-          cells = cells_at(job, tile);
-        }
-        body(tile, cells);
-      }
-    }
-  }
-
-  [[nodiscard]] TW_DEVICE Cells cells_at(const Job& job, HeadTile tile) const {
-    const CellMap& map = problem_.cells;
-    Cells cells{};
-    TW_UNROLL
-    for (int i = 0; i < Cells::kCount; ++i) {
-      cells.entries[i] = map.cell_at(map.mask_of(job.batch, tile.head), tile.first_row,
-                                     job.first_key + i * kCellSide);
-      const bool is_cut = !job.unmasked_rows(i * kCellSide, kCellSide)
-                               .contains(Interval{0, kCellSide} + tile.first_row);
-      cells.masked |= is_cut || cells.entries[i] != kFullCell ? 1U << i : 0;
-    }
-    return cells;
-  }
-
-  TW_DEVICE void load_rows(CleanLoader& loader, const Job& job, HeadTile tile, Cells cells,
-                           PipelineState<Config::kStages> slot) {
-    constexpr bool kTogether = Config::kReducesDq;
-    auto& [q, d_out] = shared_.rows[slot.stage];
-    const ptx::BoxCorner at{0, job.sequence.query_rows.begin + tile.first_row, tile.head,
-                            job.batch};
-    const LiveRows rows{job.sequence.rows_seeing_any(job.sequence.keys) - tile.first_row,
-                        problem_.packed_queries.rows - at.row};
-    const auto start = [&](ptx::MBarrier& landed) TW_LAMBDA {
-      shared_.tiles[slot.stage] = tile;
-      if constexpr (Config::kSparse) shared_.cells[slot.stage] = cells;
-      landed.arrive_expecting(Config::QueryTile::kBytes +
-                              (kTogether ? Config::DOutTile::kBytes : 0) + Terms::kBytes);
-      start_load(q, arguments_.q, at, landed, ptx::L2Policy::kNormal);
-      if (kTogether) start_load(d_out, arguments_.d_out, at, landed, ptx::L2Policy::kNormal);
-      await_preprocess();
-      ptx::bulk_load(ptx::shared_address(&shared_.terms[slot.stage]),
-                     workspace_.terms(job.place(tile)).shifts, Terms::kBytes, landed);
-    };
-    if (Config::kSparse && TW_RARELY(cells.masked != 0)) {
-      TW_UNROLL
-      for (const int cell : cells.entries)
-        cuda::prefetch_pattern(problem_.cells, cell, kCellColumns);
-    }
-    if constexpr (kTogether) {
-      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q, d_out);
-    } else {
-      loader.load_tile(d_out, arguments_.d_out, at, rows, shared_.d_out_pipeline.acquire(slot),
-                       ptx::L2Policy::kNormal);
-      loader.load(start, rows, shared_.row_pipeline.acquire(slot), q);
-    }
-  }
-
   // A stage may not be empty until the last job ends, so the tiles are prefetched into L2.
   TW_DEVICE void load_keys() {
     CleanLoader loader(shared_.ragged_keys_landed);
@@ -195,7 +111,8 @@ class BackwardProducer {
       }
       const Interval live = job.live_keys(problem_);
       const auto load = [&](auto& tile, const CUtensorMap& map) TW_LAMBDA {
-        loader.load_tile(tile, map, at, {live - job.first_key, problem_.packed_keys.rows - at.row},
+        loader.load_tile(tile, map,
+                         {at, {live - job.first_key, problem_.packed_keys.rows - at.row}},
                          shared_.key_pipeline.acquire(slot), ptx::L2Policy::kEvictFirst);
         slot.advance();
       };
@@ -204,7 +121,7 @@ class BackwardProducer {
       if constexpr (Config::kBiasCells > 0) {
         const int batch = job.batch;
         const int key = job.first_key;
-        for_each_tile(job, [&](HeadTile tile) TW_LAMBDA {
+        for_each_query_tile(job.walk, [&](HeadTile tile) TW_LAMBDA {
           const auto corner =
               Config::Bias::Corner::of(problem_, {batch, tile.head, tile.first_row, key});
           TW_NO_UNROLL
@@ -284,12 +201,6 @@ class BackwardProducer {
     if (turn.after > 0) await(problem_.deterministic ? turn.after : 1);
     shared_.d_q_staged[slot.stage].wait(slot.phase);
     return turn;
-  }
-
-  template <class Body>
-  TW_DEVICE static void for_each_tile(const Job& job, Body body) {
-    HeadTile tile = job.walk.first();
-    for (int left = job.walk.count(); left > 0; --left, tile = job.walk.after(tile)) body(tile);
   }
 
   const BackwardArguments& arguments_;

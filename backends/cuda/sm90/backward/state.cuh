@@ -129,8 +129,9 @@ struct BackwardShared {
   // both have read its Q and dO.
   ptx::MBarrier last_scores_stored;
   ptx::MBarrier last_rows_read;
-  ptx::MBarrier ragged_keys_landed;  // This and the next are CleanLoader's.
+  ptx::MBarrier ragged_keys_landed;  // This and the next two are CleanLoader's.
   ptx::MBarrier ragged_rows_landed;
+  ptx::MBarrier ragged_d_out_landed;
 
   TW_DEVICE auto& values(int slot) { return cuda::as_tile<typename Config::ValueTile>(keys[slot]); }
 
@@ -145,11 +146,12 @@ struct BackwardShared {
       last_scores_stored.init(kConsumerThreads);
       last_rows_read.init(kConsumerThreads);
     } else {
-      jobs.init(kConsumerWarps + 1);
+      jobs.init(kConsumerWarps + 2);
       key_pipeline.init(kGroupWarps, CleanLoader::kArrivals);
       score_pipeline.init(kGroupWarps, kGroupThreads);
       row_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
       d_out_pipeline.init(kConsumerWarps, CleanLoader::kArrivals);
+      ragged_d_out_landed.init(1);
     }
     ragged_keys_landed.init(1);
     ragged_rows_landed.init(1);

@@ -25,30 +25,11 @@ class WideProducer {
  private:
   using Job = typename Config::Job;
 
-  // Where a tile lies in its tensor.
-  struct Source {
-    ptx::BoxCorner at;
-    LiveRows rows;
-  };
-
-  [[nodiscard]] TW_DEVICE Source rows_from(const Job& job, int head, int row) const {
-    const Sequence& sequence = job.sequence;
-    const int stored = sequence.query_rows.begin + row;
-    return {{0, stored, head, job.batch},
-            {sequence.rows_seeing_any(sequence.keys) - row, problem_.packed_queries.rows - stored}};
-  }
-
-  [[nodiscard]] TW_DEVICE Source keys_from(const Job& job, int kv_head, int key) const {
-    const int stored = job.sequence.key_rows.begin + key;
-    return {{0, stored, kv_head, job.batch},
-            {job.sequence.keys - key, problem_.packed_keys.rows - stored}};
-  }
-
-  [[nodiscard]] TW_DEVICE Source held_by(const Job& job) const {
+  [[nodiscard]] TW_DEVICE TileSource held_by(const Job& job) const {
     if constexpr (Config::kHoldsKeys) {
-      return keys_from(job, job.kv_head, job.first_key);
+      return SequenceSource::of_keys(problem_, job).tile(job.kv_head, job.first_key);
     } else {
-      return rows_from(job, job.head, job.first_row);
+      return SequenceSource::of_queries(problem_, job).tile(job.head, job.first_row);
     }
   }
 
@@ -75,11 +56,12 @@ class WideProducer {
     PipelineState<Config::kStages> slot;
     PipelineState<1> back_slot;
 
-    const auto load_held = [&](auto& tile, Source from, int column, ptx::MBarrier& full) TW_LAMBDA {
-      from.at.column = Config::first_column(which) + column;
-      loader.load_tile(tile, Config::kHoldsKeys ? of_keys : of_rows, from.at, from.rows, full,
-                       ptx::L2Policy::kEvictFirst);
-    };
+    const auto load_held = [&](auto& tile, TileSource from, int column, ptx::MBarrier& full)
+                               TW_LAMBDA {
+                                 from.corner.column = Config::first_column(which) + column;
+                                 loader.load_tile(tile, Config::kHoldsKeys ? of_keys : of_rows,
+                                                  from, full, ptx::L2Policy::kEvictFirst);
+                               };
     shared_.jobs.follow([&](const Job& job) TW_LAMBDA {
       if (!Config::has_steps(job)) return;
       load_held(shared_.front(slot.stage, which), held_by(job), 0, pipeline.acquire(slot));
@@ -90,11 +72,13 @@ class WideProducer {
 
       int kv_head = 0;
       if constexpr (!Config::kHoldsKeys) kv_head = problem_.kv_head_of(job.head);
+      const auto streamed = Config::kHoldsKeys ? SequenceSource::of_queries(problem_, job)
+                                               : SequenceSource::of_keys(problem_, job);
       for_each_step([&](StepPlace place) TW_LAMBDA {
-        const Source from = Config::kHoldsKeys ? rows_from(job, place.head, place.first_row)
-                                               : keys_from(job, kv_head, place.first_key);
+        const TileSource from = Config::kHoldsKeys ? streamed.tile(place.head, place.first_row)
+                                                   : streamed.tile(kv_head, place.first_key);
         loader.load_tile(shared_.tiles[slot.stage][which], Config::kHoldsKeys ? of_rows : of_keys,
-                         from.at, from.rows, pipeline.acquire(slot), ptx::L2Policy::kNormal);
+                         from, pipeline.acquire(slot), ptx::L2Policy::kNormal);
         slot.advance();
       });
     });
