@@ -134,14 +134,22 @@ double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const
          std::hypot(tiles * kernel.overheads.tile, blocks_on_sm * (tiles + kKeysShare) * per_tile);
 }
 
+// The part of its last wave that a grid of equal blocks leaves empty, unless it has only one.
+double empty_part_of_last_wave(double blocks, int slots) {
+  const double waves = blocks / slots;
+  return waves > 1 ? std::ceil(waves) - waves : 0;
+}
+
 // Key blocks are split by heads alone, since the sequences are short. Query blocks have as many
 // steps in all, so the kernel's rate and overheads are for both.
 BackwardEstimate estimate_light(const Kernel& kernel, const Problem& problem,
                                 const Device& device) {
   constexpr double kPartialBytesPerMicrosecond = 2.5e6;  // Written, and read back.
+  constexpr double kEmptyWaveCost = 0.8;  // Of a key block's steps. Query blocks fill the rest.
   const Jobs jobs(kernel, problem);
   const Overheads& overheads = kernel.overheads;
   const int group = problem.group_size();
+  const int slots = device.sm_count * resident_blocks(kernel, device);
   const auto key_tiles =
       problem.packed_keys.starts
           ? jobs.count
@@ -158,7 +166,10 @@ BackwardEstimate estimate_light(const Kernel& kernel, const Problem& problem,
     if (partial_bytes > kMostPartialBytes) break;
     const double chain = overheads.step * larger(1.0 * heads * jobs.longest, 0.5 * jobs.most_seen);
     const double work = overheads.tile * (key_tiles * splits + query_tiles) + steps;
-    const double time = overheads.call + std::hypot(chain, work / device.sm_count) +
+    const double empty =
+        problem.is_uniform() ? empty_part_of_last_wave(key_tiles * splits, slots) : 0;
+    const double tail = kEmptyWaveCost * empty * chain;
+    const double time = overheads.call + std::hypot(chain, work / device.sm_count + tail) +
                         (splits > 1 ? overheads.splitting : 0) +
                         partial_bytes / kPartialBytesPerMicrosecond;
     if (time < best.microseconds) best = {{.across_heads = splits, .heads = heads}, time};

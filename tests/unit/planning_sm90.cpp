@@ -143,6 +143,19 @@ TEST_CASE("On sm90, training sequences get the kernel that measured fastest") {
         std::string(expected.kernel));
 }
 
+TEST_CASE("On sm90, a backward pass is not light if its key blocks just overflow one wave") {
+  const auto kernel_for = [](int batch, int tokens, int heads) {
+    tw::Problem problem = problem_of(DType::kFloat16, 128, tokens);
+    problem.pass = tw::Pass::kBackward;
+    problem.batch = batch;
+    problem.heads = problem.kv_heads = heads;
+    return std::string(tw::choose_backend("sm90", problem, kH100.device).plan.name);
+  };
+  // The card holds 264 key blocks at once. These have 240 and 288.
+  CHECK(kernel_for(2, 141, 40) == "sm90_backward_f16_d128_light_plain");
+  CHECK(kernel_for(1, 708, 24) == "sm90_backward_f16_d128_plain");
+}
+
 TEST_CASE("On sm90, the backward pass of a padded batch is light only if it is short") {
   static int lengths = 0;
   const auto kernel_for = [](int batch, int tokens) {
