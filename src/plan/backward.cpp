@@ -47,9 +47,10 @@ struct Jobs {
     const int key_tiles = ceil_div(keys, kernel.key_tile);
     const auto span = static_cast<double>(problem.window_left + problem.window_right);
     const auto most = smaller<double>(queries, span + kernel.key_tile);
-    const double hidden = problem.window_right == kUnbounded
-                              ? 0
-                              : smaller(queries, (key_tiles - 1) * kernel.key_tile) / 2.0;
+    // The rows that come too early to see a key tile form a triangle. `hidden` is their mean.
+    const double last_key = smaller(queries, (key_tiles - 1) * kernel.key_tile);
+    const double side = last_key - static_cast<double>(problem.window_right);
+    const double hidden = side > 0 ? side * side / (2 * last_key) : 0;
     const double most_tiles = std::ceil(most / kernel.query_tile);
     const double mean_tiles =
         smaller(most_tiles, ceil_div(queries, kernel.query_tile) - hidden / kernel.query_tile);
@@ -134,6 +135,12 @@ double estimate_one_key_tile(const Kernel& kernel, const Problem& problem, const
          std::hypot(tiles * kernel.overheads.tile, blocks_on_sm * (tiles + kKeysShare) * per_tile);
 }
 
+bool every_row_sees_every_key(const Problem& problem) {
+  return problem.sequences_are_alike() && !problem.has_key_mask() &&
+         smaller(problem.window_left, problem.window_right) >=
+             larger(problem.queries, problem.keys);
+}
+
 // The part of its last wave that a grid of equal blocks leaves empty, unless it has only one.
 double empty_part_of_last_wave(double blocks, int slots) {
   const double waves = blocks / slots;
@@ -167,7 +174,7 @@ BackwardEstimate estimate_light(const Kernel& kernel, const Problem& problem,
     const double chain = overheads.step * larger(1.0 * heads * jobs.longest, 0.5 * jobs.most_seen);
     const double work = overheads.tile * (key_tiles * splits + query_tiles) + steps;
     const double empty =
-        problem.is_uniform() ? empty_part_of_last_wave(key_tiles * splits, slots) : 0;
+        every_row_sees_every_key(problem) ? empty_part_of_last_wave(key_tiles * splits, slots) : 0;
     const double tail = kEmptyWaveCost * empty * chain;
     const double time = overheads.call + std::hypot(chain, work / device.sm_count + tail) +
                         (splits > 1 ? overheads.splitting : 0) +

@@ -156,6 +156,19 @@ TEST_CASE("On sm90, a backward pass is not light if its key blocks just overflow
   CHECK(kernel_for(1, 708, 24) == "sm90_backward_f16_d128_plain");
 }
 
+TEST_CASE("On sm90, a window that hides nothing does not change the backward kernel") {
+  const int tokens = GENERATE(141, 330, 708, 792, 1044);
+  const int heads = GENERATE(16, 24);
+  tw::Problem problem = problem_of(DType::kFloat16, GENERATE(64, 80, 128), tokens);
+  problem.pass = tw::Pass::kBackward;
+  problem.batch = GENERATE(1, 5);
+  problem.heads = problem.kv_heads = heads;
+  CAPTURE(tokens, heads, problem.head_size, problem.batch);
+  const std::string plain = tw::choose_backend("sm90", problem, kH100.device).plan.name;
+  problem.window_left = problem.window_right = tokens;
+  CHECK(tw::choose_backend("sm90", problem, kH100.device).plan.name == plain);
+}
+
 TEST_CASE("On sm90, the backward pass of a padded batch is light only if it is short") {
   static int lengths = 0;
   const auto kernel_for = [](int batch, int tokens) {
