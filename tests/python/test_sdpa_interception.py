@@ -196,6 +196,8 @@ def pytorch(*arguments, **keywords):
 )
 def test_an_intercepted_call_gives_what_pytorch_gives(device, scenario, reason):
     inputs = operands(device)
+    # On Hopper, PyTorch's first call in a process overwrites the order that sdpa_kernel has set.
+    pytorch(*inputs)
     expected = scenario(pytorch, *inputs)
     with warns_once(reason):
         found = [scenario(tilewise.sdpa, *inputs) for _ in range(2)][1]
