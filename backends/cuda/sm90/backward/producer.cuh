@@ -31,7 +31,7 @@ class BackwardProducer {
     if (warp == 1) load_keys();
     if (warp == 2 && !Config::kReducesDq) load_d_out();
     if (warp >= 2 && Config::kReducesDq) {
-      ptx::wait_for_previous_grid();
+      ptx::wait_for_previous_grid();  // The preprocess may still be running.
       ptx::start_next_grid();  // The postprocess reads semaphores, which have been zeroed by now.
       add_d_queries(warp - 2);
     }
